@@ -1,0 +1,103 @@
+// The gate functions and their derivatives. g is the gate value and u the value it scales.
+#pragma once
+
+#include <type_traits>
+
+#include "common/math.h"
+
+namespace pf {
+
+enum class Activation : int {
+  kSwiglu,              // u * g * sigmoid(beta * g)
+  kSwigluClamped,       // the same with g and u limited, and a bias added to u
+  kSwigluClampedLogit,  // the same with only beta * g limited: FastDeploy's split swigluoai
+  kGeglu,               // u * gelu(g)
+  kGegluTanh,           // the same with gelu's tanh approximation
+  kGlu,                 // g * sigmoid(u): here the second half is the gate
+  kIdentity,            // g, for quantisation alone
+};
+
+struct GateGradient {
+  float d_g, d_u;
+};
+
+struct Gate {
+  Activation activation = Activation::kSwiglu;
+  float beta = 1.0f, limit = kInfinity, up_bias = 0.0f;
+
+  // The order of operations is FastDeploy's, so that results match its kernel bit for bit.
+  template <Activation kKind>
+  PF_HD float forward(float g, float u) const {
+    if constexpr (kKind == Activation::kIdentity) return g;
+    if constexpr (kKind == Activation::kGeglu) return u * (g * normal_cdf(g));
+    if constexpr (kKind == Activation::kSwigluClamped) {
+      g = g > limit ? limit : g;
+      u = limited(u) + up_bias;
+    }
+    if constexpr (kKind == Activation::kGlu) return g / FloatDivisor(1.0f + exp(-u));
+    return u * g / FloatDivisor(1.0f + exp(-logit<kKind>(g)));
+  }
+
+  // A value exactly at a limit still gets its gradient.
+  template <Activation kKind>
+  PF_HD GateGradient backward(float g, float u, float d_out) const {
+    if constexpr (kKind == Activation::kSwigluClamped) {
+      const GateGradient inside =
+          backward<Activation::kSwiglu>(g > limit ? limit : g, limited(u) + up_bias, d_out);
+      return {g > limit ? 0.0f : inside.d_g, fabsf(u) > limit ? 0.0f : inside.d_u};
+    } else if constexpr (kKind == Activation::kGeglu) {
+      const float cdf = normal_cdf(g), density = 0.398942280f * exp(-0.5f * g * g);
+      return {d_out * u * (cdf + g * density), d_out * (g * cdf)};
+    } else {
+      // From e^-|z|, so that neither the sigmoid nor its slope overflows or cancels.
+      const float z = kKind == Activation::kGlu ? u : logit<kKind>(g), small = exp(-fabsf(z));
+      const float upper = 1.0f / FloatDivisor(1.0f + small), lower = small * upper;
+      const float sigmoid = z < 0 ? lower : upper, slope = upper * lower;
+      if constexpr (kKind == Activation::kGlu) return {d_out * sigmoid, d_out * g * slope};
+      const float through_logit = slope == 0 ? 0.0f : g * slope * logit_slope<kKind>(g);
+      return {d_out * u * (sigmoid + through_logit), d_out * (g * sigmoid)};
+    }
+  }
+
+ private:
+  // (1 + tanh(t)) / 2 is sigmoid(2t), which keeps its precision where tanh nears -1.
+  static constexpr float kTanhScale = 2 * 0.7978845608f, kTanhCubic = 0.044715f;
+
+  PF_HD static float normal_cdf(float x) { return 0.5f * erfcf(-0.707106781f * x); }
+
+  // Unlike clamp, this keeps NaN.
+  PF_HD float limited(float x) const { return x > limit ? limit : x < -limit ? -limit : x; }
+
+  template <Activation kKind>
+  PF_HD float logit(float g) const {
+    if constexpr (kKind == Activation::kGegluTanh) return kTanhScale * g * (1 + kTanhCubic * g * g);
+    if constexpr (kKind == Activation::kSwigluClampedLogit) return limited(beta * g);
+    return beta * g;
+  }
+
+  template <Activation kKind>
+  PF_HD float logit_slope(float g) const {
+    if constexpr (kKind == Activation::kGegluTanh) return kTanhScale * (1 + 3 * kTanhCubic * g * g);
+    if constexpr (kKind == Activation::kSwigluClampedLogit) return fabsf(beta * g) > limit ? 0.0f : beta;
+    return beta;
+  }
+};
+
+// Calls `visit(kind)` with `activation` as a constant, provided it is one of `kKinds`.
+template <Activation... kKinds, class Visit>
+PF_HD void dispatch_among(Activation activation, Visit visit) {
+  (void)((activation == kKinds && (visit(std::integral_constant<Activation, kKinds>{}), true)) || ...);
+}
+
+template <class Visit>
+PF_HD void dispatch_gate(Activation activation, Visit visit) {
+  dispatch_among<Activation::kSwiglu, Activation::kGlu, Activation::kSwigluClamped,
+                 Activation::kSwigluClampedLogit, Activation::kGeglu, Activation::kGegluTanh>(activation, visit);
+}
+
+template <class Visit>
+PF_HD void dispatch_quantized_gate(Activation activation, Visit visit) {
+  dispatch_among<Activation::kSwiglu, Activation::kIdentity, Activation::kSwigluClamped>(activation, visit);
+}
+
+}  // namespace pf

@@ -1,0 +1,46 @@
+// The parameters of the gated kernel: forward, backward, or forward with an FP8 store.
+#pragma once
+
+#include "activation/gate.h"
+#include "activation/quant.h"
+#include "common/views.h"
+
+namespace pf {
+
+// `capacity` rows for each expert. Without counts there is one expert and every row is live.
+struct Rows {
+  int64_t num_experts = 1, capacity = 0;
+  Integers counts;
+  bool zero_padding = false;
+
+  PF_HD int64_t num_live(int64_t expert) const {
+    return counts ? clamp<int64_t>(counts[expert], 0, capacity) : capacity;
+  }
+};
+
+enum class Pass : int { kForward, kBackward, kQuantize };
+
+struct GatedParams {
+  Pass pass = Pass::kForward;
+  DType dtype = DType::kFloat;
+  Gate gate;
+  Rows rows;
+  int64_t width = 0;  // of the output
+
+  // Column j of a row is at row * row_stride + j, or + 2j if interleaved. Without u, it is 1.
+  const void *g = nullptr, *u = nullptr;
+  int64_t row_stride = 0;
+  bool interleaved = false;
+
+  void* out = nullptr;
+  Quantizer quantizer;
+
+  // The gradients of g and u are laid out as g and u are.
+  const void* d_out = nullptr;
+  void *d_g = nullptr, *d_u = nullptr;
+};
+
+void run_gpu(const GatedParams& params, Stream stream);
+void run_cpu(const GatedParams& params);
+
+}  // namespace pf

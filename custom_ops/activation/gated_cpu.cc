@@ -1,0 +1,126 @@
+// The gated activations on the CPU, one chunk of a row at a time.
+#include <algorithm>
+#include <vector>
+
+#include "activation/gated.h"
+#include "common/cpu_convert.h"
+
+namespace pf {
+namespace {
+
+constexpr int kChunk = 4 * kQuantBlock;
+
+struct Chunk {
+  const GatedParams& params;
+  int64_t expert, row, column;
+  int count;
+  bool live;
+
+  int step() const { return params.interleaved ? 2 : 1; }
+  int64_t flat_row() const { return expert * params.rows.capacity + row; }
+  int64_t input_offset() const { return flat_row() * params.row_stride + column * step(); }
+  int64_t output_offset() const { return flat_row() * params.width + column; }
+
+  void load(float* g, float* u) const {
+    cpu::widen(params.g, params.dtype, input_offset(), count, g, step());
+    if (!params.u) return void(std::fill_n(u, count, 1.0f));
+    cpu::widen(params.u, params.dtype, input_offset(), count, u, step());
+  }
+
+  void activate(float* out) const {
+    if (!live) return void(std::fill_n(out, count, 0.0f));
+    float g[kChunk], u[kChunk];
+    load(g, u);
+    if (params.gate.activation == Activation::kIdentity) return void(std::copy_n(g, count, out));
+    cpu::vectorized([&] {
+      dispatch_gate(params.gate.activation, [&, gate = params.gate, end = count](auto kind) {
+#pragma omp simd
+        for (int i = 0; i < end; ++i) out[i] = gate.forward<decltype(kind)::value>(g[i], u[i]);
+      });
+    });
+  }
+};
+
+void forward(const Chunk& chunk) {
+  float out[kChunk];
+  chunk.activate(out);
+  cpu::narrow(out, chunk.count, chunk.params.out, chunk.params.dtype, chunk.output_offset());
+}
+
+void backward(const Chunk& chunk) {
+  const GatedParams& params = chunk.params;
+  float g[kChunk], u[kChunk], d_out[kChunk], d_g[kChunk], d_u[kChunk];
+  if (chunk.live) {
+    chunk.load(g, u);
+    cpu::widen(params.d_out, params.dtype, chunk.output_offset(), chunk.count, d_out);
+    cpu::vectorized([&] {
+      dispatch_gate(params.gate.activation, [&, gate = params.gate, end = chunk.count](auto kind) {
+#pragma GCC ivdep
+        for (int i = 0; i < end; ++i) {
+          const GateGradient gradient = gate.backward<decltype(kind)::value>(g[i], u[i], d_out[i]);
+          d_g[i] = gradient.d_g, d_u[i] = gradient.d_u;
+        }
+      });
+    });
+  } else {
+    std::fill_n(d_g, chunk.count, 0.0f);
+    std::fill_n(d_u, chunk.count, 0.0f);
+  }
+  cpu::narrow(d_g, chunk.count, params.d_g, params.dtype, chunk.input_offset(), chunk.step());
+  if (!params.d_u) return;
+  cpu::narrow(d_u, chunk.count, params.d_u, params.dtype, chunk.input_offset(), chunk.step());
+}
+
+void quantize(const Chunk& chunk) {
+  const GatedParams& params = chunk.params;
+  float out[kChunk] = {}, rounded[kChunk];
+  chunk.activate(out);
+
+  // Rounding to the input's type makes the fused op equal to the two separate ones.
+  cpu::narrow(out, chunk.count, rounded, params.dtype, 0);
+  cpu::widen(rounded, params.dtype, 0, chunk.count, out);
+
+  cpu::vectorized([&] {
+    for (int first = 0; first < chunk.count; first += kQuantBlock) {
+      float* block = out + first;
+      const float largest = cpu::max_of(kQuantBlock, [&](int i) { return fabsf(block[i]); });
+      const BlockScale scale = params.quantizer.scale_for(largest);
+      for (int i = 0; i < kQuantBlock; ++i) block[i] = scale.apply(block[i]);
+      params.quantizer.store(chunk.expert, chunk.row, (chunk.column + first) / kQuantBlock, chunk.live ? scale.bits : 0);
+    }
+  });
+  cpu::narrow(out, chunk.count, params.out, DType::kFp8, chunk.output_offset());
+}
+
+}  // namespace
+
+void run_cpu(const GatedParams& params) {
+  const Rows& rows = params.rows;
+  const auto run = params.pass == Pass::kForward ? forward : params.pass == Pass::kBackward ? backward : quantize;
+
+  // Number the rows to visit, so that the threads get equal shares whatever the skew.
+  std::vector<int64_t> starts(rows.num_experts + 1);
+  for (int64_t expert = 0; expert < rows.num_experts; ++expert) {
+    starts[expert + 1] = starts[expert] + (rows.zero_padding ? rows.capacity : rows.num_live(expert));
+  }
+
+  const int64_t chunks_per_row = ceil_div(params.width, kChunk);
+  cpu::parallel_for(starts.back() * chunks_per_row, min<int64_t>(params.width, kChunk), [&](int64_t first, int64_t last) {
+    int64_t expert = 0;
+    for (int64_t index = first; index < last; ++index) {
+      const int64_t visited = index / chunks_per_row, column = index % chunks_per_row * kChunk;
+      while (starts[expert + 1] <= visited) ++expert;
+      const int64_t row = visited - starts[expert];
+      const int count = min<int64_t>(kChunk, params.width - column);
+      run({params, expert, row, column, count, row < rows.num_live(expert)});
+    }
+  });
+
+  if (params.quantizer.spare_rows) {
+    for (int64_t column = 0; column < rows.num_experts * params.quantizer.num_words(); ++column) {
+      params.quantizer.clear_spare_rows(column, rows.capacity);
+    }
+  }
+}
+
+}  // namespace pf

@@ -1,0 +1,166 @@
+// Reductions and scans over lane groups, warps and blocks, in a fixed order.
+// Every lane of the warp, or every thread of the block, must make the call.
+#pragma once
+
+#include "common/math.h"
+
+namespace pf {
+
+constexpr int kMaxWarps = 1024 / kWarpSize;
+
+PF_DEVICE int thread_idx() { return threadIdx.x; }
+PF_DEVICE int num_threads() { return blockDim.x; }
+PF_DEVICE int lane_idx() { return threadIdx.x % kWarpSize; }
+PF_DEVICE int warp_idx() { return threadIdx.x / kWarpSize; }
+PF_DEVICE int num_warps() { return blockDim.x / kWarpSize; }
+PF_DEVICE int64_t grid_thread_idx() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+PF_DEVICE int64_t num_grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
+
+PF_DEVICE int count_lanes(LaneMask mask) { return __popcll(mask); }
+PF_DEVICE int first_lane(LaneMask mask) { return count_lanes(~mask & (mask - 1)); }
+
+template <class T, class Exchange>
+PF_DEVICE T exchange_words(T value, Exchange exchange) {
+  struct Words {
+    uint32_t at[sizeof(T) / 4];
+  } words = bit_cast<Words>(value);
+  PF_UNROLL
+  for (uint32_t& word : words.at) word = exchange(word);
+  return bit_cast<T>(words);
+}
+
+template <class T>
+PF_DEVICE T shuffle(T value, int lane) {
+  return exchange_words(value, [=](uint32_t word) { return shuffle_word(word, lane); });
+}
+
+template <class T>
+PF_DEVICE T shuffle_xor(T value, int mask) {
+  return exchange_words(value, [=](uint32_t word) { return shuffle_xor_word(word, mask); });
+}
+
+// Reduces over each aligned group of `lanes` lanes, a power of two. All of them get the result.
+template <class T, class Op>
+PF_DEVICE T group_reduce(T value, int lanes, Op op) {
+  PF_UNROLL
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance < lanes) value = op(value, shuffle_xor(value, distance));
+  }
+  return value;
+}
+
+template <class T, class Op>
+PF_DEVICE T warp_reduce(T value, Op op) {
+  return group_reduce(value, kWarpSize, op);
+}
+
+#if PF_PTX >= 800
+PF_DEVICE uint32_t warp_reduce(uint32_t value, Max) { return __reduce_max_sync(~0u, value); }
+PF_DEVICE uint32_t warp_reduce(uint32_t value, Min) { return __reduce_min_sync(~0u, value); }
+PF_DEVICE uint32_t warp_reduce(uint32_t value, Sum) { return __reduce_add_sync(~0u, value); }
+
+// The hardware reduces 32 bits in one step, so 64-bit values go through in parts.
+PF_DEVICE uint64_t warp_reduce(uint64_t value, Max) {
+  const uint32_t high = value >> 32, best = warp_reduce(high, Max{});
+  return uint64_t{best} << 32 | warp_reduce(high == best ? static_cast<uint32_t>(value) : 0, Max{});
+}
+
+PF_DEVICE uint64_t warp_reduce(uint64_t value, Sum) {
+  const auto part = [=](int shift) {
+    return uint64_t{warp_reduce(static_cast<uint32_t>(value >> shift) & 0xffffff, Sum{})} << shift;
+  };
+  return part(0) + part(24) + part(48);
+}
+#endif
+
+template <class T>
+struct Prefix {
+  T before, total;
+};
+
+template <class T>
+PF_DEVICE Prefix<T> warp_scan(T value) {
+  Prefix<T> prefix{0, value};
+  PF_UNROLL
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T other = shuffle_xor(prefix.total, distance);
+    prefix.total += other;
+    if (lane_idx() & distance) prefix.before += other;
+  }
+  return prefix;
+}
+
+template <class A, class B>
+struct Pair {
+  A first;
+  B second;
+};
+
+// Block-wide collectives on values of up to 8 bytes. Each is one barrier: they alternate between
+// two sets of slots, so a fast warp cannot overwrite what a slow one still reads.
+class Block {
+ public:
+  struct Slots {
+    uint64_t at[2][2][kMaxWarps];
+  };
+
+  PF_DEVICE explicit Block(Slots* slots) : slots_(slots) {}
+
+  // `neutral` changes no value under `op`.
+  template <class T, class Op>
+  PF_DEVICE T reduce(T value, Op op, T neutral = 0) {
+    post(0, warp_reduce(value, op));
+    meet();
+    return warp_reduce(posted(0, num_warps(), neutral), op);
+  }
+
+  // Two reductions for the price of one barrier. Zero must be neutral for both.
+  template <class A, class B, class Op>
+  PF_DEVICE Pair<A, B> reduce_both(A a, B b, Op op) {
+    post(0, warp_reduce(a, op));
+    post(1, warp_reduce(b, op));
+    meet();
+    return {warp_reduce(posted(0, num_warps(), A{}), op), warp_reduce(posted(1, num_warps(), B{}), op)};
+  }
+
+  template <class T>
+  PF_DEVICE Prefix<T> scan(T value) {
+    const Prefix<T> in_warp = warp_scan(value);
+    post(0, in_warp.total);
+    meet();
+    return {warp_reduce(posted(0, warp_idx(), T{}), Sum{}) + in_warp.before,
+            warp_reduce(posted(0, num_warps(), T{}), Sum{})};
+  }
+
+  // Hands a value of up to 16 bytes from the one thread that `owns` it to all.
+  template <class T>
+  PF_DEVICE T broadcast(T value, bool owns) {
+    T* slot = reinterpret_cast<T*>(slots_->at[turn_]);
+    if (owns) *slot = value;
+    meet();
+    return *slot;
+  }
+
+ private:
+  template <class T>
+  PF_DEVICE void post(int column, T value) {
+    if (lane_idx() == 0) *reinterpret_cast<T*>(&slots_->at[turn_][column][warp_idx()]) = value;
+  }
+
+  PF_DEVICE void meet() {
+    __syncthreads();
+    turn_ ^= 1;
+  }
+
+  // What warp `lane_idx()` posted, in the first `count` lanes.
+  template <class T>
+  PF_DEVICE T posted(int column, int count, T neutral) const {
+    if (lane_idx() >= count) return neutral;
+    return *reinterpret_cast<const T*>(&slots_->at[turn_ ^ 1][column][lane_idx()]);
+  }
+
+  Slots* slots_;
+  int turn_ = 0;
+};
+
+}  // namespace pf

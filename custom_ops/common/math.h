@@ -1,0 +1,181 @@
+// Scalar arithmetic for host and device. The host forms have no branches, so loops vectorise.
+#pragma once
+
+#include <math.h>
+
+#include "common/platform.cuh"
+
+namespace pf {
+
+constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kLargestFloat = 0x1.fffffep127f;
+constexpr float kSmallestNormal = 0x1p-126f;
+constexpr float kLog2E = 1.44269504f;
+constexpr float kLn2 = 0.693147181f;
+
+template <class To, class From>
+PF_HD To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// For floats, min and max return `b` when `a` is NaN.
+template <class T>
+PF_HD constexpr T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+PF_HD constexpr T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+#if PF_PTX || PF_AMDGCN
+PF_DEVICE float min(float a, float b) { return fminf(a, b); }
+PF_DEVICE float max(float a, float b) { return fmaxf(a, b); }
+#endif
+
+struct Sum {
+  template <class T>
+  PF_HD T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class T>
+  PF_HD T operator()(T a, T b) const {
+    return max(a, b);
+  }
+};
+
+struct Min {
+  template <class T>
+  PF_HD T operator()(T a, T b) const {
+    return min(a, b);
+  }
+};
+
+// NaN becomes `low`.
+template <class T>
+PF_HD T clamp(T x, T low, T high) {
+  return min(max(x, low), high);
+}
+
+template <class T>
+PF_HD constexpr T ceil_div(T a, int64_t b) {
+  return static_cast<T>((a + static_cast<T>(b - 1)) / static_cast<T>(b));
+}
+
+template <class T>
+PF_HD constexpr T round_up(T a, int64_t b) {
+  return ceil_div(a, b) * static_cast<T>(b);
+}
+
+PF_HD uint64_t multiply_high(uint64_t a, uint64_t b) {
+#if PF_PTX
+  return __umul64hi(a, b);
+#else
+  return static_cast<uint64_t>(static_cast<unsigned __int128>(a) * b >> 64);
+#endif
+}
+
+// An unsigned integer that orders as the float does, with -0 equal to +0. Not for NaN.
+PF_HD uint32_t to_ordered(float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x + 0.0f);
+  return bits ^ (static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31) | 0x80000000u);
+}
+
+PF_HD float from_ordered(uint32_t ordered) {
+  return bit_cast<float>(ordered >> 31 ? ordered ^ 0x80000000u : ~ordered);
+}
+
+namespace detail {
+
+// Adding this rounds a small float to an integer and leaves it in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// e^r * 2^n for |r| <= ln(2) / 2, where `rounded` is n + kRounder. n = -127 gives 0.
+PF_HD float scaled_exp(float r, float rounded) {
+  float tail = 1.0f / 5040;
+  tail = tail * r + 1.0f / 720;
+  tail = tail * r + 1.0f / 120;
+  tail = tail * r + 1.0f / 24;
+  tail = tail * r + 1.0f / 6;
+  tail = tail * r + 0.5f;
+  return (1.0f + (r + r * r * tail)) * bit_cast<float>((bit_cast<uint32_t>(rounded) + 127) << 23);
+}
+
+}  // namespace detail
+
+// e^x to 2 ulp. The host form saturates to 0 and infinity within a factor of 2 of fp32's range.
+PF_HD float exp(float x) {
+#if PF_PTX || PF_AMDGCN
+  return expf(x);
+#else
+  x = x < -88.0f ? -88.0f : x > 89.0f ? 89.0f : x;
+  const float rounded = x * kLog2E + detail::kRounder, n = rounded - detail::kRounder;
+  return detail::scaled_exp(x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f, rounded);
+#endif
+}
+
+// 2^x for x <= 0, exact at 0, with results under 2^-126 free to be 0.
+PF_HD float exp2_fast(float x) {
+#if PF_PTX
+  return ptx::exp2(x);
+#elif PF_AMDGCN
+  return exp2f(x);
+#else
+  x = max(x, -127.0f);
+  const float rounded = x + detail::kRounder;
+  return detail::scaled_exp((x - (rounded - detail::kRounder)) * kLn2, rounded);
+#endif
+}
+
+// Division by a normal float under 2^126; anything larger counts as infinity. On NVIDIA one
+// correction step gives IEEE's quotient without its slow-path branch, and shares the reciprocal.
+class FloatDivisor {
+ public:
+  PF_HD explicit FloatDivisor(float divisor) : divisor_(divisor) {}
+
+  PF_HD friend float operator/(float x, FloatDivisor by) {
+#if PF_PTX
+    const float reciprocal = ptx::reciprocal(by.divisor_), rough = x * reciprocal;
+    const float refined = fmaf(-fmaf(by.divisor_, rough, -x), reciprocal, rough);
+    return fabsf(refined) > 0 ? refined : rough;  // the correction loses infinities and -0
+#else
+    return x / by.divisor_;
+#endif
+  }
+
+ private:
+  float divisor_;
+};
+
+// Division of a non-negative 64-bit index by a size that the host knows.
+class IndexDivisor {
+ public:
+  struct Result {
+    int64_t quotient, remainder;
+  };
+
+  explicit IndexDivisor(int64_t divisor = 1)
+      : divisor_(max<int64_t>(divisor, 1)), reciprocal_(~uint64_t{0} / divisor_) {}
+
+  PF_HD int64_t value() const { return divisor_; }
+
+  PF_HD Result divide(int64_t index) const {
+    const int64_t quotient = multiply_high(index, reciprocal_);  // at most one short
+    const int64_t remainder = index - quotient * divisor_;
+    const bool short_by_one = remainder >= divisor_;
+    return {quotient + short_by_one, short_by_one ? remainder - divisor_ : remainder};
+  }
+
+ private:
+  int64_t divisor_;
+  uint64_t reciprocal_;
+};
+
+}  // namespace pf

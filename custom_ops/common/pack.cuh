@@ -1,0 +1,100 @@
+// N values of type T held as 32-bit words, moved with the widest loads and stores.
+#pragma once
+
+#include <type_traits>
+
+#include "common/views.h"
+
+namespace pf {
+
+constexpr int kVectorBytes = 16;
+
+template <class T>
+constexpr int kVectorLength = kVectorBytes / sizeof(T);
+
+template <class T, int N>
+struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack {
+  static constexpr int kPerWord = 4 / sizeof(T), kBits = 8 * sizeof(T), kWords = N / kPerWord;
+  uint32_t words[kWords];
+
+  PF_DEVICE static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
+
+  PF_DEVICE void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
+
+  // The first `count` values, one at a time, and then `fill`.
+  PF_DEVICE static Pack gather(const T* from, int count, T fill) {
+    Pack pack{};
+    PF_UNROLL
+    for (int i = 0; i < N; ++i) pack.insert(i, i < count ? from[i] : fill);
+    return pack;
+  }
+
+  // The first `count` values, at any alignment, and then zeros.
+  PF_DEVICE static Pack load_some(const T* from, int64_t count) {
+    if (count >= N && is_aligned(from, alignof(Pack))) return load(from);
+    return gather(from, static_cast<int>(clamp<int64_t>(count, 0, N)), T{});
+  }
+
+  PF_DEVICE void store_some(T* to, int64_t count) const {
+    if (count >= N && is_aligned(to, alignof(Pack))) return store(to);
+    const int valid = static_cast<int>(clamp<int64_t>(count, 0, N));
+    PF_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (i < valid) to[i] = element(i);
+    }
+  }
+
+  PF_DEVICE static Pack round(const float* values) {
+    Pack pack;
+    PF_UNROLL
+    for (int i = 0; i < kWords; ++i) pack.words[i] = round_word(values + i * kPerWord);
+    return pack;
+  }
+
+  PF_DEVICE float operator[](int i) const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return bit_cast<float>(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    } else {
+      return to_float(element(i));
+    }
+  }
+
+  PF_DEVICE void widen(float* values) const {
+    PF_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = (*this)[i];
+  }
+
+ private:
+  using Bits = std::conditional_t<kBits == 32, uint32_t, std::conditional_t<kBits == 16, uint16_t, uint8_t>>;
+
+  PF_DEVICE T element(int i) const {
+    return bit_cast<T>(static_cast<Bits>(words[i / kPerWord] >> i % kPerWord * kBits));
+  }
+
+  PF_DEVICE void insert(int i, T value) {
+    words[i / kPerWord] |= uint32_t{bit_cast<Bits>(value)} << i % kPerWord * kBits;
+  }
+
+  PF_DEVICE static uint32_t round_word(const float* x) {
+#if PF_PTX >= 800
+    if constexpr (std::is_same_v<T, BFloat16>) return ptx::to_bfloat16_pair(x[0], x[1]);
+    if constexpr (std::is_same_v<T, Half>) return ptx::to_half_pair(x[0], x[1]);
+#endif
+#if PF_PTX >= 900
+    if constexpr (std::is_same_v<T, Fp8>) {
+      return ptx::to_fp8_pair(x[0], x[1]) | ptx::to_fp8_pair(x[2], x[3]) << 16;
+    }
+#endif
+    uint32_t word = 0;
+    PF_UNROLL
+    for (int i = 0; i < kPerWord; ++i) {
+      word |= uint32_t{bit_cast<Bits>(from_float<T>(x[i]))} << i * kBits;
+    }
+    return word;
+  }
+};
+
+template <class T>
+using Vector = Pack<T, kVectorLength<T>>;
+
+}  // namespace pf

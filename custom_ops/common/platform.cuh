@@ -1,0 +1,200 @@
+// The only place that tells CUDA, HIP, the test emulator and plain host code apart.
+//
+// Every compiler gets PF_HD, PF_UNROLL, PF_PTX and PF_AMDGCN. A kernel compiler also gets
+// kWarpSize, the lane primitives and `runtime`. Lane primitives need the whole warp.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#if defined(__HIP__)
+#include <hip/hip_runtime.h>
+#elif defined(__CUDACC__)
+#include <cuda_runtime.h>
+#endif
+
+#if defined(__HIP__) || defined(__CUDACC__)
+#define PF_HD __host__ __device__ __forceinline__
+#define PF_DEVICE __device__ __forceinline__
+#define PF_PRAGMA(text) _Pragma(#text)
+#define PF_UNROLL PF_PRAGMA(unroll)
+#define PF_UNROLL_BY(count) PF_PRAGMA(unroll count)
+#else
+#define PF_HD inline
+#define PF_DEVICE inline
+#define PF_UNROLL
+#define PF_UNROLL_BY(count)
+#endif
+
+// The NVIDIA architecture being compiled for, such as 900. Portable code runs where it is 0.
+#if defined(__CUDA_ARCH__) && !defined(__HIP__)
+#define PF_PTX __CUDA_ARCH__
+#include "common/ptx.cuh"
+#else
+#define PF_PTX 0
+#endif
+
+#if defined(__HIP_DEVICE_COMPILE__)
+#define PF_AMDGCN 1
+#else
+#define PF_AMDGCN 0
+#endif
+
+namespace pf {
+
+using Stream = void*;
+
+struct LaunchShape {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+}  // namespace pf
+
+#if defined(PF_EMULATED_LANES)
+#include "emulator/emulator.h"
+
+#elif defined(__HIP__) || defined(__CUDACC__)
+
+#if defined(__HIP__)
+#define PF_API(name) hip##name
+#define PF_KERNEL(max_threads, min_blocks) __global__ void __launch_bounds__(max_threads)
+#else
+#define PF_API(name) cuda##name
+#define PF_KERNEL(max_threads, min_blocks) __global__ void __launch_bounds__(max_threads, min_blocks)
+#endif
+
+namespace pf {
+
+#if defined(__HIP__)
+// A constant of ours, because the host pass cannot see the device's wavefront size.
+constexpr int kWarpSize = 64;
+using LaneMask = uint64_t;
+#if PF_AMDGCN
+static_assert(__AMDGCN_WAVEFRONT_SIZE == kWarpSize, "only 64-lane wavefronts are supported");
+#endif
+
+PF_DEVICE uint32_t shuffle_word(uint32_t word, int lane) { return __shfl(word, lane); }
+PF_DEVICE uint32_t shuffle_xor_word(uint32_t word, int mask) { return __shfl_xor(word, mask); }
+PF_DEVICE LaneMask ballot(bool vote) { return __ballot(vote); }
+PF_DEVICE void sync_warp() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+#else
+constexpr int kWarpSize = 32;
+using LaneMask = uint32_t;
+
+PF_DEVICE uint32_t shuffle_word(uint32_t word, int lane) { return __shfl_sync(~0u, word, lane); }
+PF_DEVICE uint32_t shuffle_xor_word(uint32_t word, int mask) {
+  return __shfl_xor_sync(~0u, word, mask);
+}
+PF_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
+PF_DEVICE void sync_warp() { __syncwarp(); }
+#endif
+
+// Kernels use dynamic shared memory only, so the emulator can bound and poison all of it.
+PF_DEVICE char* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<char*>(dynamic_shared);
+}
+
+// On sm_90 a kernel starts while the one before it still runs. Every kernel calls this before it
+// touches what that one may write; it then lets its own successor start.
+PF_DEVICE void await_previous_kernel() {
+#if PF_PTX >= 900
+  ptx::await_previous_kernel();
+#endif
+}
+
+namespace runtime {
+
+#if defined(__HIP__)
+constexpr const char* kName = "hip";
+constexpr auto kSmCountAttribute = hipDeviceAttributeMultiprocessorCount;
+#else
+constexpr const char* kName = "cuda";
+constexpr auto kSmCountAttribute = cudaDevAttrMultiProcessorCount;
+#endif
+constexpr bool kRunsOnHostMemory = false;
+
+inline void check(PF_API(Error_t) status) {
+  if (status == PF_API(Success)) return;
+  (void)PF_API(GetLastError)();  // or the next library to launch would report it
+  throw std::runtime_error(std::string(kName) + " error: " + PF_API(GetErrorString)(status));
+}
+
+inline int device() {
+  int id;
+  check(PF_API(GetDevice)(&id));
+  return id;
+}
+
+inline void set_device(int id) { check(PF_API(SetDevice)(id)); }
+
+inline int sm_count() {
+  int count;
+  check(PF_API(DeviceGetAttribute)(&count, kSmCountAttribute, device()));
+  return count;
+}
+
+inline bool is_capturing(Stream stream) {
+  PF_API(StreamCaptureStatus) status;
+  check(PF_API(StreamIsCapturing)(static_cast<PF_API(Stream_t)>(stream), &status));
+  return status != PF_API(StreamCaptureStatusNone);
+}
+
+inline void fill_zeros(void* data, size_t bytes, Stream stream) {
+  check(PF_API(MemsetAsync)(data, 0, bytes, static_cast<PF_API(Stream_t)>(stream)));
+}
+
+#if defined(__HIP__)
+inline void launch(const void* kernel, LaunchShape shape, Stream stream, void** arguments) {
+  check(hipLaunchKernel(kernel, dim3(shape.blocks), dim3(shape.threads), arguments,
+                        shape.shared_bytes, static_cast<hipStream_t>(stream)));
+}
+#else
+// Asks the code rather than the card: PTX for an older card runs on sm_90 but does not wait.
+inline bool may_start_early(const void* kernel) {
+  thread_local int known_device = -1;
+  thread_local bool answer = false;
+  if (const int current = device(); current != known_device) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    answer = attributes.ptxVersion >= 90;
+    known_device = current;
+  }
+  return answer;
+}
+
+inline void launch(const void* kernel, LaunchShape shape, Stream stream, void** arguments) {
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(shape.blocks);
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  config.attrs = &early_start;
+  config.numAttrs = may_start_early(kernel);
+  check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+#endif
+
+template <class... Args>
+void launch(void (*kernel)(Args...), LaunchShape shape, Stream stream, Args... args) {
+  void* arguments[] = {&args...};
+  launch(reinterpret_cast<const void*>(kernel), shape, stream, arguments);
+}
+
+}  // namespace runtime
+}  // namespace pf
+
+#undef PF_API
+#endif

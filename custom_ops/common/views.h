@@ -1,0 +1,89 @@
+// Views whose element type is known only at run time. They let a kernel read small inputs of any
+// width, so that no wrapper has to launch a cast.
+#pragma once
+
+#include "common/dtype.h"
+
+namespace pf {
+
+// int32, int64 or bool. Null when the input is absent.
+struct Integers {
+  const void* data = nullptr;
+  DType dtype = DType::kInt64;
+
+  PF_HD explicit operator bool() const { return data; }
+
+  PF_HD int64_t operator[](int64_t index) const {
+    if (dtype == DType::kInt64) return static_cast<const int64_t*>(data)[index];
+    if (dtype == DType::kInt32) return static_cast<const int32_t*>(data)[index];
+    return static_cast<const uint8_t*>(data)[index];
+  }
+
+  // N int32 or int64 values from `first` on, all in flight at once. Those past `count` are -1.
+  template <int N>
+  PF_HD void gather(int64_t first, int count, int64_t* values) const {
+    const auto read = [&](auto* from) {
+      PF_UNROLL
+      for (int i = 0; i < N; ++i) values[i] = i < count ? from[first + i] : -1;
+    };
+    dtype == DType::kInt64 ? read(static_cast<const int64_t*>(data)) : read(static_cast<const int32_t*>(data));
+  }
+};
+
+// Any floating-point width, read as fp32. Null when the input is absent.
+struct Reals {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat;
+
+  PF_HD explicit operator bool() const { return data; }
+
+  PF_HD float operator[](int64_t index) const {
+    if (dtype == DType::kFloat) return static_cast<const float*>(data)[index];
+    if (dtype == DType::kBFloat16) return to_float(static_cast<const BFloat16*>(data)[index]);
+    if (dtype == DType::kHalf) return to_float(static_cast<const Half*>(data)[index]);
+    return static_cast<float>(static_cast<const double*>(data)[index]);
+  }
+
+  // N values, `step` apart, all in flight at once. Those past `count` are 0.
+  template <int N>
+  PF_HD void gather(int64_t first, int step, int count, float* values) const {
+    const auto read = [&](auto type) {
+      const auto* from = static_cast<const decltype(type)*>(data) + first;
+      PF_UNROLL
+      for (int i = 0; i < N; ++i) values[i] = to_float(i < count ? from[i * step] : type);
+    };
+    dtype == DType::kDouble ? read(double{}) : dispatch_float(dtype, read);
+  }
+};
+
+// An fp32, fp16 or bf16 output.
+struct MutableReals {
+  void* data = nullptr;
+  DType dtype = DType::kFloat;
+
+  PF_HD explicit operator bool() const { return data; }
+
+  PF_HD void set(int64_t index, float value) const {
+    dispatch_float(dtype, [&](auto type) {
+      static_cast<decltype(type)*>(data)[index] = from_float<decltype(type)>(value);
+    });
+  }
+};
+
+// An option given as a tensor with one value a row, or else as a scalar.
+template <class View, class Scalar>
+struct PerRow {
+  View rows;
+  Scalar scalar{};
+
+  PF_HD Scalar operator[](int64_t row) const { return rows ? rows[row] : scalar; }
+};
+
+using RealOption = PerRow<Reals, float>;
+using IntegerOption = PerRow<Integers, int64_t>;
+
+PF_HD bool is_aligned(const void* pointer, size_t bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+}  // namespace pf

@@ -1,0 +1,92 @@
+// Each token gathers its own rows, so there are no atomics and the sum is in slot order.
+#include "common/collectives.cuh"
+#include "common/launch.cuh"
+#include "common/pack.cuh"
+#include "moe/permute.h"
+
+namespace pf {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class T, bool kAligned>
+PF_KERNEL(kThreads, 3)
+combine_kernel(const CombineParams params, const IndexDivisor items_per_row) {
+  constexpr int kLength = kVectorLength<T>, kBatch = kAligned ? 8 : 1;
+  await_previous_kernel();
+  const auto [token, item] = items_per_row.divide(grid_thread_idx());
+  if (token >= params.num_tokens) return;
+  const int64_t column = item * kLength, left = params.width - column;
+
+  float sums[kLength] = {};
+  for (int first = 0; first < params.top_k; first += kBatch) {
+    int64_t rows[kBatch];
+    float weights[kBatch];
+    params.slots.gather<kBatch>(token * params.top_k + first, params.top_k - first, rows);
+    if (params.weights) params.weights.gather<kBatch>(token * params.top_k + first, 1, params.top_k - first, weights);
+
+    Vector<T> values[kBatch] = {};
+    PF_UNROLL
+    for (int k = 0; k < kBatch; ++k) {
+      // A skipped slot adds 0 * 0, whatever its weight.
+      weights[k] = !params.holds(rows[k]) ? 0.0f : params.weights ? weights[k] : 1.0f;
+      if (!params.holds(rows[k])) continue;
+      const T* from = static_cast<const T*>(params.x) + rows[k] * params.width + column;
+      values[k] = kAligned ? Vector<T>::load(from) : Vector<T>::load_some(from, left);
+    }
+    PF_UNROLL
+    for (int k = 0; k < kBatch; ++k) {
+      PF_UNROLL
+      for (int i = 0; i < kLength; ++i) sums[i] += weights[k] * values[k][i];
+    }
+  }
+  Vector<T>::round(sums).store_some(static_cast<T*>(params.out) + token * params.width + column, left);
+}
+
+// A warp takes a slot: it writes that row's gradient and sums the weight's.
+template <class T>
+PF_KERNEL(kThreads, 4)
+combine_gradient_kernel(const CombineGradientParams params) {
+  constexpr int kLength = kVectorLength<T>;
+  const CombineParams& forward = params.forward;
+  await_previous_kernel();
+  const int64_t slot = grid_thread_idx() / kWarpSize;
+  if (slot >= forward.num_tokens * forward.top_k) return;
+
+  const int64_t row = forward.slots[slot], token = slot / forward.top_k;
+  const float weight = forward.weights[slot];
+  float dot = 0;
+  for (int64_t column = lane_idx() * kLength; forward.holds(row) && column < forward.width; column += kWarpSize * kLength) {
+    const int64_t left = forward.width - column, at = row * forward.width + column;
+    const auto x = Vector<T>::load_some(static_cast<const T*>(forward.x) + at, left);
+    const auto d_out = Vector<T>::load_some(static_cast<const T*>(params.d_out) + token * forward.width + column, left);
+    float d_x[kLength];
+    PF_UNROLL
+    for (int i = 0; i < kLength; ++i) dot += x[i] * d_out[i], d_x[i] = weight * d_out[i];
+    Vector<T>::round(d_x).store_some(static_cast<T*>(params.d_x) + at, left);
+  }
+  dot = warp_reduce(dot, Sum{});
+  if (lane_idx() == 0) params.d_weights.set(slot, dot);
+}
+
+}  // namespace
+
+void run_gpu(const CombineParams& params, Stream stream) {
+  const auto launch_for = [&](auto type) {
+    using T = decltype(type);
+    const int64_t items_per_row = ceil_div(params.width, kVectorLength<T>);
+    const bool aligned = params.width % kVectorLength<T> == 0 && is_aligned(params.x, kVectorBytes);
+    launch(aligned ? combine_kernel<T, true> : combine_kernel<T, false>, {ceil_div(params.num_tokens * items_per_row, kThreads), kThreads}, stream, params, IndexDivisor(items_per_row));
+  };
+  params.dtype == DType::kFp8 ? launch_for(Fp8{}) : dispatch_float_on_host(params.dtype, launch_for);
+}
+
+void run_gpu(const CombineGradientParams& params, Stream stream) {
+  const CombineParams& forward = params.forward;
+  fill_zeros(params.d_x, forward.num_rows * forward.width * size_of(forward.dtype), stream);
+  dispatch_float_on_host(forward.dtype, [&](auto type) {
+    launch(combine_gradient_kernel<decltype(type)>, {ceil_div(forward.num_tokens * forward.top_k, kThreads / kWarpSize), kThreads}, stream, params);
+  });
+}
+
+}  // namespace pf

@@ -1,0 +1,49 @@
+// Writes filtered rows. When rows are few, several blocks each find the same cut and write a slice
+// of the row, which is quicker than a further launch.
+#include "sampling/select.cuh"
+
+namespace pf {
+namespace {
+
+PF_KERNEL(512, 2)
+filter_kernel(const FilterParams params, const uint32_t slices) {
+  const Scores& scores = params.scores;
+  const uint32_t row_idx = blockIdx.x / slices, slice = blockIdx.x - row_idx * slices;
+  const Request request = params.filters.request(scores, row_idx);
+  SelectingRow row(scores, row_idx);
+  await_previous_kernel();
+  const RowFilter filter(row, params, request);
+
+  const int num_out_tiles = ceil_div(scores.width, kTile);
+  for (int first = slice * num_groups(); first < num_out_tiles; first += slices * num_groups()) {
+    const int index = first + group_idx();
+    const bool any_kept = index < row.num_tiles() && row.upper_key(index) >= filter.cut();
+    Tile tile{index, {}};
+    if (ballot(any_kept)) tile = row.load(min(index, row.num_tiles() - 1));
+    tile.index = index;
+
+    PF_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      float values[kRun];
+      const int token = tile.token(run * kRun);
+      PF_UNROLL
+      for (int i = 0; i < kRun; ++i) values[i] = any_kept ? filter(tile.scores[run * kRun + i], token + i) : filter.dropped();
+      Vector<float>::round(values).store_some(params.out + int64_t{row_idx} * scores.width + token, scores.width - token);
+    }
+  }
+}
+
+}  // namespace
+
+void run_gpu(const FilterParams& params, Stream stream) {
+  const Scores& scores = params.scores;
+  if (scores.num_rows == 0) return;
+  scan_tiles(scores, params.filters, stream);
+
+  // A row whose tiles stay in global memory is updated there, and so cannot be shared.
+  const int64_t most_slices = scores.scratch.tile_lists ? 1 : ceil_div(scores.num_tiles(), 64);
+  const uint32_t slices = clamp<int64_t>(2 * runtime::sm_count() / scores.num_rows, 1, most_slices);
+  launch(filter_kernel, row_launch_shape(scores, scores.num_rows * slices), stream, params, slices);
+}
+
+}  // namespace pf

@@ -1,0 +1,184 @@
+#include "sampling/row_cpu.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "common/cpu_convert.h"
+
+namespace pf {
+namespace {
+
+void apply_edits(const Scores& scores, int64_t row, float* values) {
+  struct Merged {
+    Edit edit = 0;
+    uint32_t bias_slot = 0;
+  };
+  std::unordered_map<int, Merged> by_token;
+  int64_t num_generated = 0;
+  scores.edits.for_each_mention(row, scores.vocab, 0, 1, [&](int token, Edit kind, int slot) {
+    Merged& merged = by_token[token];
+    merged.edit = kind == kGeneratedOnce ? merged.edit + kind : merged.edit | kind;
+    if (kind == 0) merged.bias_slot = slot + 1;
+    num_generated += kind == kGeneratedOnce;
+  });
+
+  const Edit in_force = scores.edits.holds_eos(row, num_generated) ? ~Edit{0} : ~kHeldEos;
+  for (const auto& [token, merged] : by_token) {
+    values[token] = scores.edits.apply(row, values[token], merged.edit & in_force, merged.bias_slot);
+  }
+}
+
+// The weight of the tokens of one tile that a cut keeps.
+float weigh(const float* values, uint32_t first_token, Weights weights, Cut cut) {
+  const auto sum = [&](auto weight_of) {
+    return cpu::sum_of(kTile, [&](int i) {
+      const float weight = weight_of(values[i]);
+      return cut.keeps(values[i], first_token + i) ? weight : 0.0f;
+    });
+  };
+  if (weights.linear) return sum([](float score) { return score; }) * weights.rate;
+  return sum([&](float score) { return exp2_fast(weights.log2_of(score)); });
+}
+
+}  // namespace
+
+void load_scores(const Scores& scores, int64_t row, bool raw, float* values) {
+  cpu::widen(scores.data, scores.dtype, row * scores.width, scores.vocab, values);
+  if (raw) return;
+  if (scores.edits.any()) apply_edits(scores, row, values);
+  for (int first = 0; scores.bitmask && first < scores.vocab; first += 32) {
+    const uint32_t allowed = scores.mask_word(row, first / 32);
+    for (int i = 0; i < min(32, scores.vocab - first); ++i) {
+      values[first + i] = allowed >> i & 1 ? values[first + i] : -kInfinity;
+    }
+  }
+}
+
+CpuRow::CpuRow(const Scores& scores)
+    : scores_(scores), values_(scores.num_tiles() * kTile, -kInfinity), tiles_(scores.num_tiles()) {}
+
+void CpuRow::open(Scale scale, bool raw) {
+  load_scores(scores_, row_, raw, values_.data());
+  scale_ = scale;
+  cut_ = kKeepAll;
+  total_ = 0;
+  best_score_ = scale.masked();
+  cpu::vectorized([&, scale] {
+    for (size_t tile = 0; tile < tiles_.size(); ++tile) {
+      float* values = &values_[tile * kTile];
+      for (int i = 0; i < kTile; ++i) values[i] = scale.sanitize(values[i]);
+      tiles_[tile].best = cpu::max_of(kTile, [&](int i) { return values[i]; });
+      best_score_ = max(best_score_, tiles_[tile].best);
+    }
+    weights_ = Weights(scale, best_score_);
+    for (size_t tile = 0; tile < tiles_.size(); ++tile) {
+      tiles_[tile].weight = weigh(&values_[tile * kTile], tile * kTile, weights_, Cut(kKeepAll));
+      total_ += to_mass(tiles_[tile].weight);
+    }
+  });
+}
+
+Mass CpuRow::narrow(Key key, const Question&) {
+  cut_ = max(cut_, key);
+  Mass mass = 0;
+  cpu::vectorized([&] {
+    for (size_t index = 0; index < tiles_.size(); ++index) {
+      TileSummary& tile = tiles_[index];
+      const bool any_kept = tile.upper_key(index) >= cut_;
+      tile.weight = any_kept ? weigh(&values_[index * kTile], index * kTile, weights_, Cut(cut_)) : 0;
+      mass += to_mass(tile.weight);
+    }
+  });
+  return mass;
+}
+
+Key CpuRow::draw(Bits128 bits) const {
+  // The item, or -1, at the fraction `random` of a running sum.
+  const auto pick = [](int count, uint64_t random, auto mass_at) {
+    Mass total = 0;
+    for (int i = 0; i < count; ++i) total += mass_at(i);
+    Mass target = multiply_high(random, total);
+    for (int i = 0; i < count; target -= mass_at(i++)) {
+      if (target < mass_at(i)) return i;
+    }
+    return -1;
+  };
+
+  const int tile = pick(tiles_.size(), bits.low, [&](int i) { return to_mass(tiles_[i].weight); });
+  if (tile < 0) return kNoKey;
+  const Weights weights(scale_, tiles_[tile].best);
+  const auto key_at = [&](int i) { return make_key(values_[tile * kTile + i], tile * kTile + i); };
+  const int place = pick(kTile, bits.high, [&](int i) { return key_at(i) >= cut_ ? weights.mass_of(key_at(i)) : 0; });
+  return place < 0 ? kNoKey : key_at(place);
+}
+
+// Leaves in `keys_` the tokens that the cut keeps.
+void CpuRow::collect(Key cut) {
+  keys_.clear();
+  for (size_t tile = 0; tile < tiles_.size(); ++tile) {
+    if (tiles_[tile].upper_key(tile) < cut) continue;
+    for (int token = tile * kTile; token < min<int>((tile + 1) * kTile, scores_.vocab); ++token) {
+      if (const Key key = make_key(values_[token], token); key >= cut) keys_.push_back(key);
+    }
+  }
+}
+
+// Leaves in `keys_` at least the k best tokens from `bottom` up. They lie in the k best tiles.
+void CpuRow::collect_best(int k, Key bottom) {
+  if (static_cast<size_t>(k) <= tiles_.size()) {
+    keys_.clear();
+    for (size_t tile = 0; tile < tiles_.size(); ++tile) keys_.push_back(tiles_[tile].upper_key(tile));
+    std::nth_element(keys_.begin(), keys_.begin() + k - 1, keys_.end(), std::greater());
+    bottom = max(bottom, keys_[k - 1] - (kTile - 1));
+  }
+  collect(bottom);
+}
+
+Key CpuRow::best() { return kth_best(1, kKeepAll); }
+
+Key CpuRow::last_from(Key cut) {
+  collect(cut);
+  return *std::min_element(keys_.begin(), keys_.end());
+}
+
+int CpuRow::count_from(Key cut) {
+  collect(cut);
+  return keys_.size();
+}
+
+Key CpuRow::kth_best(int k, Key bottom) {
+  collect_best(k, bottom);
+  if (keys_.size() < static_cast<size_t>(k)) return kNoKey;
+  std::nth_element(keys_.begin(), keys_.begin() + k - 1, keys_.end(), std::greater());
+  return keys_[k - 1];
+}
+
+void CpuRow::sort_best(int count) {
+  if (count == 0) return;
+  collect_best(count, kKeepAll);
+  std::partial_sort(keys_.begin(), keys_.begin() + count, keys_.end(), std::greater());
+}
+
+// Quickselect by mass, first among the best few tokens, which usually hold the nucleus.
+Boundary CpuRow::boundary(Mass limit) {
+  for (const int k : {256, kMaxVocab}) {
+    collect_best(k, first_key(scale_.masked()) + 1);
+    Mass ahead = 0;
+    for (auto first = keys_.begin(), last = keys_.end(); first != last;) {
+      const auto middle = first + (last - first) / 2;
+      std::nth_element(first, middle, last, std::greater());
+      Mass before = ahead;
+      for (auto key = first; key != middle; ++key) before += weights_.mass_of(*key);
+      if (before >= limit) {
+        last = middle;
+        continue;
+      }
+      ahead = before + weights_.mass_of(*middle);
+      if (ahead >= limit) return {*middle, before};
+      first = middle + 1;
+    }
+  }
+  return {kNoKey, 0};
+}
+
+}  // namespace pf

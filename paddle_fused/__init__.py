@@ -1,0 +1,31 @@
+"""Fused PaddlePaddle ops for the MoE and sampling paths of LLM inference."""
+
+from .activation import geglu, glu, group_swiglu_with_masked, swiglu
+from .dropout import apply_dropout_mask, make_dropout_mask
+from .layer import MoELayer
+from .moe import Dispatched, combine, dispatch, route
+from .quant import quantize_fp8, swiglu_fp8
+from .sampling import Penalties, Sampled, sample, sampling_probs, top_p_sampling
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Dispatched",
+    "MoELayer",
+    "Penalties",
+    "Sampled",
+    "apply_dropout_mask",
+    "combine",
+    "dispatch",
+    "geglu",
+    "glu",
+    "group_swiglu_with_masked",
+    "make_dropout_mask",
+    "quantize_fp8",
+    "route",
+    "sample",
+    "sampling_probs",
+    "swiglu",
+    "swiglu_fp8",
+    "top_p_sampling",
+]

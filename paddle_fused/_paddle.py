@@ -1,0 +1,94 @@
+"""Calls an op in whichever mode Paddle is in. The differences between Paddle's versions are here."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import paddle
+from paddle.base.layer_helper import LayerHelper
+
+from ._library import library
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PADDLE_2 = paddle.__version__.startswith("2.")
+_TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, paddle.static.Variable)
+_call_directly = library.call
+in_dynamic_mode = paddle.in_dynamic_mode
+
+# Paddle's own dispatch wants exactly these types.
+_ATTRIBUTE_TYPES: dict[str, Callable[[Any], Any]] = {
+    "bool": bool,
+    "int64_t": operator.index,
+    "float": float,
+    "std::string": str,
+    "std::vector<int64_t>": lambda values: [operator.index(value) for value in values],
+}
+
+
+def opaque(function: Function) -> Function:
+    """Has `to_static` call a function as it is, without translating its Python."""
+    marker = getattr(paddle.jit, "marker", None)
+    return (marker.unified if hasattr(marker, "unified") else paddle.jit.not_to_static)(function)
+
+
+def is_tensor(value: object) -> bool:
+    return not isinstance(value, (int, float)) and isinstance(value, _TENSOR_TYPES)
+
+
+@opaque
+def run(op: str, *arguments: Any) -> Sequence[paddle.Tensor]:
+    """Runs the op `pf_<op>` on its inputs and then its attributes, and returns all its outputs."""
+    if in_dynamic_mode():
+        outputs = _call_directly(op, arguments)
+        if outputs is not None:
+            return outputs
+    return _run_through_paddle(op, arguments)
+
+
+def _run_through_paddle(op: str, arguments: tuple[Any, ...]) -> Sequence[paddle.Tensor]:
+    function, input_names, declarations, output_names, updates_input = library.ops[op]
+    inputs = arguments[: len(input_names)]
+    for name, tensor in zip(input_names, inputs):
+        if not is_tensor(tensor) and not (tensor is None and name.endswith("@OPTIONAL")):
+            raise TypeError(f"{function}: {name.split('@')[0]} must be a paddle.Tensor, got {type(tensor).__name__}")
+    typed = (declaration.split(": ") for declaration in declarations)
+    attributes = {name: _ATTRIBUTE_TYPES[kind](value) for (name, kind), value in zip(typed, arguments[len(inputs) :])}
+
+    # Paddle would update a contiguous copy and silently leave the view as it was.
+    if updates_input and in_dynamic_mode() and not inputs[0].is_contiguous():
+        raise ValueError(f"{function}: {input_names[0]} is updated in place, so it must be contiguous")
+
+    name = f"static_op_pf_{op}"
+    if in_dynamic_mode():
+        return paddle.base.core.eager._run_custom_op(name, *inputs, *attributes.values())
+    if not _PADDLE_2 and paddle.framework.in_pir_mode():
+        return paddle._C_ops._run_custom_op(name, *inputs, *attributes.values())
+
+    helper = LayerHelper(name)
+    outputs = [helper.create_variable(dtype="float32") for _ in output_names]  # retyped by the op
+    if updates_input:
+        outputs[0] = inputs[0]
+    given = {name: tensor for name, tensor in zip(input_names, inputs) if tensor is not None}
+    helper.append_op(type=name, inputs=given, outputs=dict(zip(output_names, outputs)), attrs=attributes)
+    return outputs
+
+
+@opaque
+def nonce() -> paddle.Tensor | None:
+    """An input that stops a static graph from merging two random calls or folding one away."""
+    return None if in_dynamic_mode() else paddle.rand([1], "float32")
+
+
+def wrap_int64(value: int) -> int:
+    """Seeds may be any integer; attributes are signed and 64 bits wide."""
+    return (operator.index(value) + 2**63) % 2**64 - 2**63
+
+
+def require_strides(function: str) -> None:
+    if not in_dynamic_mode():
+        raise NotImplementedError(
+            f"{function}: its scales are column-major, and a static graph does not keep strides. Call it in eager mode."
+        )

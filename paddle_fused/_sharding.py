@@ -1,0 +1,46 @@
+"""The two ends of a region where each rank of a group computes one term of a sum."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+
+def _all_reduce(group: Any, x: Tensor) -> Tensor:
+    total = x.clone()
+    paddle.distributed.all_reduce(total, group=group)
+    return total
+
+
+class _SumGradient(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, group: Any, x: Tensor) -> Tensor:  # type: ignore[override]
+        ctx.group = group
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return _all_reduce(ctx.group, gradient)
+
+
+class _Sum(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, group: Any, x: Tensor) -> Tensor:  # type: ignore[override]
+        return _all_reduce(group, x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient
+
+
+def sum_gradient_over(group: Any, x: Tensor) -> Tensor:
+    """Enters the region: `x` is the same on every rank, and each contributes to its gradient."""
+    return _SumGradient.apply(group, x) if paddle.is_grad_enabled() and not x.stop_gradient else x
+
+
+def sum_over(group: Any, x: Tensor) -> Tensor:
+    """Leaves the region: every rank gets the sum, and so holds the same gradient of it."""
+    return _Sum.apply(group, x)

@@ -1,0 +1,57 @@
+"""Dropout with a mask made beforehand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import paddle
+from paddle import Tensor
+
+from ._paddle import in_dynamic_mode, nonce, run, wrap_int64
+
+__all__ = ["apply_dropout_mask", "make_dropout_mask"]
+
+
+def apply_dropout_mask(
+    x: Tensor,
+    mask: Tensor | None,
+    keep_prob: float,
+    *,
+    packed: bool = False,
+    full_shape: Sequence[int] | None = None,
+    start: Sequence[int] | None = None,
+    mask_offset: int = 0,
+) -> Tensor:
+    """`x / keep_prob` where the mask is set, and 0 elsewhere, even for an infinity or NaN.
+
+    Args:
+        mask: bool or uint8, read flat, one entry for each value. None returns `x` itself.
+        packed: the entries are bits, low bit first, with no padding between rows.
+        full_shape, start: `x` is the tile at index `start` of a masked tensor of this shape.
+        mask_offset: how many entries come before that tensor's, as in a packed batch.
+
+    >>> mask = paddle.to_tensor([0b1001], "uint8")
+    >>> apply_dropout_mask(paddle.to_tensor([1.0, 2.0, 3.0, 4.0]), mask, 0.5, packed=True).tolist()
+    [2.0, 0.0, 0.0, 8.0]
+    """
+    if mask is None:
+        return x
+    full, first = ([] if dims is None else list(dims) for dims in (full_shape, start))
+    return run("apply_dropout_mask", x, mask, keep_prob, packed, mask_offset, full, first)[0]
+
+
+def make_dropout_mask(shape: Sequence[int], keep_prob: float, *, seed: int | None = None, offset: int = 0) -> Tensor:
+    """A packed mask for a tensor of `shape`, on the current device.
+
+    A seed and an offset give the same bits on every back end, and each offset gives a new mask.
+    Without a seed, masks follow `paddle.seed` and differ from call to call.
+
+    >>> make_dropout_mask([2, 5], 1.0, seed=0).tolist()
+    [255, 3]
+    """
+    if min(shape, default=0) < 0:
+        raise ValueError(f"make_dropout_mask: shape must not be negative, got {list(shape)}")
+    anchor = paddle.empty([0], "uint8") if in_dynamic_mode() else nonce()
+    seeded = seed is not None
+    return run("make_dropout_mask", anchor, math.prod(shape), keep_prob, seeded, wrap_int64(seed or 0), wrap_int64(offset))[0]

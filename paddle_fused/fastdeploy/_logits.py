@@ -1,0 +1,91 @@
+"""FastDeploy's ops that edit logits in place, and its logprob helpers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from .._paddle import is_tensor, run
+
+_PENALTIES = "penalty_scores frequency_scores presence_scores temperatures bad_tokens"
+_LENGTHS = "cur_dec_lens min_dec_lens eos_token_id"
+
+# The op's inputs, and the order in which each upstream revision passes them.
+_INPUTS = f"logits token_ids prompt_ids prompt_lens {_PENALTIES} bad_tokens_lens {_LENGTHS}".split()
+_NEWEST = f"token_ids logits {_PENALTIES} bad_tokens_lens prompt_lens {_LENGTHS}".split()
+_BY_COUNT = {
+    13: f"token_ids prompt_ids prompt_lens logits {_PENALTIES} bad_tokens_lens {_LENGTHS}".split(),
+    12: f"token_ids prompt_ids prompt_lens logits {_PENALTIES} {_LENGTHS}".split(),
+    10: f"token_ids logits {_PENALTIES} {_LENGTHS}".split(),
+}
+
+
+def get_token_penalty_multi_scores(*tensors: Tensor) -> Tensor:
+    """Applies penalties, temperature and bad tokens to the logits in place, and returns them.
+
+    Takes the positional arguments of any upstream revision: 10, 12 or 13 tensors.
+    """
+    if len(tensors) not in _BY_COUNT or not all(map(is_tensor, tensors)):
+        raise TypeError(f"get_token_penalty_multi_scores: takes 10, 12 or 13 tensors, got {len(tensors)} arguments")
+    newest = len(tensors) == 12 and "int" not in str(tensors[1].dtype).lower()
+    given = dict(zip(_NEWEST if newest else _BY_COUNT[len(tensors)], tensors))
+    return run("token_penalties", *map(given.get, _INPUTS))[0]
+
+
+def apply_penalty_multi_scores(*tensors: Tensor) -> Tensor:
+    """Upstream's Python wrapper of `get_token_penalty_multi_scores`, with the same arguments."""
+    return get_token_penalty_multi_scores(*tensors)
+
+
+def apply_token_mask(
+    logits: Tensor, token_bitmask: Any, indices: Sequence[int] | Tensor | None = None, is_cuda_platform: bool = True
+) -> Tensor:
+    """Sets to -inf, in place, the tokens that xgrammar's bitmask forbids, in all rows or in `indices`.
+
+    The mask may also be a PyTorch tensor or a NumPy array on the host, as xgrammar makes it.
+    """
+    if token_bitmask is None:
+        return logits
+    if not is_tensor(token_bitmask):
+        on_host = token_bitmask.cpu().numpy() if hasattr(token_bitmask, "cpu") else token_bitmask
+        token_bitmask = paddle.to_tensor(on_host, place=logits.place)
+    if indices is not None and not is_tensor(indices):
+        indices = paddle.to_tensor(list(indices), "int64", place=logits.place)
+    return run("apply_token_mask", logits, token_bitmask, indices)[0]
+
+
+def compute_logprobs(logits: Tensor, sampling_metadata: Any = None) -> Tensor:
+    """A float32 log-softmax, with the per-row options of FastDeploy's `SamplingMetadata`:
+    `temp_scaled_logprobs` and `top_p_normalized_logprobs`."""
+    scaled = getattr(sampling_metadata, "temp_scaled_logprobs", None)
+    normalized = getattr(sampling_metadata, "top_p_normalized_logprobs", None)
+    shared = getattr(sampling_metadata, "share_inputs", None)
+
+    temperature = (None, None) if scaled is None else (sampling_metadata.temperature, scaled)
+    top_p: tuple[Any, ...] = (None,) * 5
+    if normalized is not None and shared is not None:
+        lengths = (shared[f"seq_lens_{part}"] for part in ("this_time", "encoder", "decoder"))
+        top_p = (sampling_metadata.top_p, normalized, *lengths)
+    return run("compute_logprobs", logits, *temperature, *top_p)[0]
+
+
+class LogprobsTensors(NamedTuple):
+    """Column 0 is the given token, and the best tokens follow it."""
+
+    logprob_token_ids: Tensor
+    logprobs: Tensor
+    selected_token_ranks: Tensor
+
+
+def gather_logprobs(logprobs: Tensor, num_logprobs: int, token_ids: Tensor) -> LogprobsTensors:
+    """The given tokens' logprobs and ranks, and the `num_logprobs` best, left on the device.
+
+    As upstream does, it first raises -inf in `logprobs` to the lowest finite value, in place.
+    """
+    # Gathering first lets a refused call leave `logprobs` as it was.
+    ids, values, ranks = run("gather_logprobs", logprobs, token_ids, num_logprobs)
+    run("clip_logprobs", logprobs)
+    return LogprobsTensors(ids, run("clip_logprobs", values)[0], ranks)

@@ -1,0 +1,74 @@
+"""FastDeploy's samplers and filters on probabilities."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from paddle import Tensor
+
+from .._paddle import in_dynamic_mode, run
+from ..sampling import _sample_probs
+
+_RULES = {"base_non_truncated": "non-truncated", "rejection": "rejection"}
+
+
+def _may_filter(host_copy: Sequence[Any] | None) -> bool:
+    """FastDeploy keeps host copies of some options, to skip work without a sync."""
+    return host_copy is None or len(host_copy) == 0 or any(value > 0 for value in host_copy)
+
+
+def rejection_top_p_sampling(probs: Tensor, top_p: Tensor, top_k: Tensor | None = None, seed: int = -1) -> Tensor:
+    """`[B, 1]` ids. Top-k and top-p both judge the original probabilities, and ties all stay."""
+    return _sample_probs(probs, top_p, "rejection", top_k=top_k, seed=seed, joint=True, greedy_top_1=False)[1]
+
+
+def top_k_renorm_probs(probs: Tensor, top_k: Tensor) -> Tensor:
+    """Keeps what is at least the k-th largest value and renormalises. k <= 0 copies the row."""
+    return run("top_k_renorm_probs", probs, top_k)[0]
+
+
+def min_p_sampling(probs: Tensor, min_p_arr: Tensor, min_p_arr_cpu: Sequence[float] | None = None) -> Tensor:
+    """Zeroes what is under `min_p` times the row's maximum, and does not renormalise.
+
+    With two arguments this is upstream's op, and with three its Python wrapper.
+    """
+    return run("min_p_sampling", probs, min_p_arr)[0] if _may_filter(min_p_arr_cpu) else probs
+
+
+def top_k_top_p_sampling(
+    x: Tensor,
+    top_p: Tensor,
+    top_k: Tensor | None = None,
+    top_k_list: Sequence[int] | None = None,
+    threshold: Tensor | None = None,
+    topp_seed: Tensor | None = None,
+    seed: int = -1,
+    k: int = 0,
+    mode: str = "truncated",
+    order: str = "top_k_first",
+) -> tuple[Tensor | None, Tensor]:
+    """`(probabilities or None, ids)`, by the rule that `FD_SAMPLING_CLASS` names.
+
+    Every class applies `top_k` and `topp_seed`, and k = 1 gives the lowest id of tied maxima.
+    """
+    sampling_class = os.environ.get("FD_SAMPLING_CLASS", "base").lower()
+    rule = _RULES.get(sampling_class, "truncated")
+    if sampling_class == "air" and mode != "truncated":
+        rule = "non-truncated"
+    if topp_seed is not None and in_dynamic_mode() and x.place.is_gpu_place() and not topp_seed.place.is_gpu_place():
+        topp_seed = topp_seed._copy_to(x.place, False)
+
+    rejection = rule == "rejection"
+    scores, ids, *_ = _sample_probs(
+        x,
+        top_p,
+        rule,
+        top_k=top_k if _may_filter(top_k_list) else None,
+        threshold=None if rejection else threshold,
+        seeds=topp_seed,
+        seed=seed,
+        joint=rejection and order != "top_k_first",
+    )
+    return None if rejection else scores, ids

@@ -1,0 +1,118 @@
+"""The steps of a mixture-of-experts layer around its GEMMs. All three have gradients."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from paddle import Tensor
+
+from ._paddle import require_strides, run
+
+__all__ = ["Dispatched", "combine", "dispatch", "route"]
+
+
+class Dispatched(NamedTuple):
+    """The result of `dispatch`. The last four are int32 and stay on the device.
+
+    Attributes:
+        x: `[E, capacity, H]`, or `[T * K, H]` sorted by expert.
+        x_scale: the scales of those rows, column-major; None if none were given.
+        slots: `[T, K]`: the row that each choice went to, counted over all experts, or -1.
+        counts: `[E]`: the rows that each expert received.
+        offsets: `[E + 1]`: each expert's first row, and then the end.
+        dropped: `[1]`: how many choices found their expert full.
+    """
+
+    x: Tensor
+    x_scale: Tensor | None
+    slots: Tensor
+    counts: Tensor
+    offsets: Tensor
+    dropped: Tensor
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    bias: Tensor | None = None,
+    n_group: int = 1,
+    topk_group: int = 1,
+    renormalize: bool = True,
+    routed_scale: float = 1.0,
+    expert_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Chooses each token's `top_k` experts, best first, with ties to the lower id.
+
+    Args:
+        logits: `[T, E]`, with E up to 4,096. Further leading axes are flattened into T.
+        scoring: "softmax" or "sigmoid".
+        bias: `[E]`, added to the scores for choosing, but not for the weights.
+        n_group, topk_group: choose only within the best `topk_group` of `n_group` equal groups.
+            A group scores the sum of its two best experts.
+        renormalize: make a token's weights sum to 1, before `routed_scale` multiplies them.
+        expert_ids: `[T, top_k]`: weigh these experts and choose none. An invalid id weighs 0.
+
+    Returns:
+        float32 weights and int64 expert ids, both `[T, top_k]`.
+
+    >>> weights, ids = route(paddle.to_tensor([[0.0, 5.0, 5.0, 1.0]]), 2)
+    >>> weights.tolist(), ids.tolist()
+    ([[0.5, 0.5]], [[1, 2]])
+    """
+    weights, ids = run("route", logits, bias, expert_ids, top_k, n_group, topk_group, renormalize, routed_scale, scoring)
+    ids.stop_gradient = True
+    return weights, ids
+
+
+def dispatch(
+    x: Tensor,
+    expert_ids: Tensor,
+    num_experts: int,
+    capacity: int | None = None,
+    *,
+    x_scale: Tensor | None = None,
+    first_expert: int = 0,
+    zero_padding: bool = False,
+) -> Dispatched:
+    """Copies each token's row to its experts, which fill in token order.
+
+    Args:
+        x: `[T, H]`: float32, 16-bit or FP8.
+        expert_ids: `[T, K]`. Ids outside `[first_expert, first_expert + num_experts)` get slot -1.
+        capacity: rows for each expert; later choices are dropped. None drops nothing.
+        x_scale: `[T, S]` scales of quantised rows, to be moved with them.
+        zero_padding: write zeros to unused rows, which are otherwise left unwritten.
+
+    >>> sent = dispatch(paddle.to_tensor([[1.0], [2.0]]), paddle.to_tensor([[1, 0], [0, -1]]), 2)
+    >>> sent.slots.tolist(), sent.counts.tolist()
+    ([[2, 0], [1, -1]], [2, 1])
+    """
+    if capacity is not None and capacity < 0:
+        raise ValueError(f"dispatch: capacity must not be negative, got {capacity}")
+    attributes = num_experts, -1 if capacity is None else capacity, first_expert, zero_padding
+    if x_scale is not None:
+        require_strides("dispatch")
+        rows, slots, counts, offsets, dropped, scales = run("dispatch_scaled", x, expert_ids, x_scale, *attributes, "native")
+        return Dispatched(rows, scales, slots, counts, offsets, dropped)
+
+    rows, slots, counts, offsets, dropped = run("dispatch", x, expert_ids, *attributes)
+    if not rows.stop_gradient:
+        slots.stop_gradient = counts.stop_gradient = offsets.stop_gradient = dropped.stop_gradient = True
+    return Dispatched(rows, None, slots, counts, offsets, dropped)
+
+
+def combine(x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    """`out[t] = sum(weights[t, k] * x[slots[t, k]])`, in float32 and in the order of k.
+
+    Args:
+        x: the experts' results, in either layout of `dispatch`.
+        slots: `[T, K]`. A slot outside `x`, such as -1, is skipped whatever its weight.
+            For the gradient, no row may be named twice; `dispatch` never does that.
+        weights: `[T, K]`.
+
+    Returns:
+        `[T, H]`, of the dtype of `x`.
+    """
+    return run("combine", x, slots, weights)[0]

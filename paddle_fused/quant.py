@@ -1,0 +1,60 @@
+"""FP8 block quantisation, alone or fused with SwiGLU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from paddle import Tensor
+
+from ._paddle import require_strides, run
+from .activation import _gate
+
+__all__ = ["quantize_fp8", "swiglu_fp8"]
+
+
+def _quantize(
+    function: str,
+    x: Tensor,
+    counts: Tensor | None,
+    gate: tuple[Any, ...],
+    ue8m0: bool,
+    zero_padding: bool = False,
+    row_major_scales: bool = False,
+    range_factor: float = 1.0,
+    ue8m0_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    if not row_major_scales:
+        require_strides(function)
+    q, scale = run("quantize_fp8", x, counts, *gate, zero_padding, ue8m0, row_major_scales, range_factor, ue8m0_offset)
+    return q, scale
+
+
+def quantize_fp8(
+    x: Tensor, counts: Tensor | None = None, *, ue8m0: bool = False, zero_padding: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Quantises each block of 128 values of the last axis to e4m3fn, so that `x ≈ q * scale`.
+
+    Args:
+        x: `[..., H]`; or `[E, M, H]` with `counts`, as in `group_swiglu_with_masked`.
+        ue8m0: round scales up to powers of two, and pack four exponents into each int32.
+
+    Returns:
+        `q`, of the shape of `x`, and `scale`, in the column-major layout that DeepGEMM reads.
+
+    >>> q, scale = quantize_fp8(paddle.full([1, 200], 896.0))
+    >>> q.shape, scale.shape, scale.strides
+    ([1, 200], [4, 2], [1, 4])
+    """
+    return _quantize("quantize_fp8", x, counts, _gate("identity"), ue8m0, zero_padding)
+
+
+def swiglu_fp8(
+    x: Tensor,
+    counts: Tensor | None = None,
+    *,
+    ue8m0: bool = False,
+    zero_padding: bool = False,
+    **swiglu_options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`quantize_fp8(swiglu(x))` in one pass, and equal to it bit for bit."""
+    return _quantize("swiglu_fp8", x, counts, _gate(**swiglu_options), ue8m0, zero_padding)

@@ -1,0 +1,222 @@
+"""Token sampling, from logits or from probabilities, without a sort."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Union
+
+from paddle import Tensor
+
+from ._paddle import is_tensor, nonce, run, wrap_int64
+
+__all__ = ["Penalties", "Sampled", "sample", "sampling_probs", "top_p_sampling"]
+
+# One value for all rows, or a tensor `[N]` or `[N, 1]` with N >= B.
+Real = Union[float, Tensor]
+Integer = Union[int, Tensor]
+
+
+class Penalties(NamedTuple):
+    """What a request's own history does to its logits. Each number may be a per-row tensor.
+
+    Attributes:
+        token_ids: `[N, L]`: the prompt and then the output, padded with -1.
+        prompt_lens: where the prompt ends.
+        repetition: divides a positive logit, or multiplies a negative one, of any token seen.
+        frequency: is subtracted for each time that the token was generated.
+        presence: is subtracted once if the token was generated.
+        min_new_tokens: until this many are generated, `eos_ids` are never drawn.
+        eos_ids: `[n]` for all rows, or `[N, n]` padded with -1.
+    """
+
+    token_ids: Tensor
+    prompt_lens: Integer
+    repetition: Real = 1.0
+    frequency: Real = 0.0
+    presence: Real = 0.0
+    min_new_tokens: Integer = 0
+    eos_ids: Tensor | None = None
+
+
+class Sampled(NamedTuple):
+    """The result of `sample`. The last four are None unless `num_logprobs` was given.
+
+    Attributes:
+        token_ids: `[B]` int64.
+        valid: `[B]` bool; False where every token was masked, and the id is then 0.
+        logprobs: `[B]` float32, of the drawn tokens.
+        ranks: `[B]` int64: how many tokens score at least as high as the drawn one.
+        top_ids, top_logprobs: `[B, num_logprobs]`, best first.
+    """
+
+    token_ids: Tensor
+    valid: Tensor
+    logprobs: Tensor | None = None
+    ranks: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logprobs: Tensor | None = None
+
+
+def _split(*options: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Each option as an op input and as its attribute; 1 is a valid stand-in for any of them."""
+    if _PLAIN_NUMBERS.issuperset(map(type, options)):
+        return (None,) * len(options), options
+    tensors = [option if is_tensor(option) else None for option in options]
+    return tensors, [option if tensor is None else 1 for option, tensor in zip(options, tensors)]
+
+
+_PLAIN_NUMBERS = frozenset({int, float})
+_NO_PENALTIES = (None,) * 7, (0, 1.0, 0.0, 0.0, 0)
+
+
+def _penalty_arguments(penalties: Penalties) -> tuple[Sequence[Any], Sequence[Any]]:
+    if not isinstance(penalties, Penalties):
+        raise TypeError(f"penalties must be a paddle_fused.Penalties, got {type(penalties).__name__}")
+    token_ids, *numbers, eos_ids = penalties
+    tensors, scalars = _split(*numbers)
+    return (token_ids, *tensors, eos_ids), scalars
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: Real = 1.0,
+    top_k: Integer = 0,
+    top_p: Real = 1.0,
+    min_p: Real = 0.0,
+    top_p_mode: str = "non-truncated",
+    seed: Integer | None = None,
+    offset: Integer = 0,
+    penalties: Penalties | None = None,
+    logit_bias: tuple[Tensor, Tensor] | None = None,
+    banned_ids: Tensor | None = None,
+    token_bitmask: Tensor | None = None,
+    vocab_size: int | None = None,
+    num_logprobs: int | None = None,
+    logprobs_mode: str = "raw",
+) -> Sampled:
+    """Draws one token for each row of `logits`, `[B, V]`, which is not modified.
+
+    The steps, in order: bias, penalties and masks; temperature; min-p and top-k; top-p; the draw.
+    Each number may be a per-row tensor. Ties go to the lower id.
+
+    Args:
+        temperature: 0 is greedy.
+        top_k: keeps exactly k tokens; 0 or less keeps all.
+        top_p: keeps a token while the mass ahead of it is under this share of what is left.
+        min_p: keeps tokens at least this likely, relative to the best.
+        top_p_mode: "truncated" gives the last token only the mass that is left under `top_p`.
+        seed: with a tensor, a row's token does not depend on its batch. None or -1 is unseeded.
+        offset: the request's step number. The same seed and offset repeat a draw.
+        logit_bias: ids and values to add, both `[N, L]`; ids are padded with -1.
+        banned_ids: `[N, L]` padded with -1, or `[L]` for all rows.
+        token_bitmask: xgrammar's int32 `[N, words]`; a set bit allows its token.
+        vocab_size: columns from here on are padding.
+        num_logprobs: also report the drawn token's logprob and rank, and this many best tokens.
+        logprobs_mode: "raw" is before all steps, "processed" after temperature, and "filtered"
+            is the distribution that the token was drawn from.
+
+    >>> logits = paddle.to_tensor([[0.0, 3.0, 1.0], [2.0, 2.0, 0.0]])
+    >>> sample(logits, top_k=1).token_ids.tolist()
+    [1, 0]
+    """
+    inputs, scalars = _split(temperature, top_k, top_p, min_p)
+    penalty_inputs, penalty_scalars = _NO_PENALTIES if penalties is None else _penalty_arguments(penalties)
+    bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
+    (seeds, offsets), (one_seed, one_offset) = _split(-1 if seed is None else seed, offset)
+    if num_logprobs is not None and num_logprobs < 0:
+        raise ValueError(f"sample: num_logprobs must not be negative, got {num_logprobs}")
+
+    outputs = run(
+        "sample" if num_logprobs is None else "sample_with_logprobs",
+        logits, *inputs, *penalty_inputs, bias_ids, bias_values, banned_ids, token_bitmask,
+        seeds, offsets, nonce() if seeds is not None or one_seed == -1 else None,
+        *scalars, *penalty_scalars, top_p_mode, -1 if vocab_size is None else vocab_size,
+        wrap_int64(one_seed), wrap_int64(one_offset),
+        -1 if num_logprobs is None else num_logprobs, logprobs_mode,
+    )  # fmt: skip
+    return Sampled(*outputs)
+
+
+def sampling_probs(
+    logits: Tensor,
+    *,
+    temperature: Real = 1.0,
+    top_k: Integer = 0,
+    top_p: Real = 1.0,
+    min_p: Real = 0.0,
+    top_p_mode: str = "non-truncated",
+    penalties: Penalties | None = None,
+    logit_bias: tuple[Tensor, Tensor] | None = None,
+    banned_ids: Tensor | None = None,
+    token_bitmask: Tensor | None = None,
+    vocab_size: int | None = None,
+) -> Tensor:
+    """The float32 `[B, V]` distribution that `sample` draws from. A fully masked row is all 0.
+
+    >>> sampling_probs(paddle.zeros([1, 4]), top_p=0.5).tolist()
+    [[0.5, 0.5, 0.0, 0.0]]
+    """
+    inputs, scalars = _split(temperature, top_k, top_p, min_p)
+    penalty_inputs, penalty_scalars = _NO_PENALTIES if penalties is None else _penalty_arguments(penalties)
+    bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
+    return run(
+        "sampling_probs",
+        logits, *inputs, *penalty_inputs, bias_ids, bias_values, banned_ids, token_bitmask,
+        *scalars, *penalty_scalars, top_p_mode, -1 if vocab_size is None else vocab_size,
+    )[0]  # fmt: skip
+
+
+def _sample_probs(
+    x: Tensor,
+    ps: Tensor,
+    rule: str,
+    *,
+    top_k: Tensor | None = None,
+    threshold: Tensor | None = None,
+    seeds: Tensor | None = None,
+    seed: int | None = -1,
+    num_top: int = 0,
+    joint: bool = False,
+    greedy_top_1: bool = True,
+) -> Sequence[Tensor]:
+    """The one op behind every sampler that starts from probabilities."""
+    seed = -1 if seed is None else wrap_int64(seed)
+    fresh = nonce() if seeds is None and seed == -1 else None
+    return run("top_p_sampling", x, ps, top_k, threshold, seeds, fresh, seed, num_top, rule, joint, greedy_top_1)
+
+
+def top_p_sampling(
+    x: Tensor,
+    ps: Tensor,
+    threshold: Tensor | None = None,
+    topp_seed: Tensor | None = None,
+    seed: int = -1,
+    k: int = 0,
+    mode: str = "truncated",
+    return_top: bool = False,
+    name: str | None = None,
+) -> tuple[Tensor, ...]:
+    """A drop-in for `paddle.tensor.top_p_sampling`.
+
+    Args:
+        x: `[B, V]` probabilities. They are neither normalised nor modified.
+        ps: the mass of each row's nucleus. 0 gives the best token, and 1 the whole row.
+        threshold: each row's least probability that may be returned.
+        topp_seed: a seed for each row, which wins over `seed`.
+        seed: one seed for independent rows; -1 takes one from Paddle's generator.
+        k: how many best tokens `return_top` reports. It does not filter.
+        mode: "truncated" gives the last token of the nucleus only the mass left under `ps`.
+            Any other mode keeps that token whole.
+
+    Returns:
+        The drawn probabilities and their int64 ids, both `[B, 1]`. With `return_top`, also the
+        `[B, k]` best probabilities and their ids.
+
+    >>> probs, ids = top_p_sampling(paddle.to_tensor([[0.25, 0.75]]), paddle.to_tensor([0.5]))
+    >>> probs.tolist(), ids.tolist()
+    ([[0.75]], [[1]])
+    """
+    rule = "truncated" if mode == "truncated" else "non-truncated"
+    outputs = _sample_probs(x, ps, rule, threshold=threshold, seeds=topp_seed, seed=seed, num_top=k if return_top else 0)
+    return tuple(outputs if return_top else outputs[:2])

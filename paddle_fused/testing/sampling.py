@@ -1,0 +1,171 @@
+"""What the sampling ops mean, by sorting in float64.
+
+The options are those of the ops, with NumPy arrays in place of tensors. The ops compute their limits
+in float32, so they may keep or drop a token that lies within about 1e-6 of one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+__all__ = ["sample_logprobs", "sampling_probs", "top_p_sampling_probs"]
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+
+def _of_row(option: ArrayLike, row: int) -> Any:
+    values = np.asarray(option)
+    return (values.ravel()[row] if values.ndim else values).item()
+
+
+def _list_of_row(lists: ArrayLike | None, row: int) -> list[Any]:
+    values = np.asarray([] if lists is None else lists)
+    return list((values[row] if values.ndim == 2 else values).tolist())
+
+
+def _known(ids: Sequence[int], vocab: int) -> list[int]:
+    return [token for token in ids if 0 <= token < vocab]
+
+
+def _best_first(scores: Floats) -> Integers:
+    return np.argsort(-scores, axis=-1, kind="stable")
+
+
+def _penalize(scores: Floats, row: int, penalties: Sequence[Any]) -> None:
+    token_ids, *numbers, eos_ids = penalties
+    prompt_len, repetition, frequency, presence, min_new_tokens = (_of_row(n, row) for n in numbers)
+    history, vocab = _list_of_row(token_ids, row), len(scores)
+    seen, generated = _known(history, vocab), _known(history[max(prompt_len, 0) :], vocab)
+    scores[seen] *= np.where(scores[seen] < 0, repetition, 1 / repetition)
+    tokens, counts = np.unique(np.array(generated, np.int64), return_counts=True)
+    scores[tokens] -= counts * frequency + presence
+    if len(generated) < min_new_tokens:
+        scores[_known(_list_of_row(eos_ids, row), vocab)] = -np.inf
+
+
+def _scores(
+    logits: ArrayLike,
+    penalties: Sequence[Any] | None = None,
+    logit_bias: tuple[ArrayLike, ArrayLike] | None = None,
+    banned_ids: ArrayLike | None = None,
+    token_bitmask: ArrayLike | None = None,
+    vocab_size: int | None = None,
+) -> Floats:
+    """The logits without their padding, after bias, penalties and masks. Masked is -inf."""
+    table = np.array(logits, np.float64)[:, :vocab_size]
+    vocab = table.shape[1]
+    for row, scores in enumerate(table):
+        if logit_bias is not None:
+            last_values = dict(zip(*(_list_of_row(part, row) for part in logit_bias)))
+            for token in _known(list(last_values), vocab):
+                scores[token] += last_values[token]
+        if penalties is not None:
+            _penalize(scores, row, penalties)
+        scores[_known(_list_of_row(banned_ids, row), vocab)] = -np.inf
+        if token_bitmask is not None:
+            words = np.array(np.asarray(token_bitmask)[row], "<i4")
+            scores[np.unpackbits(words.view(np.uint8), count=vocab, bitorder="little") == 0] = -np.inf
+    largest = float(np.finfo(np.float32).max)
+    return np.where(np.isnan(table), -np.inf, np.minimum(table, largest))
+
+
+def _nucleus(weights: Floats, limit: float, truncated: bool) -> Floats:
+    """What top-p leaves of weights that are sorted best first."""
+    ahead = np.concatenate([[0.0], np.cumsum(weights)[:-1]])
+    kept = np.clip(limit - ahead, 0, weights) if truncated else weights * (ahead < limit)
+    kept[0] = weights[0]
+    return kept
+
+
+def sampling_probs(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
+    top_p_mode: str = "non-truncated",
+    **edits: Any,
+) -> Floats:
+    """The `[B, V]` distribution that `sample` draws from. A fully masked row is all 0.
+
+    `edits` are `penalties`, `logit_bias`, `banned_ids`, `token_bitmask` and `vocab_size`.
+    """
+    probs = np.zeros(np.shape(logits))
+    for row, scores in enumerate(_scores(logits, **edits)):
+        heat, k, p, floor = (_of_row(option, row) for option in (temperature, top_k, top_p, min_p))
+        order = _best_first(scores)[: 1 if heat <= 0 else k if k > 0 else None]
+        if scores[order[0]] == -np.inf:
+            continue
+        weights = np.exp((scores[order] - scores[order[0]]) / (heat if heat > 0 else 1))
+        weights[weights < floor] = 0
+        if p < 1:
+            weights = _nucleus(weights, p * weights.sum(), top_p_mode == "truncated")
+        probs[row, order] = weights / weights.sum()
+    return probs
+
+
+def top_p_sampling_probs(
+    x: ArrayLike, ps: ArrayLike, threshold: ArrayLike | None = None, mode: str = "truncated"
+) -> Floats:
+    """The `[B, V]` distribution of the ids of `top_p_sampling`. A row with no mass gives id 0.
+
+    p is an absolute mass, except that 1 or more means the whole row.
+    """
+    table = np.fmax(np.asarray(x, np.float64), 0)
+    probs = np.zeros(table.shape)
+    for row, order in enumerate(_best_first(table)):
+        p, floor = _of_row(ps, row), 0 if threshold is None else _of_row(threshold, row)
+        values = table[row, order]
+        num_allowed = np.count_nonzero((values >= floor) & (values > 0))
+        if num_allowed == 0:
+            probs[row, order[0]] = 1
+            continue
+        weights = _nucleus(values, p if p < 1 else np.inf, mode == "truncated")
+        if mode == "truncated":
+            weights[num_allowed - 1] += weights[num_allowed:].sum()
+        probs[row, order[:num_allowed]] = weights[:num_allowed] / weights[:num_allowed].sum()
+    return probs
+
+
+def _log_softmax(scores: Floats) -> Floats:
+    with np.errstate(invalid="ignore"):
+        shifted = scores - scores.max(axis=1, keepdims=True)
+        logprobs = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return np.where(scores == -np.inf, -np.inf, logprobs)
+
+
+def sample_logprobs(
+    logits: ArrayLike,
+    token_ids: ArrayLike,
+    *,
+    num_logprobs: int = 0,
+    logprobs_mode: str = "raw",
+    **options: Any,
+) -> tuple[Floats, Integers, Integers, Floats]:
+    """The `logprobs`, `ranks`, `top_ids` and `top_logprobs` of `sample`, had it drawn `token_ids`.
+
+    `options` are those of `sampling_probs`. A rank counts the scores at least as high as the token's.
+    """
+    edits = ["vocab_size"]
+    if logprobs_mode != "raw":
+        edits += ["penalties", "logit_bias", "banned_ids", "token_bitmask"]
+    scores = _scores(logits, **{name: options.get(name) for name in edits})
+    if logprobs_mode == "raw":
+        table = _log_softmax(scores)
+    elif logprobs_mode == "processed":
+        heat = np.reshape(options.get("temperature", 1.0), (-1, 1))[: len(scores)]
+        table = _log_softmax(scores / np.where(heat > 0, heat, 1))  # greedy rows report at 1
+    else:
+        with np.errstate(divide="ignore"):
+            table = np.log(sampling_probs(logits, **options))
+
+    rows, tokens = np.arange(len(scores)), np.asarray(token_ids, np.int64)
+    ranks = (scores >= scores[rows, tokens, None]).sum(axis=1)
+    top_ids = _best_first(scores)[:, :num_logprobs]
+    return table[rows, tokens], ranks, top_ids, np.take_along_axis(table, top_ids, axis=1)

@@ -1,0 +1,1 @@
+"""Build support. None of it is installed."""
