@@ -31,7 +31,10 @@ MASKED = {
     "ERNIE-300B, prefill": (8, 4096, 3584, 16384),
     "DeepSeek-V3, prefill": (32, 2048, 2048, 32768),
 }
-OFF_GRID = {"ERNIE-300B TP8, width 448": (64, 256, 448, 4096), "gpt-oss, width 2880": (128, 128, 2880, 4096)}
+OFF_GRID = {
+    "ERNIE-300B TP8, width 448": (64, 256, 448, 4096),
+    "gpt-oss, width 2880": (128, 128, 2880, 4096),
+}
 DENSE = [(1, 14336), (32, 14336), (256, 3584), (8192, 768), (8192, 14336)]
 GLU = {
     "first axis": ((512, 256, 512), 0),
@@ -61,7 +64,12 @@ def check_fp8(outputs: Any, expected: torch.Tensor, rows: Any) -> None:
 def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) -> Iterator[Case]:
     experts, capacity, width, num_live = shape
     odds = 1 / torch.arange(1.0, experts + 1) if "skewed" in name else torch.ones(experts)
-    counts = Shared(torch.multinomial(odds, num_live, True).bincount(minlength=experts).clamp(max=capacity).int())
+    counts = Shared(
+        torch.multinomial(odds, num_live, True)
+        .bincount(minlength=experts)
+        .clamp(max=capacity)
+        .int()
+    )
     live = torch.arange(capacity, device="cuda") < counts.torch[:, None]
     values = int(live.sum()) * width
     xs = normal_sets(4 * values, experts, capacity, 2 * width)
@@ -82,7 +90,16 @@ def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) ->
         assert not native.has_fastdeploy or torch.equal(out, fastdeploy(0)[live])
 
     peers: dict[str, Any] = {"FastDeploy": fastdeploy} if native.has_fastdeploy else {}
-    yield Case("Masked SwiGLU" + suffix, name, 4 * values, 2 * values, ours, check, peers, [NEAR_STREAM, faster_than_peer(1)])
+    yield Case(
+        "Masked SwiGLU" + suffix,
+        name,
+        4 * values,
+        2 * values,
+        ours,
+        check,
+        peers,
+        [NEAR_STREAM, faster_than_peer(1)],
+    )
 
     sglang = optional("sglang.srt.layers.moe.ep_moe.kernels") if width % 128 == 0 else None
 
@@ -101,7 +118,16 @@ def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) ->
     for ue8m0, scales in enumerate(["float", "UE8M0"]):
         peers = {"SGLang": partial(sglang_fp8, sglang, bool(ue8m0))} if sglang else {}
         table = f"Masked SwiGLU with FP8, {scales} scales{suffix}"
-        yield Case(table, name, 4 * values, values + values // 32, partial(ours_fp8, bool(ue8m0)), partial(check_fused, bool(ue8m0)), peers, [faster_than_peer(0.98)])
+        yield Case(
+            table,
+            name,
+            4 * values,
+            values + values // 32,
+            partial(ours_fp8, bool(ue8m0)),
+            partial(check_fused, bool(ue8m0)),
+            peers,
+            [faster_than_peer(0.98)],
+        )
 
 
 def dense_case(tokens: int, width: int) -> Case:
@@ -113,10 +139,23 @@ def dense_case(tokens: int, width: int) -> Case:
         return paddle_fused.swiglu(xs[i].paddle)
 
     def check() -> None:
-        torch.testing.assert_close(as_torch(ours(0)).float(), swiglu_reference(xs[0].torch), **ONE_ROUNDING)
+        torch.testing.assert_close(
+            as_torch(ours(0)).float(), swiglu_reference(xs[0].torch), **ONE_ROUNDING
+        )
 
-    peers: dict[str, Any] = {"FlashInfer": lambda i: flashinfer.silu_and_mul(xs[i].torch)} if flashinfer else {}
-    return Case("Dense SwiGLU", f"{tokens} x {width}", 4 * values, 2 * values, ours, check, peers, [faster_than_peer(0.98)])
+    peers: dict[str, Any] = (
+        {"FlashInfer": lambda i: flashinfer.silu_and_mul(xs[i].torch)} if flashinfer else {}
+    )
+    return Case(
+        "Dense SwiGLU",
+        f"{tokens} x {width}",
+        4 * values,
+        2 * values,
+        ours,
+        check,
+        peers,
+        [faster_than_peer(0.98)],
+    )
 
 
 def glu_case(name: str, shape: tuple[int, ...], axis: int) -> Case:
@@ -127,9 +166,20 @@ def glu_case(name: str, shape: tuple[int, ...], axis: int) -> Case:
         return paddle_fused.glu(xs[i].paddle, axis)
 
     def check() -> None:
-        torch.testing.assert_close(as_torch(ours(0)).float(), functional.glu(xs[0].torch.float(), axis), **ONE_ROUNDING)
+        torch.testing.assert_close(
+            as_torch(ours(0)).float(), functional.glu(xs[0].torch.float(), axis), **ONE_ROUNDING
+        )
 
-    return Case("glu", name, size, size // 2, ours, check, {"PyTorch": lambda i: functional.glu(xs[i].torch, axis)}, [NEAR_STREAM])
+    return Case(
+        "glu",
+        name,
+        size,
+        size // 2,
+        ours,
+        check,
+        {"PyTorch": lambda i: functional.glu(xs[i].torch, axis)},
+        [NEAR_STREAM],
+    )
 
 
 def quantize_case(tokens: int, width: int, ue8m0: bool) -> Case:
@@ -143,25 +193,47 @@ def quantize_case(tokens: int, width: int, ue8m0: bool) -> Case:
         check_fp8(ours(0), xs[0].torch.float(), slice(tokens))
 
     name = f"{tokens} x {width}, {'UE8M0' if ue8m0 else 'float'}"
-    return Case("quantize_fp8", name, 2 * values, values + values // (128 if ue8m0 else 32), ours, check, {}, [NEAR_STREAM])
+    return Case(
+        "quantize_fp8",
+        name,
+        2 * values,
+        values + values // (128 if ue8m0 else 32),
+        ours,
+        check,
+        {},
+        [NEAR_STREAM],
+    )
 
 
-def backward_case(activation: str, forward: Callable[[torch.Tensor], torch.Tensor], tokens: int, width: int, masked: bool = False) -> Case:
+def backward_case(
+    activation: str,
+    forward: Callable[[torch.Tensor], torch.Tensor],
+    tokens: int,
+    width: int,
+    masked: bool = False,
+) -> Case:
     leading, live = ((32, tokens // 32), tokens // 64) if masked else ((tokens,), tokens)
     counts = Shared(torch.full([32], live, dtype=torch.int32)).paddle if masked else None
     read_bytes = (3 if masked else 6) * tokens * width
-    xs, d_outs = normal_sets(read_bytes, *leading, 2 * width), normal_sets(read_bytes, *leading, width)
+    xs, d_outs = (
+        normal_sets(read_bytes, *leading, 2 * width),
+        normal_sets(read_bytes, *leading, width),
+    )
 
     # The gradient op itself, without the graph walk around it.
     def ours(i: int) -> Any:
-        return run("gated_grad", xs[i].paddle, counts, d_outs[i].paddle, *_gate(activation), False)[0]
+        return run("gated_grad", xs[i].paddle, counts, d_outs[i].paddle, *_gate(activation), False)[
+            0
+        ]
 
     def check() -> None:
         x = xs[0].torch.float().requires_grad_()
         (expected,) = torch.autograd.grad(forward(x), x, d_outs[0].torch.float())
         if masked:
             expected[:, live:] = 0
-        torch.testing.assert_close(as_torch(ours(0)).float(), expected, rtol=ONE_ROUNDING["rtol"], atol=1e-5)
+        torch.testing.assert_close(
+            as_torch(ours(0)).float(), expected, rtol=ONE_ROUNDING["rtol"], atol=1e-5
+        )
 
     name = f"{activation}, {tokens} x {width}" + (", masked, half live" if masked else "")
     return Case("Backward", name, read_bytes, 4 * tokens * width, ours, check, {}, [NEAR_STREAM])

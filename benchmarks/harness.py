@@ -34,7 +34,10 @@ class Target:
 
 
 def within_stream(factor: float, slack: float = 0.0) -> Target:
-    return Target(f"{factor}x stream" + (f" + {slack:g}" if slack else ""), lambda times: factor * times["stream"] + slack)
+    return Target(
+        f"{factor}x stream" + (f" + {slack:g}" if slack else ""),
+        lambda times: factor * times["stream"] + slack,
+    )
 
 
 def faster_than_peer(factor: float) -> Target:
@@ -71,8 +74,15 @@ def as_torch(tensor: paddle.Tensor) -> torch.Tensor:
     dtype = torch.uint8 if "float8" in name else getattr(torch, name)
     strides = tensor.get_strides()
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides))
-    interface = {"shape": (span * dtype.itemsize,), "typestr": "|u1", "data": (tensor.data_ptr(), False), "version": 2}
-    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface, owner=tensor), device="cuda")
+    interface = {
+        "shape": (span * dtype.itemsize,),
+        "typestr": "|u1",
+        "data": (tensor.data_ptr(), False),
+        "version": 2,
+    }
+    memory = torch.as_tensor(
+        SimpleNamespace(__cuda_array_interface__=interface, owner=tensor), device="cuda"
+    )
     torch.cuda.synchronize()
     return memory.view(dtype).as_strided(tensor.shape, strides)
 
@@ -87,7 +97,9 @@ class Shared:
 
 
 def normal_sets(read_bytes: int, *shape: int, dtype: torch.dtype = torch.bfloat16) -> list[Shared]:
-    return [Shared(torch.randn(shape, device="cuda", dtype=dtype)) for _ in range(num_sets(read_bytes))]
+    return [
+        Shared(torch.randn(shape, device="cuda", dtype=dtype)) for _ in range(num_sets(read_bytes))
+    ]
 
 
 def _rotate(contender: Contender, sets: int) -> None:
@@ -120,7 +132,9 @@ def time_paddle(contender: Contender, sets: int) -> float:
     graph.capture_begin()
     _rotate(contender, sets)
     graph.capture_end()
-    time = _median_replay(graph.replay, torch.cuda.ExternalStream(paddle.device.cuda.current_stream().cuda_stream))
+    time = _median_replay(
+        graph.replay, torch.cuda.ExternalStream(paddle.device.cuda.current_stream().cuda_stream)
+    )
     graph.reset()
     return time
 
@@ -143,7 +157,9 @@ def time_stream(native: Native, read_bytes: int, write_bytes: int) -> float:
     outputs = [torch.empty(write_bytes // 4 + 4, device="cuda") for _ in range(sets)]
 
     def contender(vectors_per_thread: int) -> Contender:
-        return lambda i: native.call("stream", inputs[i], read_bytes, outputs[i], write_bytes, vectors_per_thread)
+        return lambda i: native.call(
+            "stream", inputs[i], read_bytes, outputs[i], write_bytes, vectors_per_thread
+        )
 
     return min(time_torch(contender(vectors), sets) for vectors in (1, 2, 4))
 
@@ -152,11 +168,18 @@ def measure(case: Case, native: Native) -> dict[str, Any]:
     case.check()
     sets = num_sets(case.read_bytes)
     peers = {name: time_torch(peer, sets) for name, peer in case.peers.items()}
-    times = {"ours": time_paddle(case.ours, sets), "stream": time_stream(native, case.read_bytes, case.write_bytes)}
+    times = {
+        "ours": time_paddle(case.ours, sets),
+        "stream": time_stream(native, case.read_bytes, case.write_bytes),
+    }
     if peers:
         times["peer"] = min(peers.values())
     if case.baseline:
         times["baseline"] = time_paddle(case.baseline, sets)
-    limits = {target.text: target.limit(times) for target in case.targets if peers or "peer" not in target.text}
+    limits = {
+        target.text: target.limit(times)
+        for target in case.targets
+        if peers or "peer" not in target.text
+    }
     torch.cuda.empty_cache()
     return {"table": case.table, "case": case.name, **times, "peers": peers, "limits": limits}

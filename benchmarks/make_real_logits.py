@@ -28,10 +28,17 @@ def main() -> None:
     rows = []
     for prompt in PROMPTS:
         chat = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
         length = STEPS[-1] + 1
         reply = model.generate(
-            **inputs, do_sample=True, min_new_tokens=length, max_new_tokens=length, output_logits=True, return_dict_in_generate=True
+            **inputs,
+            do_sample=True,
+            min_new_tokens=length,
+            max_new_tokens=length,
+            output_logits=True,
+            return_dict_in_generate=True,
         )
         rows += [reply.logits[step][0] for step in STEPS]
     bits = torch.stack(rows).bfloat16().view(torch.uint16).numpy()

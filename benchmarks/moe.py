@@ -15,19 +15,38 @@ from .native import Native
 NEAR_STREAM = within_stream(1.15, 3)
 
 # Experts, top-k, hidden size.
-MODELS = {"DeepSeek-V3": (256, 8, 7168), "Qwen3-30B": (128, 8, 2048), "ERNIE-21B": (64, 6, 2560), "gpt-oss-120b": (128, 4, 2880)}
+MODELS = {
+    "DeepSeek-V3": (256, 8, 7168),
+    "Qwen3-30B": (128, 8, 2048),
+    "ERNIE-21B": (64, 6, 2560),
+    "gpt-oss-120b": (128, 4, 2880),
+}
 TOKENS = [1, 128, 1024, 16384]
 
 
 def route_case(tokens: int) -> Case:
-    xs, bias = normal_sets(1024 * tokens, tokens, 256, dtype=torch.float32), Shared(torch.randn(256) / 10)
+    xs, bias = (
+        normal_sets(1024 * tokens, tokens, 256, dtype=torch.float32),
+        Shared(torch.randn(256) / 10),
+    )
     flashinfer: Any = optional("flashinfer.fused_moe.fused_routing_dsv3")
 
     def ours(i: int) -> Any:
-        return paddle_fused.route(xs[i].paddle, 8, scoring="sigmoid", bias=bias.paddle, n_group=8, topk_group=4, routed_scale=2.5)
+        return paddle_fused.route(
+            xs[i].paddle,
+            8,
+            scoring="sigmoid",
+            bias=bias.paddle,
+            n_group=8,
+            topk_group=4,
+            routed_scale=2.5,
+        )
 
     def peer(i: int) -> Any:
-        weights, ids = torch.empty(tokens, 8, device="cuda"), torch.empty(tokens, 8, device="cuda", dtype=torch.int32)
+        weights, ids = (
+            torch.empty(tokens, 8, device="cuda"),
+            torch.empty(tokens, 8, device="cuda", dtype=torch.int32),
+        )
         flashinfer.fused_topk_deepseek(xs[i].torch, bias.torch, 8, 4, 8, 2.5, weights, ids)
         return weights, ids
 
@@ -37,12 +56,25 @@ def route_case(tokens: int) -> Case:
         groups = (scores + bias.torch).view(tokens, 8, 32)
         merit = groups.topk(2).values.sum(2, keepdim=True)
         allowed = groups.where(merit >= merit.topk(4, 1).values[:, -1:], -torch.inf).flatten(1)
-        torch.testing.assert_close(allowed.gather(1, ids), allowed.topk(8).values, rtol=0, atol=1e-6)
+        torch.testing.assert_close(
+            allowed.gather(1, ids), allowed.topk(8).values, rtol=0, atol=1e-6
+        )
         chosen = scores.gather(1, ids)
-        torch.testing.assert_close(weights.double(), 2.5 * chosen / chosen.sum(1, keepdim=True), rtol=1e-5, atol=0)
+        torch.testing.assert_close(
+            weights.double(), 2.5 * chosen / chosen.sum(1, keepdim=True), rtol=1e-5, atol=0
+        )
 
     peers: dict[str, Any] = {"FlashInfer": peer} if flashinfer else {}
-    return Case("Grouped route, DeepSeek-V3", f"{tokens} tokens", 1024 * tokens, 96 * tokens, ours, check, peers, [faster_than_peer(2 if tokens >= 4096 else 1)])
+    return Case(
+        "Grouped route, DeepSeek-V3",
+        f"{tokens} tokens",
+        1024 * tokens,
+        96 * tokens,
+        ours,
+        check,
+        peers,
+        [faster_than_peer(2 if tokens >= 4096 else 1)],
+    )
 
 
 def permute_cases(model: str, tokens: int, skewed: bool) -> Iterator[Case]:
@@ -54,7 +86,11 @@ def permute_cases(model: str, tokens: int, skewed: bool) -> Iterator[Case]:
     xs = normal_sets(size, tokens, hidden)
 
     # A capacity that fits a skewed expert would be mostly padding.
-    layouts = {"dropless": None} if skewed else {"dropless": None, "masked": int(ids.torch.flatten().bincount().max())}
+    layouts = (
+        {"dropless": None}
+        if skewed
+        else {"dropless": None, "masked": int(ids.torch.flatten().bincount().max())}
+    )
 
     def dispatch_case(layout: str, capacity: int | None) -> Case:
         def ours(i: int) -> Any:
@@ -62,21 +98,29 @@ def permute_cases(model: str, tokens: int, skewed: bool) -> Iterator[Case]:
 
         def check() -> None:
             sent = ours(0)
-            assert torch.equal(as_torch(sent.x).view(-1, hidden)[as_torch(sent.slots).long()], xs[0].torch[:, None].expand(-1, top_k, -1))
+            assert torch.equal(
+                as_torch(sent.x).view(-1, hidden)[as_torch(sent.slots).long()],
+                xs[0].torch[:, None].expand(-1, top_k, -1),
+            )
 
         return Case(f"dispatch, {layout}", name, size, top_k * size, ours, check, {}, [NEAR_STREAM])
 
     yield from (dispatch_case(*layout) for layout in layouts.items())
 
     slots = paddle_fused.dispatch(xs[0].paddle, ids.paddle, experts).slots
-    rows, weights = normal_sets(top_k * size, tokens * top_k, hidden), Shared(torch.rand(tokens, top_k))
+    rows, weights = (
+        normal_sets(top_k * size, tokens * top_k, hidden),
+        Shared(torch.rand(tokens, top_k)),
+    )
 
     def ours(i: int) -> Any:
         return paddle_fused.combine(rows[i].paddle, slots, weights.paddle)
 
     def check() -> None:
         expected = (rows[0].torch[as_torch(slots).long()] * weights.torch[..., None]).sum(1)
-        torch.testing.assert_close(as_torch(ours(0)).float(), expected, rtol=2**-8 + 1e-5, atol=1e-5)
+        torch.testing.assert_close(
+            as_torch(ours(0)).float(), expected, rtol=2**-8 + 1e-5, atol=1e-5
+        )
 
     yield Case("combine", name, top_k * size, size, ours, check, {}, [NEAR_STREAM])
 

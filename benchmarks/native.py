@@ -16,9 +16,19 @@ class Native:
         self.has_fastdeploy = fastdeploy_source is not None
         with tempfile.TemporaryDirectory() as folder:
             library, kernel = Path(folder, "native.so"), Path(folder, "kernel.cuh")
-            command: list[str | Path] = ["nvcc", "-O3", "-arch=native", "-shared", "-Xcompiler=-fPIC", "-o", library]
+            command: list[str | Path] = [
+                "nvcc",
+                "-O3",
+                "-arch=native",
+                "-shared",
+                "-Xcompiler=-fPIC",
+                "-o",
+                library,
+            ]
             if fastdeploy_source:
-                found = re.search(r"(?ms)^template[^\n]*\n__global__.*?^}", fastdeploy_source.read_text())
+                found = re.search(
+                    r"(?ms)^template[^\n]*\n__global__.*?^}", fastdeploy_source.read_text()
+                )
                 if not found:
                     raise SystemExit(f"{fastdeploy_source} holds no kernel template")
                 kernel.write_text(found[0])
@@ -28,4 +38,6 @@ class Native:
 
     def call(self, function: str, *arguments: torch.Tensor | int) -> None:
         words = [value if isinstance(value, int) else value.data_ptr() for value in arguments]
-        getattr(self._library, function)(*map(ctypes.c_int64, [*words, torch.cuda.current_stream().cuda_stream]))
+        getattr(self._library, function)(
+            *map(ctypes.c_int64, [*words, torch.cuda.current_stream().cuda_stream])
+        )

@@ -18,5 +18,7 @@ def real_rows(vocab: int = VOCAB) -> NDArray[Any]:
     bits = np.load(Path(__file__).with_name("real_logits.npz"))["bfloat16_bits"]
     rows = (bits.astype(np.uint32) << 16).view(np.float32)[:, :vocab]
     lower_half = np.sort(rows)[:, : rows.shape[1] // 2]
-    picks = np.random.default_rng(0).integers(lower_half.shape[1], size=(len(rows), vocab - rows.shape[1]))
+    picks = np.random.default_rng(0).integers(
+        lower_half.shape[1], size=(len(rows), vocab - rows.shape[1])
+    )
     return np.hstack([rows, np.take_along_axis(lower_half, picks, 1)])

@@ -11,7 +11,9 @@ from typing import Any
 import paddle
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-_REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the paddle_fused checkout"
+_REBUILD = (
+    "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the paddle_fused checkout"
+)
 
 
 def _running_paddle() -> str:
@@ -22,10 +24,14 @@ def _running_paddle() -> str:
 def _load() -> Any:
     spec = importlib.util.find_spec(f"{__package__}._C")
     if spec is None or spec.origin is None:
-        raise ImportError(f"paddle_fused in {Path(__file__).parent} is not built for this Python: {_REBUILD}")
+        raise ImportError(
+            f"paddle_fused in {Path(__file__).parent} is not built for this Python: {_REBUILD}"
+        )
 
     # Read as bytes first: loading a library built for another Paddle can crash the process.
-    stamp = re.search(rb"paddle_fused was built for Paddle ([!-~]+)", Path(spec.origin).read_bytes())
+    stamp = re.search(
+        rb"paddle_fused was built for Paddle ([!-~]+)", Path(spec.origin).read_bytes()
+    )
     built_for = stamp[1].decode() if stamp else "unknown"
     if built_for != _running_paddle():
         raise ImportError(

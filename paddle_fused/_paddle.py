@@ -53,13 +53,20 @@ def _run_through_paddle(op: str, arguments: tuple[Any, ...]) -> Sequence[paddle.
     inputs = arguments[: len(input_names)]
     for name, tensor in zip(input_names, inputs):
         if not is_tensor(tensor) and not (tensor is None and name.endswith("@OPTIONAL")):
-            raise TypeError(f"{function}: {name.split('@')[0]} must be a paddle.Tensor, got {type(tensor).__name__}")
+            raise TypeError(
+                f"{function}: {name.split('@')[0]} must be a paddle.Tensor, got {type(tensor).__name__}"
+            )
     typed = (declaration.split(": ") for declaration in declarations)
-    attributes = {name: _ATTRIBUTE_TYPES[kind](value) for (name, kind), value in zip(typed, arguments[len(inputs) :])}
+    attributes = {
+        name: _ATTRIBUTE_TYPES[kind](value)
+        for (name, kind), value in zip(typed, arguments[len(inputs) :])
+    }
 
     # Paddle would update a contiguous copy and silently leave the view as it was.
     if updates_input and in_dynamic_mode() and not inputs[0].is_contiguous():
-        raise ValueError(f"{function}: {input_names[0]} is updated in place, so it must be contiguous")
+        raise ValueError(
+            f"{function}: {input_names[0]} is updated in place, so it must be contiguous"
+        )
 
     name = f"static_op_pf_{op}"
     if in_dynamic_mode():
@@ -72,7 +79,9 @@ def _run_through_paddle(op: str, arguments: tuple[Any, ...]) -> Sequence[paddle.
     if updates_input:
         outputs[0] = inputs[0]
     given = {name: tensor for name, tensor in zip(input_names, inputs) if tensor is not None}
-    helper.append_op(type=name, inputs=given, outputs=dict(zip(output_names, outputs)), attrs=attributes)
+    helper.append_op(
+        type=name, inputs=given, outputs=dict(zip(output_names, outputs)), attrs=attributes
+    )
     return outputs
 
 

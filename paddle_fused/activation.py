@@ -24,10 +24,19 @@ def _gate(
     interleaved: bool = False,
 ) -> tuple[Any, ...]:
     """The attributes that every gated op starts with."""
-    return activation, axis, beta, _NO_LIMIT if limit is None else min(limit, _NO_LIMIT), up_bias, interleaved
+    return (
+        activation,
+        axis,
+        beta,
+        _NO_LIMIT if limit is None else min(limit, _NO_LIMIT),
+        up_bias,
+        interleaved,
+    )
 
 
-def _gated(x: Tensor, y: Tensor | None, counts: Tensor | None, gate: tuple[Any, ...], zero_padding: bool) -> Tensor:
+def _gated(
+    x: Tensor, y: Tensor | None, counts: Tensor | None, gate: tuple[Any, ...], zero_padding: bool
+) -> Tensor:
     if y is None:
         return run("gated", x, counts, *gate, zero_padding)[0]
     return run("gated_pair", x, y, counts, *gate, zero_padding)[0]
@@ -72,7 +81,9 @@ def geglu(
     return _gated(x, y, counts, _gate("geglu_tanh" if approximate else "geglu"), zero_padding)
 
 
-def glu(x: Tensor, axis: int = -1, *, counts: Tensor | None = None, zero_padding: bool = False) -> Tensor:
+def glu(
+    x: Tensor, axis: int = -1, *, counts: Tensor | None = None, zero_padding: bool = False
+) -> Tensor:
     """`first * sigmoid(second)`, for the two halves of any axis. `counts` needs the last axis.
 
     >>> glu(paddle.to_tensor([[4.0], [0.0]]), axis=0).tolist()
@@ -82,7 +93,11 @@ def glu(x: Tensor, axis: int = -1, *, counts: Tensor | None = None, zero_padding
 
 
 def group_swiglu_with_masked(
-    input: Tensor, token_nums_per_expert: Tensor, *, zero_padding: bool = False, **swiglu_options: Any
+    input: Tensor,
+    token_nums_per_expert: Tensor,
+    *,
+    zero_padding: bool = False,
+    **swiglu_options: Any,
 ) -> Tensor:
     """`swiglu` on the live rows of each expert, at a cost that follows those rows.
 

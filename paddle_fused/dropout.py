@@ -41,7 +41,9 @@ def apply_dropout_mask(
     return run("apply_dropout_mask", x, mask, keep_prob, packed, mask_offset, full, first)[0]
 
 
-def make_dropout_mask(shape: Sequence[int], keep_prob: float, *, seed: int | None = None, offset: int = 0) -> Tensor:
+def make_dropout_mask(
+    shape: Sequence[int], keep_prob: float, *, seed: int | None = None, offset: int = 0
+) -> Tensor:
     """A packed mask for a tensor of `shape`, on the current device.
 
     A seed and an offset give the same bits on every back end, and each offset gives a new mask.
@@ -54,4 +56,12 @@ def make_dropout_mask(shape: Sequence[int], keep_prob: float, *, seed: int | Non
         raise ValueError(f"make_dropout_mask: shape must not be negative, got {list(shape)}")
     anchor = paddle.empty([0], "uint8") if in_dynamic_mode() else nonce()
     seeded = seed is not None
-    return run("make_dropout_mask", anchor, math.prod(shape), keep_prob, seeded, wrap_int64(seed or 0), wrap_int64(offset))[0]
+    return run(
+        "make_dropout_mask",
+        anchor,
+        math.prod(shape),
+        keep_prob,
+        seeded,
+        wrap_int64(seed or 0),
+        wrap_int64(offset),
+    )[0]

@@ -28,7 +28,9 @@ def _paddle_gemm(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     if rows.ndim == 3:
         return paddle.bmm(rows, weight)
     if not paddle.in_dynamic_mode():
-        raise NotImplementedError("MoELayer: a static graph needs a capacity, or a gemm of your own")
+        raise NotImplementedError(
+            "MoELayer: a static graph needs a capacity, or a gemm of your own"
+        )
 
     # Paddle has no grouped GEMM, so the host reads the counts.
     sizes = counts.tolist()
@@ -108,7 +110,9 @@ class MoELayer(paddle.nn.Layer):
 
         def weight(*shape: int, dtype: Any = dtype or paddle.get_default_dtype()) -> Any:
             initializer = paddle.nn.initializer.Normal(std=shape[-2] ** -0.5)
-            return self.create_parameter(list(shape), weight_attr, dtype, default_initializer=initializer)
+            return self.create_parameter(
+                list(shape), weight_attr, dtype, default_initializer=initializer
+            )
 
         self.gate_weight = weight(hidden_size, num_experts, dtype="float32")
         self.up_gate_weight = weight(self._num_local, hidden_size, 2 * intermediate_size)
@@ -118,31 +122,58 @@ class MoELayer(paddle.nn.Layer):
         shared = num_shared_experts * intermediate_size
         self.shared_up_gate_weight = weight(hidden_size, 2 * shared) if shared else None
         self.shared_down_weight = weight(shared, hidden_size) if shared else None
-        self.register_buffer("correction_bias", paddle.zeros([num_experts], "float32") if correction_bias else None)
+        self.register_buffer(
+            "correction_bias", paddle.zeros([num_experts], "float32") if correction_bias else None
+        )
 
     def forward(self, x: Tensor, expert_ids: Tensor | None = None) -> Tensor:
         """Maps `[..., hidden_size]` to the same shape. `expert_ids` replays a routing."""
         if x.shape[-1] != self._hidden_size:
-            raise ValueError(f"MoELayer: the last axis of x must be {self._hidden_size}, got shape {x.shape}")
+            raise ValueError(
+                f"MoELayer: the last axis of x must be {self._hidden_size}, got shape {x.shape}"
+            )
         tokens = x if x.ndim == 2 else x.reshape([-1, self._hidden_size])
         logits = self._gate(tokens, self.gate_weight)
-        weights, chosen = route(logits, self._top_k, bias=self.correction_bias, expert_ids=expert_ids, **self._route_options)
+        weights, chosen = route(
+            logits,
+            self._top_k,
+            bias=self.correction_bias,
+            expert_ids=expert_ids,
+            **self._route_options,
+        )
 
         if self._group is None:
             out = self._routed_experts(tokens, weights, chosen)
         else:
-            partial = self._routed_experts(sum_gradient_over(self._group, tokens), sum_gradient_over(self._group, weights), chosen)
+            partial = self._routed_experts(
+                sum_gradient_over(self._group, tokens),
+                sum_gradient_over(self._group, weights),
+                chosen,
+            )
             out = sum_over(self._group, partial)
 
         if self.shared_up_gate_weight is not None:
-            shared = swiglu(paddle.matmul(tokens, self.shared_up_gate_weight), **self._swiglu_options)
+            shared = swiglu(
+                paddle.matmul(tokens, self.shared_up_gate_weight), **self._swiglu_options
+            )
             out = out + paddle.matmul(shared, self.shared_down_weight)
-        return out if x.ndim == 2 else out.reshape(x.shape if paddle.in_dynamic_mode() else paddle.shape(x))
+        return (
+            out
+            if x.ndim == 2
+            else out.reshape(x.shape if paddle.in_dynamic_mode() else paddle.shape(x))
+        )
 
     def _routed_experts(self, tokens: Tensor, weights: Tensor, expert_ids: Tensor) -> Tensor:
         # A weight gradient sums over every row, and 0 times the NaN in an unwritten one is NaN.
         zero_padding = paddle.is_grad_enabled()
-        sent = dispatch(tokens, expert_ids, self._num_local, self.capacity, first_expert=self._first_expert, zero_padding=zero_padding)
+        sent = dispatch(
+            tokens,
+            expert_ids,
+            self._num_local,
+            self.capacity,
+            first_expert=self._first_expert,
+            zero_padding=zero_padding,
+        )
         hidden = swiglu(
             self._gemm(sent.x, self.up_gate_weight, sent.counts),
             counts=None if self.capacity is None else sent.counts,

@@ -61,7 +61,18 @@ def route(
     >>> weights.tolist(), ids.tolist()
     ([[0.5, 0.5]], [[1, 2]])
     """
-    weights, ids = run("route", logits, bias, expert_ids, top_k, n_group, topk_group, renormalize, routed_scale, scoring)
+    weights, ids = run(
+        "route",
+        logits,
+        bias,
+        expert_ids,
+        top_k,
+        n_group,
+        topk_group,
+        renormalize,
+        routed_scale,
+        scoring,
+    )
     ids.stop_gradient = True
     return weights, ids
 
@@ -94,12 +105,16 @@ def dispatch(
     attributes = num_experts, -1 if capacity is None else capacity, first_expert, zero_padding
     if x_scale is not None:
         require_strides("dispatch")
-        rows, slots, counts, offsets, dropped, scales = run("dispatch_scaled", x, expert_ids, x_scale, *attributes, "native")
+        rows, slots, counts, offsets, dropped, scales = run(
+            "dispatch_scaled", x, expert_ids, x_scale, *attributes, "native"
+        )
         return Dispatched(rows, scales, slots, counts, offsets, dropped)
 
     rows, slots, counts, offsets, dropped = run("dispatch", x, expert_ids, *attributes)
     if not rows.stop_gradient:
-        slots.stop_gradient = counts.stop_gradient = offsets.stop_gradient = dropped.stop_gradient = True
+        slots.stop_gradient = counts.stop_gradient = offsets.stop_gradient = (
+            dropped.stop_gradient
+        ) = True
     return Dispatched(rows, None, slots, counts, offsets, dropped)
 
 

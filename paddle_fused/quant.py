@@ -25,7 +25,17 @@ def _quantize(
 ) -> tuple[Tensor, Tensor]:
     if not row_major_scales:
         require_strides(function)
-    q, scale = run("quantize_fp8", x, counts, *gate, zero_padding, ue8m0, row_major_scales, range_factor, ue8m0_offset)
+    q, scale = run(
+        "quantize_fp8",
+        x,
+        counts,
+        *gate,
+        zero_padding,
+        ue8m0,
+        row_major_scales,
+        range_factor,
+        ue8m0_offset,
+    )
     return q, scale
 
 

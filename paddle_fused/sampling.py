@@ -71,7 +71,9 @@ _NO_PENALTIES = (None,) * 7, (0, 1.0, 0.0, 0.0, 0)
 
 def _penalty_arguments(penalties: Penalties) -> tuple[Sequence[Any], Sequence[Any]]:
     if not isinstance(penalties, Penalties):
-        raise TypeError(f"penalties must be a paddle_fused.Penalties, got {type(penalties).__name__}")
+        raise TypeError(
+            f"penalties must be a paddle_fused.Penalties, got {type(penalties).__name__}"
+        )
     token_ids, *numbers, eos_ids = penalties
     tensors, scalars = _split(*numbers)
     return (token_ids, *tensors, eos_ids), scalars
@@ -121,7 +123,9 @@ def sample(
     [1, 0]
     """
     inputs, scalars = _split(temperature, top_k, top_p, min_p)
-    penalty_inputs, penalty_scalars = _NO_PENALTIES if penalties is None else _penalty_arguments(penalties)
+    penalty_inputs, penalty_scalars = (
+        _NO_PENALTIES if penalties is None else _penalty_arguments(penalties)
+    )
     bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
     (seeds, offsets), (one_seed, one_offset) = _split(-1 if seed is None else seed, offset)
     if num_logprobs is not None and num_logprobs < 0:
@@ -158,7 +162,9 @@ def sampling_probs(
     [[0.5, 0.5, 0.0, 0.0]]
     """
     inputs, scalars = _split(temperature, top_k, top_p, min_p)
-    penalty_inputs, penalty_scalars = _NO_PENALTIES if penalties is None else _penalty_arguments(penalties)
+    penalty_inputs, penalty_scalars = (
+        _NO_PENALTIES if penalties is None else _penalty_arguments(penalties)
+    )
     bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
     return run(
         "sampling_probs",
@@ -183,7 +189,20 @@ def _sample_probs(
     """The one op behind every sampler that starts from probabilities."""
     seed = -1 if seed is None else wrap_int64(seed)
     fresh = nonce() if seeds is None and seed == -1 else None
-    return run("top_p_sampling", x, ps, top_k, threshold, seeds, fresh, seed, num_top, rule, joint, greedy_top_1)
+    return run(
+        "top_p_sampling",
+        x,
+        ps,
+        top_k,
+        threshold,
+        seeds,
+        fresh,
+        seed,
+        num_top,
+        rule,
+        joint,
+        greedy_top_1,
+    )
 
 
 def top_p_sampling(
@@ -218,5 +237,7 @@ def top_p_sampling(
     ([[0.75]], [[1]])
     """
     rule = "truncated" if mode == "truncated" else "non-truncated"
-    outputs = _sample_probs(x, ps, rule, threshold=threshold, seeds=topp_seed, seed=seed, num_top=k if return_top else 0)
+    outputs = _sample_probs(
+        x, ps, rule, threshold=threshold, seeds=topp_seed, seed=seed, num_top=k if return_top else 0
+    )
     return tuple(outputs if return_top else outputs[:2])

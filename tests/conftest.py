@@ -2,6 +2,7 @@
 
 import paddle
 import pytest
+
 from paddle_fused._library import library
 
 EMULATED = library.kernels.startswith("emulator")

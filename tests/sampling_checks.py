@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+from scipy import stats
+
 import paddle_fused
 from paddle_fused import Penalties
 from paddle_fused._library import library
 from paddle_fused.testing import round_to, to_numpy, to_tensor
 from paddle_fused.testing import sampling as reference
-from scipy import stats
 
 EMULATED = library.kernels.startswith("emulator")
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -111,7 +112,9 @@ def map_arrays(function, value):
 
 
 def on_device(value):
-    return map_arrays(lambda a: to_tensor(a, "float32" if a.dtype.kind == "f" else a.dtype.name), value)
+    return map_arrays(
+        lambda a: to_tensor(a, "float32" if a.dtype.kind == "f" else a.dtype.name), value
+    )
 
 
 def repeat_rows(value, count):
@@ -198,4 +201,6 @@ def assert_drawn_from(ids, probs):
 
 
 def check_draws(logits, count=DRAWS, dtype="float32", **options):
-    assert_drawn_from(draw(logits, count, dtype, **options), reference.sampling_probs(logits, **options))
+    assert_drawn_from(
+        draw(logits, count, dtype, **options), reference.sampling_probs(logits, **options)
+    )

@@ -2,11 +2,7 @@
 
 import numpy as np
 import paddle
-import paddle_fused
 import pytest
-from paddle_fused import Penalties
-from paddle_fused.testing import round_to, to_numpy, to_tensor
-from paddle_fused.testing import sampling as reference
 from sampling_checks import (
     BATCHES,
     DRAWS,
@@ -33,6 +29,11 @@ from sampling_checks import (
     supports,
 )
 
+import paddle_fused
+from paddle_fused import Penalties
+from paddle_fused.testing import round_to, to_numpy, to_tensor
+from paddle_fused.testing import sampling as reference
+
 inf, nan = np.inf, np.nan
 large = pytest.mark.large
 FALLING = log([0.4, 0.3, 0.2, 0.1])
@@ -53,7 +54,9 @@ MIXES = [
 
 def filters(mixes):
     temperature, top_k, top_p, min_p = zip(*mixes)
-    return dict(temperature=f32(temperature), top_k=np.array(top_k), top_p=f32(top_p), min_p=f32(min_p))
+    return dict(
+        temperature=f32(temperature), top_k=np.array(top_k), top_p=f32(top_p), min_p=f32(min_p)
+    )
 
 
 KNOWN = {
@@ -132,7 +135,10 @@ def test_top_k_out_of_range_keeps_every_token():
 @pytest.mark.parametrize("shape", [(4,), (4, 1)])
 def test_options_of_any_width_in_buffers_longer_than_the_batch(integer, real, shape):
     options = dict(
-        top_k=[1, 3, 2, 1], temperature=[1, 2, 0.5, 0], top_p=[1, 0.5, 1, 0], min_p=[0, 0.25, 0.5, 1]
+        top_k=[1, 3, 2, 1],
+        temperature=[1, 2, 0.5, 0],
+        top_p=[1, 0.5, 1, 0],
+        min_p=[0, 0.25, 0.5, 1],
     )
     tensors = {
         name: to_tensor(np.reshape(values, shape), integer if name == "top_k" else real)
@@ -245,7 +251,9 @@ def test_the_largest_vocabulary():
         assert not row[kept:].any() and abs(row[:kept] * kept - 1).max() < PROB_RTOL
 
     last = on_device(dict(logit_bias=([vocab - 1], [60.0])))
-    assert to_numpy(paddle_fused.sample(logits, seed=0, **last).token_ids).tolist() == [vocab - 1] * 4
+    assert (
+        to_numpy(paddle_fused.sample(logits, seed=0, **last).token_ids).tolist() == [vocab - 1] * 4
+    )
     with pytest.raises(ValueError, match=f"sample: .*{vocab}"):
         paddle_fused.sample(paddle.empty([1, vocab + 1], "float32"))
 
@@ -267,7 +275,9 @@ def test_kept_set_on_real_logits(mode):
 
 @large
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("options", [dict(top_p=0.9), dict(temperature=1.5, top_k=50, top_p=0.8)], ids=str)
+@pytest.mark.parametrize(
+    "options", [dict(top_p=0.9), dict(temperature=1.5, top_k=50, top_p=0.8)], ids=str
+)
 def test_draws_on_real_logits(options, mode, place):
     logits = real_logits()[:: 1 if place == "gpu" else 8]
     tensor = repeated_tensor(logits, 25, "bfloat16")
@@ -324,7 +334,9 @@ def test_all_options_together(vocab, length, dtype):
 @pytest.mark.parametrize("mode", MODES)
 def test_draws_after_edits(mode):
     edits = random_edits(1, 200, 100)
-    check_draws(make_rows(["tied"], 210), top_k=30, top_p=0.81, top_p_mode=mode, vocab_size=200, **edits)
+    check_draws(
+        make_rows(["tied"], 210), top_k=30, top_p=0.81, top_p_mode=mode, vocab_size=200, **edits
+    )
 
 
 def test_empty_and_shared_lists():
@@ -334,7 +346,9 @@ def test_empty_and_shared_lists():
     check_probs([FALLING] * 2, banned_ids=[0, 2])
 
 
-@pytest.mark.parametrize("options", [{}, dict(temperature=0), dict(top_k=2), dict(top_p=0.5), dict(min_p=0.5)], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, dict(temperature=0), dict(top_k=2), dict(top_p=0.5), dict(min_p=0.5)], ids=str
+)
 def test_a_row_with_nothing_left_is_invalid(options):
     logits = [[nan] * 3, [-inf, 0, -inf], [-inf] * 3, [1, 2, 3], [1, 2, 3], [nan, nan, 0]]
     options = dict(options, banned_ids=[[-1] * 3] * 3 + [[0, 1, 2]] + [[-1] * 3] * 2)
@@ -345,7 +359,9 @@ def test_a_row_with_nothing_left_is_invalid(options):
     check_probs(logits, **options)
 
 
-@pytest.mark.parametrize("name", ["temperature", "top_p", "min_p", "repetition", "frequency", "presence"])
+@pytest.mark.parametrize(
+    "name", ["temperature", "top_p", "min_p", "repetition", "frequency", "presence"]
+)
 def test_hostile_option_values_harm_no_other_row(name):
     logits, seeds = make_rows(["peaked"] * 7, 300), np.arange(7)
     logits[:, ::2] = -inf
@@ -370,7 +386,9 @@ def test_inputs_are_not_modified():
     paddle_fused.sample(tensor, temperature=0.5, top_k=9, num_logprobs=3, **tensors)
     paddle_fused.sampling_probs(tensor, temperature=0.5, top_k=9, **tensors)
     np.testing.assert_array_equal(to_numpy(tensor), logits)
-    np.testing.assert_array_equal(to_numpy(tensors["penalties"].token_ids), edits["penalties"].token_ids)
+    np.testing.assert_array_equal(
+        to_numpy(tensors["penalties"].token_ids), edits["penalties"].token_ids
+    )
 
 
 @pytest.mark.paddle_kernels
@@ -423,7 +441,10 @@ def test_a_misaligned_view_gives_the_same_bits(dtype):
     tensor = repeated_tensor(row, 9, dtype)[1:]
     ids = paddle_fused.sample(tensor, top_p=0.7, seed=to_tensor([5] * 8, "int64")).token_ids
     assert (to_numpy(ids) == sample(row, dtype, top_p=0.7, seed=[5]).token_ids).all()
-    assert (to_numpy(paddle_fused.sampling_probs(tensor, top_p=0.7)) == sampling_probs(row, dtype, top_p=0.7)).all()
+    assert (
+        to_numpy(paddle_fused.sampling_probs(tensor, top_p=0.7))
+        == sampling_probs(row, dtype, top_p=0.7)
+    ).all()
 
 
 def test_steps_of_one_seed():
@@ -533,7 +554,9 @@ def test_bad_options_raise(name, options):
             function([FALLING] * 3, **options)
 
 
-@pytest.mark.parametrize("options", [dict(seed=[1, 2]), dict(seed=[1.0] * 3), dict(offset=[1])], ids=str)
+@pytest.mark.parametrize(
+    "options", [dict(seed=[1, 2]), dict(seed=[1.0] * 3), dict(offset=[1])], ids=str
+)
 def test_bad_seeds_raise(options):
     with pytest.raises((ValueError, TypeError), match=f"sample: {next(iter(options))}"):
         sample([FALLING] * 3, **options)

@@ -18,7 +18,13 @@ import paddle
 from tools import recipe
 
 HIP_TARGETS = ["gfx906", "gfx90a"]
-WARNINGS = ["-Wall", "-Wextra", "-Werror", "-Wno-missing-field-initializers", "-Wno-maybe-uninitialized"]
+WARNINGS = [
+    "-Wall",
+    "-Wextra",
+    "-Werror",
+    "-Wno-missing-field-initializers",
+    "-Wno-maybe-uninitialized",
+]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
 
 
@@ -45,7 +51,14 @@ def cuda() -> Backend:
     home = recipe.cuda_home()
     targets = recipe.gencode_flags(recipe.cuda_architectures(home))
     return Backend(
-        [str(home / "bin/nvcc"), *recipe.NVCC_FLAGS, *targets, "-Xcompiler=-fPIC", "--expt-relaxed-constexpr", "-Werror=all-warnings"],
+        [
+            str(home / "bin/nvcc"),
+            *recipe.NVCC_FLAGS,
+            *targets,
+            "-Xcompiler=-fPIC",
+            "--expt-relaxed-constexpr",
+            "-Werror=all-warnings",
+        ],
         ["-DPADDLE_WITH_CUDA", *(f"-isystem{path}" for path in recipe.cuda_includes(home))],
         [f"-L{home}/lib64", f"-Wl,-rpath,{home}/lib64", "-lcudart"],
     )
@@ -70,7 +83,7 @@ BACKENDS = {
 
 RULES = """\
 rule compile
-  command = $compiler -I{ops} -MD -MF $out.d -c $in -o $out
+  command = $compiler -I{ops} -I{public} -MD -MF $out.d -c $in -o $out
   depfile = $out.d
   description = $out
 rule link
@@ -80,13 +93,25 @@ rule link
 
 
 def library_path(name: str) -> Path:
-    return recipe.ROOT / "build" / name / "paddle_fused" / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
+    return (
+        recipe.ROOT
+        / "build"
+        / name
+        / "paddle_fused"
+        / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
+    )
 
 
 def ninja_file(name: str, backend: Backend) -> str:
     site = Path(paddle.__file__).parent
     includes = [site / "include", site / "include/third_party", sysconfig.get_path("include")]
-    host = ["g++", "-fPIC", *recipe.HOST_FLAGS, *WARNINGS, *(f"-isystem{path}" for path in includes)]
+    host = [
+        "g++",
+        "-fPIC",
+        *recipe.HOST_FLAGS,
+        *WARNINGS,
+        *(f"-isystem{path}" for path in includes),
+    ]
     host += ["-DPADDLE_WITH_CUSTOM_KERNEL", *recipe.defines(bool(backend.kernel_compiler))]
 
     # Back ends share the host objects that come out the same.
@@ -104,11 +129,15 @@ def ninja_file(name: str, backend: Backend) -> str:
             jobs[source] = name, backend.kernel_compiler
 
     objects = {source: f"{folder}/{source.name}.o" for source, (folder, _) in jobs.items()}
-    text = RULES.format(ops=recipe.OPS)
+    text = RULES.format(ops=recipe.OPS, public=recipe.PUBLIC_HEADERS)
     for source, (_, compiler) in jobs.items():
         text += f"build {objects[source]}: compile {source}\n  compiler = {' '.join(compiler)}\n"
-    flags = " ".join([*backend.link_flags, f"-L{site}/base", "-Wl,--no-as-needed", "-l:libpaddle.so"])
-    return text + f"build {library_path(name)}: link {' '.join(objects.values())}\n  flags = {flags}\n"
+    flags = " ".join(
+        [*backend.link_flags, f"-L{site}/base", "-Wl,--no-as-needed", "-l:libpaddle.so"]
+    )
+    return (
+        text + f"build {library_path(name)}: link {' '.join(objects.values())}\n  flags = {flags}\n"
+    )
 
 
 def build(name: str) -> None:

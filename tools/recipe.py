@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 OPS = ROOT / "custom_ops"
+PUBLIC_HEADERS = ROOT / "paddle_fused/include"
 
 # Without contraction, AVX2 and portable code give the same bits. The other two let loops vectorise.
 HOST_FLAGS = [
@@ -24,16 +25,24 @@ def sources(pattern: str) -> list[Path]:
     return sorted(OPS.rglob(pattern))
 
 
+def paddle_backend() -> str:
+    import paddle
+
+    if paddle.is_compiled_with_rocm():  # first, because a ROCm build also claims CUDA
+        return "rocm"
+    return "cuda" if paddle.is_compiled_with_cuda() else "cpu"
+
+
 def defines(with_kernels: bool) -> list[str]:
     import paddle
 
-    kind = "cuda" if paddle.is_compiled_with_cuda() else "cpu"
-    kind = "rocm" if paddle.is_compiled_with_rocm() else kind
-    major = 2 if paddle.__version__.startswith("2.") else 3  # development builds call themselves 0.0.0
+    major = (
+        2 if paddle.__version__.startswith("2.") else 3
+    )  # development builds call themselves 0.0.0
     return [
         "-DPADDLE_NO_PYTHON",
         f"-DPF_PADDLE_MAJOR={major}",
-        f"-DPF_PADDLE_BUILD={paddle.__version__}+{kind}",
+        f"-DPF_PADDLE_BUILD={paddle.__version__}+{paddle_backend()}",
         *(["-DPF_WITH_KERNELS"] if with_kernels else []),
     ]
 
@@ -59,7 +68,9 @@ def cuda_architectures(home: Path) -> list[int]:
     """The targets that the user set, else the visible cards, else all that the toolkit has."""
     import paddle
 
-    listing = subprocess.run([home / "bin/nvcc", "--list-gpu-code"], capture_output=True, text=True, check=True)
+    listing = subprocess.run(
+        [home / "bin/nvcc", "--list-gpu-code"], capture_output=True, text=True, check=True
+    )
     known = sorted({int(number) for number in re.findall(r"sm_(\d+)", listing.stdout)})
     known = [number for number in known if number >= 70]
 
@@ -71,7 +82,9 @@ def cuda_architectures(home: Path) -> list[int]:
         return sorted(wanted)
 
     cards = range(0 if asked else paddle.device.cuda.device_count())
-    visible = {10 * major + minor for major, minor in map(paddle.device.cuda.get_device_capability, cards)}
+    visible = {
+        10 * major + minor for major, minor in map(paddle.device.cuda.get_device_capability, cards)
+    }
     if visible and min(visible) < known[0]:
         raise SystemExit(f"The visible card is sm_{min(visible)}; this nvcc offers {known}.")
     # A card newer than the toolkit runs the PTX of the newest target. Code for x0 runs on x1 to x9.
@@ -87,4 +100,7 @@ def gencode_flags(architectures: list[int]) -> list[str]:
 
 def hip_target_flags() -> list[str]:
     """Targets beyond the three that Paddle always adds."""
-    return [f"--offload-arch={name}" for name in re.findall(r"gfx\w+", os.environ.get("PADDLE_FUSED_HIP_ARCHS", ""))]
+    return [
+        f"--offload-arch={name}"
+        for name in re.findall(r"gfx\w+", os.environ.get("PADDLE_FUSED_HIP_ARCHS", ""))
+    ]

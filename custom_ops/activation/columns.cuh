@@ -17,7 +17,9 @@ class AdjacentColumns {
   PF_DEVICE AdjacentColumns(const GatedParams& params, int64_t item, int64_t)
       : first_(item * kCount), left_(kRagged ? params.width - first_ : kCount) {}
 
-  PF_DEVICE void load(const T* row, float* values) const { read(row + first_, left_).widen(values); }
+  PF_DEVICE void load(const T* row, float* values) const {
+    read(row + first_, left_).widen(values);
+  }
 
   template <class Out>
   PF_DEVICE void store(Out* row, const float* values) const {
@@ -25,11 +27,13 @@ class AdjacentColumns {
     kRagged ? pack.store_some(row + first_, left_) : pack.store(row + first_);
   }
 
-  PF_DEVICE void load_both(const T* g_row, const T* u_row, bool interleaved, float* g, float* u) const {
+  PF_DEVICE void load_both(const T* g_row, const T* u_row, bool interleaved, float* g,
+                           float* u) const {
     // Either layout is two loads, and both start before the first is needed.
     const T* from = g_row + (interleaved ? 2 * first_ : first_);
     const Pack<T, kCount> a = read(from, interleaved ? 2 * left_ : left_);
-    const Pack<T, kCount> b = read(interleaved ? from + kCount : u_row + first_, interleaved ? 2 * left_ - kCount : left_);
+    const Pack<T, kCount> b = read(interleaved ? from + kCount : u_row + first_,
+                                   interleaved ? 2 * left_ - kCount : left_);
     if (interleaved) {
       PF_UNROLL
       for (int i = 0; i < kCount / 2; ++i) {
@@ -41,7 +45,8 @@ class AdjacentColumns {
     }
   }
 
-  PF_DEVICE void store_both(T* g_row, T* u_row, bool interleaved, const float* g, const float* u) const {
+  PF_DEVICE void store_both(T* g_row, T* u_row, bool interleaved, const float* g,
+                            const float* u) const {
     static_assert(!kRagged);
     if (!interleaved) return store(g_row, g), store(u_row, u);
     float pairs[2 * kCount];
@@ -91,11 +96,13 @@ class StridedColumns {
     }
   }
 
-  PF_DEVICE void load_both(const T* g_row, const T* u_row, bool interleaved, float* g, float* u) const {
+  PF_DEVICE void load_both(const T* g_row, const T* u_row, bool interleaved, float* g,
+                           float* u) const {
     load(g_row, g, interleaved), load(u_row, u, interleaved);
   }
 
-  PF_DEVICE void store_both(T* g_row, T* u_row, bool interleaved, const float* g, const float* u) const {
+  PF_DEVICE void store_both(T* g_row, T* u_row, bool interleaved, const float* g,
+                            const float* u) const {
     store(g_row, g, interleaved), store(u_row, u, interleaved);
   }
 

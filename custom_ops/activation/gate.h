@@ -78,7 +78,8 @@ struct Gate {
   template <Activation kKind>
   PF_HD float logit_slope(float g) const {
     if constexpr (kKind == Activation::kGegluTanh) return kTanhScale * (1 + 3 * kTanhCubic * g * g);
-    if constexpr (kKind == Activation::kSwigluClampedLogit) return fabsf(beta * g) > limit ? 0.0f : beta;
+    if constexpr (kKind == Activation::kSwigluClampedLogit)
+      return fabsf(beta * g) > limit ? 0.0f : beta;
     return beta;
   }
 };
@@ -86,18 +87,21 @@ struct Gate {
 // Calls `visit(kind)` with `activation` as a constant, provided it is one of `kKinds`.
 template <Activation... kKinds, class Visit>
 PF_HD void dispatch_among(Activation activation, Visit visit) {
-  (void)((activation == kKinds && (visit(std::integral_constant<Activation, kKinds>{}), true)) || ...);
+  (void)((activation == kKinds && (visit(std::integral_constant<Activation, kKinds>{}), true)) ||
+         ...);
 }
 
 template <class Visit>
 PF_HD void dispatch_gate(Activation activation, Visit visit) {
   dispatch_among<Activation::kSwiglu, Activation::kGlu, Activation::kSwigluClamped,
-                 Activation::kSwigluClampedLogit, Activation::kGeglu, Activation::kGegluTanh>(activation, visit);
+                 Activation::kSwigluClampedLogit, Activation::kGeglu, Activation::kGegluTanh>(
+      activation, visit);
 }
 
 template <class Visit>
 PF_HD void dispatch_quantized_gate(Activation activation, Visit visit) {
-  dispatch_among<Activation::kSwiglu, Activation::kIdentity, Activation::kSwigluClamped>(activation, visit);
+  dispatch_among<Activation::kSwiglu, Activation::kIdentity, Activation::kSwigluClamped>(activation,
+                                                                                         visit);
 }
 
 }  // namespace pf

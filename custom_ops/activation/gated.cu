@@ -50,7 +50,8 @@ struct Forward {
       item.load(g, u);
       dispatch_gate(params.gate.activation, [&](auto kind) {
         PF_UNROLL
-        for (int i = 0; i < kCount; ++i) out[i] = params.gate.forward<decltype(kind)::value>(g[i], u[i]);
+        for (int i = 0; i < kCount; ++i)
+          out[i] = params.gate.forward<decltype(kind)::value>(g[i], u[i]);
       });
     }
     item.columns.store(static_cast<T*>(params.out) + item.row() * params.width, out);
@@ -74,7 +75,8 @@ struct Backward {
       dispatch_gate(params.gate.activation, [&](auto kind) {
         PF_UNROLL
         for (int i = 0; i < kCount; ++i) {
-          const GateGradient gradient = params.gate.backward<decltype(kind)::value>(g[i], u[i], d_out[i]);
+          const GateGradient gradient =
+              params.gate.backward<decltype(kind)::value>(g[i], u[i], d_out[i]);
           d_g[i] = gradient.d_g, d_u[i] = gradient.d_u;
         }
       });
@@ -83,7 +85,8 @@ struct Backward {
     const int64_t offset = item.row() * params.row_stride;
     T* d_g_row = static_cast<T*>(params.d_g) + offset;
     if (!params.d_u) return item.columns.store(d_g_row, d_g);
-    item.columns.store_both(d_g_row, static_cast<T*>(params.d_u) + offset, params.interleaved, d_g, d_u);
+    item.columns.store_both(d_g_row, static_cast<T*>(params.d_u) + offset, params.interleaved, d_g,
+                            d_u);
   }
 };
 
@@ -112,7 +115,8 @@ struct Quantize {
     float largest = 0.0f;
     PF_UNROLL
     for (int i = 0; i < kCount; ++i) largest = max(fabsf(out[i]), largest);
-    const BlockScale scale = params.quantizer.scale_for(group_reduce(largest, kItemsPerGroup, Max{}));
+    const BlockScale scale =
+        params.quantizer.scale_for(group_reduce(largest, kItemsPerGroup, Max{}));
     if (!item.writes) return;
 
     PF_UNROLL
@@ -120,25 +124,29 @@ struct Quantize {
     item.columns.store(static_cast<Fp8*>(params.out) + item.row() * params.width, out);
     if (lane_idx() % kItemsPerGroup == 0) {
       const uint64_t block = static_cast<uint64_t>(item.index_in_row) / kItemsPerGroup;
-      params.quantizer.store(item.position.expert, item.position.row, block, item.position.live ? scale.bits : 0);
+      params.quantizer.store(item.position.expert, item.position.row, block,
+                             item.position.live ? scale.bits : 0);
     }
   }
 };
 
 template <class Step, class RowSet>
 PF_KERNEL(kThreads, Step::kBlocksPerSm)
-gated_kernel(const GatedParams params, const IndexDivisor items_per_row, const IndexDivisor capacity) {
+gated_kernel(const GatedParams params, const IndexDivisor items_per_row,
+             const IndexDivisor capacity) {
   await_previous_kernel();
   const RowSet rows(params.rows, capacity);
   const int64_t num_items = rows.size() * items_per_row.value();
 
   // Whole warps stay in the loop, because quantising shuffles.
-  for (int64_t index = grid_thread_idx(); index - lane_idx() < num_items; index += num_grid_threads()) {
+  for (int64_t index = grid_thread_idx(); index - lane_idx() < num_items;
+       index += num_grid_threads()) {
     const auto [row, index_in_row] = items_per_row.divide(index);
     const bool exists = index < num_items;
     const RowPosition position = exists ? rows[row] : RowPosition{};
     const typename Step::Columns columns(params, index_in_row, items_per_row.value());
-    Step::run({params, columns, position, index_in_row, position.live || (exists && params.rows.zero_padding)});
+    Step::run({params, columns, position, index_in_row,
+               position.live || (exists && params.rows.zero_padding)});
   }
 
   if (Step::kItemsPerGroup > 1 && params.quantizer.spare_rows) {
@@ -153,14 +161,17 @@ template <class Step>
 void launch_gated(const GatedParams& params, Stream stream) {
   const Rows& rows = params.rows;
   const IndexDivisor capacity(rows.capacity);
-  const IndexDivisor items_per_row(round_up(ceil_div(params.width, Step::kCount), Step::kItemsPerGroup));
-  const int64_t blocks = blocks_for(rows.num_experts * rows.capacity * items_per_row.value(), kThreads);
+  const IndexDivisor items_per_row(
+      round_up(ceil_div(params.width, Step::kCount), Step::kItemsPerGroup));
+  const int64_t blocks =
+      blocks_for(rows.num_experts * rows.capacity * items_per_row.value(), kThreads);
 
   // Only the device knows how many rows are live, so one resident wave of blocks shares them.
   if constexpr (!std::is_same_v<Step, Backward<typename Step::Columns>>) {
     if (LiveRows::suits(rows)) {
       const int64_t wave = min<int64_t>(blocks, runtime::sm_count() * Step::kBlocksPerSm);
-      return launch(gated_kernel<Step, LiveRows>, {wave, kThreads, LiveRows::shared_bytes(rows)}, stream, params, items_per_row, capacity);
+      return launch(gated_kernel<Step, LiveRows>, {wave, kThreads, LiveRows::shared_bytes(rows)},
+                    stream, params, items_per_row, capacity);
     }
   }
   launch(gated_kernel<Step, AllRows>, {blocks, kThreads}, stream, params, items_per_row, capacity);

@@ -86,7 +86,8 @@ void quantize(const Chunk& chunk) {
       const float largest = cpu::max_of(kQuantBlock, [&](int i) { return fabsf(block[i]); });
       const BlockScale scale = params.quantizer.scale_for(largest);
       for (int i = 0; i < kQuantBlock; ++i) block[i] = scale.apply(block[i]);
-      params.quantizer.store(chunk.expert, chunk.row, (chunk.column + first) / kQuantBlock, chunk.live ? scale.bits : 0);
+      params.quantizer.store(chunk.expert, chunk.row, (chunk.column + first) / kQuantBlock,
+                             chunk.live ? scale.bits : 0);
     }
   });
   cpu::narrow(out, chunk.count, params.out, DType::kFp8, chunk.output_offset());
@@ -96,25 +97,30 @@ void quantize(const Chunk& chunk) {
 
 void run_cpu(const GatedParams& params) {
   const Rows& rows = params.rows;
-  const auto run = params.pass == Pass::kForward ? forward : params.pass == Pass::kBackward ? backward : quantize;
+  const auto run = params.pass == Pass::kForward    ? forward
+                   : params.pass == Pass::kBackward ? backward
+                                                    : quantize;
 
   // Number the rows to visit, so that the threads get equal shares whatever the skew.
   std::vector<int64_t> starts(rows.num_experts + 1);
   for (int64_t expert = 0; expert < rows.num_experts; ++expert) {
-    starts[expert + 1] = starts[expert] + (rows.zero_padding ? rows.capacity : rows.num_live(expert));
+    starts[expert + 1] =
+        starts[expert] + (rows.zero_padding ? rows.capacity : rows.num_live(expert));
   }
 
   const int64_t chunks_per_row = ceil_div(params.width, kChunk);
-  cpu::parallel_for(starts.back() * chunks_per_row, min<int64_t>(params.width, kChunk), [&](int64_t first, int64_t last) {
-    int64_t expert = 0;
-    for (int64_t index = first; index < last; ++index) {
-      const int64_t visited = index / chunks_per_row, column = index % chunks_per_row * kChunk;
-      while (starts[expert + 1] <= visited) ++expert;
-      const int64_t row = visited - starts[expert];
-      const int count = min<int64_t>(kChunk, params.width - column);
-      run({params, expert, row, column, count, row < rows.num_live(expert)});
-    }
-  });
+  cpu::parallel_for(starts.back() * chunks_per_row, min<int64_t>(params.width, kChunk),
+                    [&](int64_t first, int64_t last) {
+                      int64_t expert = 0;
+                      for (int64_t index = first; index < last; ++index) {
+                        const int64_t visited = index / chunks_per_row,
+                                      column = index % chunks_per_row * kChunk;
+                        while (starts[expert + 1] <= visited) ++expert;
+                        const int64_t row = visited - starts[expert];
+                        const int count = min<int64_t>(kChunk, params.width - column);
+                        run({params, expert, row, column, count, row < rows.num_live(expert)});
+                      }
+                    });
 
   if (params.quantizer.spare_rows) {
     for (int64_t column = 0; column < rows.num_experts * params.quantizer.num_words(); ++column) {

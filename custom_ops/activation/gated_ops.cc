@@ -46,18 +46,23 @@ Gate read_gate(Call& call, Pass pass) {
   const NamedActivation* named = find_activation(call);
   call.require(named, "unknown activation ", call.text("activation"));
   Gate gate{named->activation, call.real("beta"), call.real("limit"), call.real("up_bias")};
-  const bool is_swiglu = gate.activation == Activation::kSwiglu, is_identity = gate.activation == Activation::kIdentity;
+  const bool is_swiglu = gate.activation == Activation::kSwiglu,
+             is_identity = gate.activation == Activation::kIdentity;
 
-  call.report_as(!is_swiglu ? named->function
+  call.report_as(!is_swiglu                ? named->function
                  : pass == Pass::kQuantize ? "swiglu_fp8"
-                 : call["counts"] ? "group_swiglu_with_masked" : "swiglu");
-  call.require(pass == Pass::kQuantize ? is_swiglu || is_identity : !is_identity, "this op has no activation ", named->name);
-  call.require(isfinite(gate.beta) && isfinite(gate.up_bias), "beta and up_bias must be finite, got ", gate.beta, " and ", gate.up_bias);
+                 : call["counts"]          ? "group_swiglu_with_masked"
+                                           : "swiglu");
+  call.require(pass == Pass::kQuantize ? is_swiglu || is_identity : !is_identity,
+               "this op has no activation ", named->name);
+  call.require(isfinite(gate.beta) && isfinite(gate.up_bias),
+               "beta and up_bias must be finite, got ", gate.beta, " and ", gate.up_bias);
   call.require(gate.limit >= 0, "limit must not be negative, got ", gate.limit);
 
   // Saved programs cannot hold an infinity, so the largest float stands for no limit.
   if (gate.limit == kLargestFloat) gate.limit = kInfinity;
-  if (is_swiglu && (gate.limit < kInfinity || gate.up_bias != 0)) gate.activation = Activation::kSwigluClamped;
+  if (is_swiglu && (gate.limit < kInfinity || gate.up_bias != 0))
+    gate.activation = Activation::kSwigluClamped;
   return gate;
 }
 
@@ -78,17 +83,23 @@ GatedParams read_gated(Call& call, Pass pass) {
   }
   const int split = max(x.shape.index_of(splits ? axis : -1), 0);
   const bool splits_last = split == x.shape.rank() - 1;
-  call.require(!splits || x.shape[split] % 2 == 0, "axis ", split, " of x must have even length, got shape ", x.shape);
-  call.require(!params.interleaved || (splits && splits_last), "interleaved needs one input, split on its last axis");
-  call.require(splits_last || !(counts || pass == Pass::kQuantize), "only the last axis can be split here");
+  call.require(!splits || x.shape[split] % 2 == 0, "axis ", split,
+               " of x must have even length, got shape ", x.shape);
+  call.require(!params.interleaved || (splits && splits_last),
+               "interleaved needs one input, split on its last axis");
+  call.require(splits_last || !(counts || pass == Pass::kQuantize),
+               "only the last axis can be split here");
 
   params.row_stride = x.shape.slice(split, x.shape.rank()).numel();
   params.width = splits ? params.row_stride / 2 : params.row_stride;
   params.rows.capacity = x.shape.slice(0, split).numel();
   if (counts) {
     require_rank(call, x, 3);
-    call.require(is_column(counts.shape) && counts.shape[0] == x.shape[0], "counts must have shape [", x.shape[0], "] or [", x.shape[0], ", 1], got ", counts.shape);
-    params.rows = {x.shape[0], x.shape[1], integers(call, counts), call.flag("zero_padding") || pass == Pass::kBackward};
+    call.require(is_column(counts.shape) && counts.shape[0] == x.shape[0],
+                 "counts must have shape [", x.shape[0], "] or [", x.shape[0], ", 1], got ",
+                 counts.shape);
+    params.rows = {x.shape[0], x.shape[1], integers(call, counts),
+                   call.flag("zero_padding") || pass == Pass::kBackward};
   } else if (pass != Pass::kQuantize && (!splits || params.interleaved || params.width == 1)) {
     // Row boundaries mean nothing here, and one long row takes vector loads at any width.
     params.interleaved = splits;
@@ -101,10 +112,12 @@ GatedParams read_gated(Call& call, Pass pass) {
 
 // Finds g and u in x and y, or their gradients in the gradients of x and y.
 template <class Pointer>
-void locate_halves(const Call& call, const GatedParams& params, const Array& x, const Array& y, Pointer& g, Pointer& u) {
+void locate_halves(const Call& call, const GatedParams& params, const Array& x, const Array& y,
+                   Pointer& g, Pointer& u) {
   g = x.data;
   u = y.data;
-  if (splits_x(call) && x.data) u = x.as<char>() + (params.interleaved ? 1 : params.width) * size_of(x.dtype);
+  if (splits_x(call) && x.data)
+    u = x.as<char>() + (params.interleaved ? 1 : params.width) * size_of(x.dtype);
 }
 
 GatedParams read_inputs(Call& call, Pass pass) {
@@ -113,7 +126,9 @@ GatedParams read_inputs(Call& call, Pass pass) {
   return params;
 }
 
-OutputSpecs infer_gated(const Arguments& args) { return {{activated_shape(args), args["x"].dtype}}; }
+OutputSpecs infer_gated(const Arguments& args) {
+  return {{activated_shape(args), args["x"].dtype}};
+}
 
 void run_gated(Call& call) {
   GatedParams params = read_inputs(call, Pass::kForward);
@@ -133,7 +148,8 @@ void run_gated_gradient(Call& call) {
   params.d_out = d_out.data;
 
   const std::vector<Array> gradients = call.allocate_outputs();
-  locate_halves(call, params, gradients[0], call["y"] ? gradients[1] : Array{}, params.d_g, params.d_u);
+  locate_halves(call, params, gradients[0], call["y"] ? gradients[1] : Array{}, params.d_g,
+                params.d_u);
   call.launch(params);
 }
 
@@ -167,31 +183,45 @@ void run_quantize(Call& call) {
 
   const Shape strides = scale_spec(call, outputs[0].shape).strides;
   const bool has_columns = outputs[1].data && (call["counts"] || !call.flag("row_major_scales"));
-  params.quantizer = {call.flag("ue8m0"), call.real("range_factor"), call.real("ue8m0_offset"),
-                      outputs[1].as<uint32_t>(), ceil_div(params.width, kQuantBlock),
-                      call["counts"] ? strides[0] : 0, strides[-2], strides[-1],
+  params.quantizer = {call.flag("ue8m0"),
+                      call.real("range_factor"),
+                      call.real("ue8m0_offset"),
+                      outputs[1].as<uint32_t>(),
+                      ceil_div(params.width, kQuantBlock),
+                      call["counts"] ? strides[0] : 0,
+                      strides[-2],
+                      strides[-1],
                       has_columns ? static_cast<int>(strides[-1] - params.rows.capacity) : 0};
   call.launch(params);
 }
 
 const std::vector<std::string> kGateAttributes = {
-    "activation: std::string", "axis: int64_t", "beta: float", "limit: float", "up_bias: float", "interleaved: bool", "zero_padding: bool"};
+    "activation: std::string", "axis: int64_t",     "beta: float",       "limit: float",
+    "up_bias: float",          "interleaved: bool", "zero_padding: bool"};
 
 std::vector<std::string> quantize_attributes() {
   std::vector<std::string> attributes = kGateAttributes;
-  attributes.insert(attributes.end(), {"ue8m0: bool", "row_major_scales: bool", "range_factor: float", "ue8m0_offset: float"});
+  attributes.insert(attributes.end(), {"ue8m0: bool", "row_major_scales: bool",
+                                       "range_factor: float", "ue8m0_offset: float"});
   return attributes;
 }
 
-const Op kGated{"gated", {"x", "counts@OPTIONAL"}, kGateAttributes, {"out"}, infer_gated, run_gated};
+const Op kGated{"gated",  {"x", "counts@OPTIONAL"}, kGateAttributes, {"out"}, infer_gated,
+                run_gated};
 
-const Op kGatedGradient{"gated_grad", {"x", "counts@OPTIONAL", "out@GRAD"}, kGateAttributes, {"x@GRAD"}, infer_gated_gradient, run_gated_gradient};
+const Op kGatedGradient{"gated_grad",         {"x", "counts@OPTIONAL", "out@GRAD"},
+                        kGateAttributes,      {"x@GRAD"},
+                        infer_gated_gradient, run_gated_gradient};
 
-const Op kGatedPair{"gated_pair", {"x", "y", "counts@OPTIONAL"}, kGateAttributes, {"out"}, infer_gated, run_gated};
+const Op kGatedPair{
+    "gated_pair", {"x", "y", "counts@OPTIONAL"}, kGateAttributes, {"out"}, infer_gated, run_gated};
 
-const Op kGatedPairGradient{"gated_pair_grad", {"x", "y", "counts@OPTIONAL", "out@GRAD"}, kGateAttributes, {"x@GRAD", "y@GRAD"}, infer_gated_gradient, run_gated_gradient};
+const Op kGatedPairGradient{"gated_pair_grad",    {"x", "y", "counts@OPTIONAL", "out@GRAD"},
+                            kGateAttributes,      {"x@GRAD", "y@GRAD"},
+                            infer_gated_gradient, run_gated_gradient};
 
-const Op kQuantize{"quantize_fp8", {"x", "counts@OPTIONAL"}, quantize_attributes(), {"q", "scale"}, infer_quantize, run_quantize};
+const Op kQuantize{"quantize_fp8", {"x", "counts@OPTIONAL"}, quantize_attributes(),
+                   {"q", "scale"}, infer_quantize,           run_quantize};
 
 }  // namespace
 }  // namespace pf

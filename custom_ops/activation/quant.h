@@ -26,15 +26,19 @@ struct Quantizer {
   int64_t num_blocks = 0, expert_stride = 0, row_stride = 0, word_stride = 0;
   int spare_rows = 0;  // that pad each column of scales
 
-  PF_HD int64_t num_words() const { return ue8m0 ? ceil_div(num_blocks, kScalesPerWord) : num_blocks; }
+  PF_HD int64_t num_words() const {
+    return ue8m0 ? ceil_div(num_blocks, kScalesPerWord) : num_blocks;
+  }
 
   PF_HD BlockScale scale_for(float largest_magnitude) const {
     const float range = max(largest_magnitude, 1e-10f) * range_factor;
     const float scale = range / FloatDivisor(kLargestFp8);
     const float shift = range > 0x1p100f ? 0x1p-32f : 1.0f;  // exact; keeps 448 * value finite
-    if (!ue8m0) return {bit_cast<uint32_t>(scale), kLargestFp8 * shift, FloatDivisor(range * shift)};
+    if (!ue8m0)
+      return {bit_cast<uint32_t>(scale), kLargestFp8 * shift, FloatDivisor(range * shift)};
 
-    const uint32_t power = (bit_cast<uint32_t>(max(scale, 1e-10f) + ue8m0_offset) + 0x7fffff) & 0x7f800000;
+    const uint32_t power =
+        (bit_cast<uint32_t>(max(scale, 1e-10f) + ue8m0_offset) + 0x7fffff) & 0x7f800000;
     return {power, 1.0f, FloatDivisor(bit_cast<float>(power))};
   }
 

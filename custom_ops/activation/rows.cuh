@@ -15,7 +15,8 @@ struct RowPosition {
 // Every row, live or not. For dense inputs and for zero padding.
 class AllRows {
  public:
-  PF_DEVICE AllRows(const Rows& rows, const IndexDivisor& capacity) : rows_(rows), capacity_(capacity) {}
+  PF_DEVICE AllRows(const Rows& rows, const IndexDivisor& capacity)
+      : rows_(rows), capacity_(capacity) {}
 
   PF_DEVICE int64_t size() const { return rows_.num_experts * rows_.capacity; }
 

@@ -28,7 +28,9 @@ class Shape {
   // A negative axis counts from the end.
   bool has_axis(int64_t axis) const { return -rank_ <= axis && axis < rank_; }
   int index_of(int64_t axis) const { return axis < 0 ? axis + rank_ : axis; }
-  int64_t operator[](int64_t axis) const { return has_axis(axis) ? dims_[index_of(axis)] : kUnknown; }
+  int64_t operator[](int64_t axis) const {
+    return has_axis(axis) ? dims_[index_of(axis)] : kUnknown;
+  }
 
   Shape with(int64_t axis, int64_t size) const {
     Shape changed = *this;

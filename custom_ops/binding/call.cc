@@ -42,7 +42,9 @@ bool has_kernels_for(const paddle::Place& place) {
 class DeviceScope {
  public:
   explicit DeviceScope(const paddle::Place& place)
-      : previous_(place.GetType() == phi::AllocationType::GPU ? device::exchange(place.GetDeviceId()) : -1) {}
+      : previous_(place.GetType() == phi::AllocationType::GPU
+                      ? device::exchange(place.GetDeviceId())
+                      : -1) {}
 
   ~DeviceScope() {
     try {
@@ -66,7 +68,8 @@ struct DeviceScope {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, DType dtype) {
-  return dtype == DType::kOther ? out << "another type" : out << phi::DataTypeToString(to_paddle(dtype));
+  return dtype == DType::kOther ? out << "another type"
+                                : out << phi::DataTypeToString(to_paddle(dtype));
 }
 
 Arguments::Arguments(const Op& op, std::vector<Attribute> attributes)
@@ -89,7 +92,9 @@ const Array& Arguments::operator[](std::string_view name) const {
 const Attribute* Arguments::scalar_form(std::string_view name) const {
   for (size_t i = 0; i < attributes_.size(); ++i) {
     const std::string_view declaration = op_.attributes[i];
-    if (declaration.substr(0, name.size()) == name && declaration.substr(name.size(), 8) == "_scalar:") return &attributes_[i];
+    if (declaration.substr(0, name.size()) == name &&
+        declaration.substr(name.size(), 8) == "_scalar:")
+      return &attributes_[i];
   }
   return nullptr;
 }
@@ -133,7 +138,8 @@ void Call::bind(const std::vector<paddle::Tensor>& inputs) {
 
     // A nonce only keeps graph passes from merging or folding a call.
     if (!inputs[i].defined() || (i > 0 && name == "nonce")) {
-      require<TypeError>(declaration.find("@OPTIONAL") != declaration.npos, name, " must be a tensor");
+      require<TypeError>(declaration.find("@OPTIONAL") != declaration.npos, name,
+                         " must be a tensor");
       add_input({});
       continue;
     }
@@ -141,12 +147,13 @@ void Call::bind(const std::vector<paddle::Tensor>& inputs) {
     require<TypeError>(inputs[i].is_dense_tensor(), name, " must be a dense tensor");
     phi::DenseTensor& tensor = dense(inputs[i]);
     const int64_t* dims = tensor.dims().Get();
-    Array array{name, true, {dims, dims + max(tensor.dims().size(), 0)}, from_paddle(tensor.dtype())};
+    Array array{
+        name, true, {dims, dims + max(tensor.dims().size(), 0)}, from_paddle(tensor.dtype())};
     if (i == 0) tensors_.place = place_of(tensor);
     if (array.shape.numel() != 0) {
       require(tensor.initialized(), name, " holds no data");
-      require(tensor.place() == tensors_.place, name, " is on ", tensor.place(), " but ", op_.inputs[0],
-              " is on ", tensors_.place);
+      require(tensor.place() == tensors_.place, name, " is on ", tensor.place(), " but ",
+              op_.inputs[0], " is on ", tensors_.place);
       array.data = tensor.data();
     }
     add_input(array);
@@ -163,15 +170,18 @@ paddle::Tensor Call::allocate(const OutputSpec& spec) const {
     reach = max(reach, spec.shape[axis] * spec.strides[axis]);
   }
   const Shape storage = reach > 0 && spec.shape.numel() > 0 ? Shape{reach} : spec.shape;
-  require<MemoryError>(storage.numel() >= 0 && !__builtin_mul_overflow(storage.numel(), 2 * size_of(spec.dtype), &bytes),
-                       "cannot allocate ", spec.shape);
+  require<MemoryError>(
+      storage.numel() >= 0 &&
+          !__builtin_mul_overflow(storage.numel(), 2 * size_of(spec.dtype), &bytes),
+      "cannot allocate ", spec.shape);
 
   paddle::Tensor tensor;
   try {
     tensor = paddle::experimental::empty(paddle::IntArray(storage.begin(), storage.rank()),
                                          to_paddle(spec.dtype), tensors_.place);
   } catch (const std::exception& error) {
-    require<MemoryError>(false, "cannot allocate ", spec.shape, " of ", spec.dtype, ": ", error.what());
+    require<MemoryError>(false, "cannot allocate ", spec.shape, " of ", spec.dtype, ": ",
+                         error.what());
   }
 
 #ifdef PF_WITH_KERNELS
@@ -192,7 +202,8 @@ std::vector<Array> Call::allocate_outputs() {
   std::vector<Array> arrays;
   for (const OutputSpec& spec : op_.infer(*this)) {
     paddle::Tensor& tensor = tensors_.outputs.emplace_back(allocate(spec));
-    arrays.push_back({"", true, spec.shape, spec.dtype, spec.shape.numel() ? tensor.data() : nullptr});
+    arrays.push_back(
+        {"", true, spec.shape, spec.dtype, spec.shape.numel() ? tensor.data() : nullptr});
   }
   return arrays;
 }
@@ -214,7 +225,8 @@ uint64_t Call::fresh_seed() const {
     return phi::DefaultCPUGenerator()->Random64();
   }
   // Paddle's kernels use the high counter word for small thread numbers; ours stays clear of it.
-  const auto [seed, offset] = phi::DefaultCUDAGenerator(tensors_.place.GetDeviceId())->IncrementOffset(4);
+  const auto [seed, offset] =
+      phi::DefaultCUDAGenerator(tensors_.place.GetDeviceId())->IncrementOffset(4);
   return philox(seed, {offset, ~uint64_t{0}}).low;
 }
 

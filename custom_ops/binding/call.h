@@ -56,7 +56,9 @@ class Arguments {
   bool flag(std::string_view name) const { return std::get<bool>(attribute(name)); }
   int64_t integer(std::string_view name) const { return std::get<int64_t>(attribute(name)); }
   float real(std::string_view name) const { return std::get<float>(attribute(name)); }
-  const std::string& text(std::string_view name) const { return std::get<std::string>(attribute(name)); }
+  const std::string& text(std::string_view name) const {
+    return std::get<std::string>(attribute(name));
+  }
   Shape dims(std::string_view name) const;
 
   // The attribute `name_scalar`, which stands in when the input `name` is absent; or null.

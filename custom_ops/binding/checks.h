@@ -10,7 +10,8 @@ inline bool is_float(DType dtype) {
 }
 
 inline void require_float(const Call& call, const Array& x) {
-  call.require<TypeError>(!x || is_float(x.dtype), x.name, " must be float32, float16 or bfloat16, got ", x.dtype);
+  call.require<TypeError>(!x || is_float(x.dtype), x.name,
+                          " must be float32, float16 or bfloat16, got ", x.dtype);
 }
 
 inline void require_dtype(const Call& call, const Array& x, DType dtype) {
@@ -18,7 +19,8 @@ inline void require_dtype(const Call& call, const Array& x, DType dtype) {
 }
 
 inline void require_rank(const Call& call, const Array& x, int rank) {
-  call.require(!x || x.shape.rank() == rank, x.name, " must have ", rank, " axes, got shape ", x.shape);
+  call.require(!x || x.shape.rank() == rank, x.name, " must have ", rank, " axes, got shape ",
+               x.shape);
 }
 
 inline void require_shape(const Call& call, const Array& x, const Shape& shape) {

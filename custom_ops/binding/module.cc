@@ -53,8 +53,10 @@ Attribute to_attribute(PyObject* object, std::string_view declaration) {
 [[noreturn]] void refuse_attribute(const Op& op, const std::string& declaration, PyObject* object) {
   const bool too_large = PyErr_ExceptionMatches(PyExc_OverflowError);
   PyErr_Clear();
-  const std::string name = declaration.substr(0, min(declaration.find(':'), declaration.find("_scalar")));
-  PyErr_Format(too_large ? PyExc_ValueError : PyExc_TypeError, "%s: %s cannot be %R", op.name, name.c_str(), object);
+  const std::string name =
+      declaration.substr(0, min(declaration.find(':'), declaration.find("_scalar")));
+  PyErr_Format(too_large ? PyExc_ValueError : PyExc_TypeError, "%s: %s cannot be %R", op.name,
+               name.c_str(), object);
   throw PythonErrorIsSet{};
 }
 
@@ -128,7 +130,8 @@ PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
 
 PyObject* to_list(const std::vector<std::string>& names) {
   PyObject* list = PyList_New(names.size());
-  for (size_t i = 0; list && i < names.size(); ++i) PyList_SET_ITEM(list, i, PyUnicode_FromString(names[i].c_str()));
+  for (size_t i = 0; list && i < names.size(); ++i)
+    PyList_SET_ITEM(list, i, PyUnicode_FromString(names[i].c_str()));
   return list;
 }
 
@@ -137,7 +140,8 @@ PyObject* describe_ops() {
   PyObject* table = PyDict_New();
   for (const auto& [name, entry] : registered_ops()) {
     const Op& op = *entry.op;
-    PyObject* row = Py_BuildValue("sNNNi", op.name, to_list(op.inputs), to_list(op.attributes), to_list(op.outputs), op.updated_input != nullptr);
+    PyObject* row = Py_BuildValue("sNNNi", op.name, to_list(op.inputs), to_list(op.attributes),
+                                  to_list(op.outputs), op.updated_input != nullptr);
     PyDict_SetItemString(table, name.c_str(), row);
     Py_DECREF(row);
   }
@@ -146,7 +150,8 @@ PyObject* describe_ops() {
 
 PyMethodDef methods[] = {
     {"call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), METH_FASTCALL,
-     "call(op, arguments) -> outputs, or None if the call needs autograd, a copy or an update in place"},
+     "call(op, arguments) -> outputs, or None if the call needs autograd, a copy or an update in "
+     "place"},
     {},
 };
 

@@ -25,10 +25,14 @@ constexpr auto kPaddleFp8 = paddle::DataType::UINT8;
 #endif
 
 constexpr std::pair<DType, paddle::DataType> kPaddleTypes[] = {
-    {DType::kFloat, paddle::DataType::FLOAT32}, {DType::kBFloat16, paddle::DataType::BFLOAT16},
-    {DType::kHalf, paddle::DataType::FLOAT16},  {DType::kInt64, paddle::DataType::INT64},
-    {DType::kInt32, paddle::DataType::INT32},   {DType::kBool, paddle::DataType::BOOL},
-    {DType::kUint8, paddle::DataType::UINT8},   {DType::kDouble, paddle::DataType::FLOAT64},
+    {DType::kFloat, paddle::DataType::FLOAT32},
+    {DType::kBFloat16, paddle::DataType::BFLOAT16},
+    {DType::kHalf, paddle::DataType::FLOAT16},
+    {DType::kInt64, paddle::DataType::INT64},
+    {DType::kInt32, paddle::DataType::INT32},
+    {DType::kBool, paddle::DataType::BOOL},
+    {DType::kUint8, paddle::DataType::UINT8},
+    {DType::kDouble, paddle::DataType::FLOAT64},
     {DType::kFp8, kPaddleFp8},
 };
 
@@ -52,5 +56,21 @@ inline phi::DenseTensor& dense(const paddle::Tensor& tensor) {
 }
 
 Stream stream_of(const paddle::Tensor& tensor);
+
+// Only Paddle's own exception type gets out of every executor without an abort.
+template <class Body>
+auto with_paddle_errors(const Op& op, Body body) {
+  try {
+    return body();
+  } catch (const ValueError& error) {
+    PADDLE_THROW(common::errors::InvalidArgument("%s", error.what()));
+  } catch (const TypeError& error) {
+    PADDLE_THROW(common::errors::PF_PADDLE_TYPE_ERROR("%s", error.what()));
+  } catch (const MemoryError& error) {
+    PADDLE_THROW(common::errors::ResourceExhausted("%s", error.what()));
+  } catch (const std::exception& error) {
+    PADDLE_THROW(common::errors::PreconditionNotMet("%s: %s", op.name, error.what()));
+  }
+}
 
 }  // namespace pf

@@ -38,25 +38,16 @@ void declare(paddle::OpMetaInfoBuilder& builder, const Op& op) {
   if (op.updated_input) builder.SetInplaceMap({{op.updated_input, op.outputs[0]}});
 }
 
-// Only Paddle's own exception type gets out of every executor without an abort.
 void run_for_paddle(const Op& op, paddle::CustomOpKernelContext& context) {
-  try {
-    const auto outputs = Call::run(op, *context.AllMutableInput(), convert(context.Attrs()));
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      paddle::AssignTensorImpl(outputs[i], context.AllMutablePlainOutput()->at(i));
-    }
-  } catch (const ValueError& error) {
-    PADDLE_THROW(common::errors::InvalidArgument("%s", error.what()));
-  } catch (const TypeError& error) {
-    PADDLE_THROW(common::errors::PF_PADDLE_TYPE_ERROR("%s", error.what()));
-  } catch (const MemoryError& error) {
-    PADDLE_THROW(common::errors::ResourceExhausted("%s", error.what()));
-  } catch (const std::exception& error) {
-    PADDLE_THROW(common::errors::PreconditionNotMet("%s: %s", op.name, error.what()));
+  const auto outputs = with_paddle_errors(
+      op, [&] { return Call::run(op, *context.AllMutableInput(), convert(context.Attrs())); });
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    paddle::AssignTensorImpl(outputs[i], context.AllMutablePlainOutput()->at(i));
   }
 }
 
-std::vector<Dims> infer_shapes(const Op& op, const std::vector<Dims>& shapes, const Attributes& attributes) {
+std::vector<Dims> infer_shapes(const Op& op, const std::vector<Dims>& shapes,
+                               const Attributes& attributes) {
   Arguments arguments(op, convert(attributes));
   for (const Dims& dims : shapes) {
     arguments.add_input({"", !dims.empty(), {dims.data(), dims.data() + dims.size()}});
@@ -69,7 +60,9 @@ std::vector<Dims> infer_shapes(const Op& op, const std::vector<Dims>& shapes, co
   return inferred;
 }
 
-std::vector<paddle::DataType> infer_dtypes(const Op& op, const std::vector<paddle::DataType>& dtypes, const Attributes& attributes) {
+std::vector<paddle::DataType> infer_dtypes(const Op& op,
+                                           const std::vector<paddle::DataType>& dtypes,
+                                           const Attributes& attributes) {
   Arguments arguments(op, convert(attributes));
   for (paddle::DataType dtype : dtypes) {
     arguments.add_input({"", dtype != paddle::DataType::UNDEFINED, {}, from_paddle(dtype)});

@@ -24,13 +24,15 @@ using Attributes = std::vector<paddle::any>;
 
 void run_for_paddle(const Op& op, paddle::CustomOpKernelContext& context);
 std::vector<Dims> infer_shapes(const Op& op, const std::vector<Dims>&, const Attributes&);
-std::vector<paddle::DataType> infer_dtypes(const Op& op, const std::vector<paddle::DataType>&, const Attributes&);
+std::vector<paddle::DataType> infer_dtypes(const Op& op, const std::vector<paddle::DataType>&,
+                                           const Attributes&);
 void declare(paddle::OpMetaInfoBuilder& builder, const Op& op);
 
 template <const Op& kOp>
 bool define_kernel(paddle::OpMetaInfoBuilder& builder) {
   declare(builder, kOp);
-  builder.SetKernelFn([](paddle::CustomOpKernelContext* context) { run_for_paddle(kOp, *context); });
+  builder.SetKernelFn(
+      [](paddle::CustomOpKernelContext* context) { run_for_paddle(kOp, *context); });
   return true;
 }
 
@@ -65,10 +67,12 @@ bool define_gradient(paddle::OpMetaInfoBuilder& builder, const char* name) {
 #endif
 
 // The prefix lets us load beside FastDeploy: Paddle aborts when a name is registered twice.
-#define PF_REGISTER_OP(name, op) \
-  PD_BUILD_STATIC_OP(pf_##name); \
-  static const bool defined_##name = ::pf::detail::define_forward<op>(__op_meta_info_static_op_pf_##name##__, #name)
+#define PF_REGISTER_OP(name, op)     \
+  PD_BUILD_STATIC_OP(pf_##name);     \
+  static const bool defined_##name = \
+      ::pf::detail::define_forward<op>(__op_meta_info_static_op_pf_##name##__, #name)
 
-#define PF_REGISTER_GRADIENT(name, op)    \
-  PD_BUILD_GRAD_OP(static_op_pf_##name);  \
-  static const bool defined_gradient_##name = ::pf::detail::define_gradient<op>(__grad_op_meta_info_static_op_pf_##name##__, #name)
+#define PF_REGISTER_GRADIENT(name, op)        \
+  PD_BUILD_GRAD_OP(static_op_pf_##name);      \
+  static const bool defined_gradient_##name = \
+      ::pf::detail::define_gradient<op>(__grad_op_meta_info_static_op_pf_##name##__, #name)

@@ -120,7 +120,8 @@ class Block {
     post(0, warp_reduce(a, op));
     post(1, warp_reduce(b, op));
     meet();
-    return {warp_reduce(posted(0, num_warps(), A{}), op), warp_reduce(posted(1, num_warps(), B{}), op)};
+    return {warp_reduce(posted(0, num_warps(), A{}), op),
+            warp_reduce(posted(1, num_warps(), B{}), op)};
   }
 
   template <class T>

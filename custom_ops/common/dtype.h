@@ -5,7 +5,18 @@
 
 namespace pf {
 
-enum class DType : int { kOther, kBool, kUint8, kInt32, kInt64, kFp8, kHalf, kBFloat16, kFloat, kDouble };
+enum class DType : int {
+  kOther,
+  kBool,
+  kUint8,
+  kInt32,
+  kInt64,
+  kFp8,
+  kHalf,
+  kBFloat16,
+  kFloat,
+  kDouble
+};
 
 PF_HD int size_of(DType dtype) {
   if (dtype == DType::kInt64 || dtype == DType::kDouble) return 8;

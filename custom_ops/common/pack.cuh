@@ -65,7 +65,8 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
   }
 
  private:
-  using Bits = std::conditional_t<kBits == 32, uint32_t, std::conditional_t<kBits == 16, uint16_t, uint8_t>>;
+  using Bits =
+      std::conditional_t<kBits == 32, uint32_t, std::conditional_t<kBits == 16, uint16_t, uint8_t>>;
 
   PF_DEVICE T element(int i) const {
     return bit_cast<T>(static_cast<Bits>(words[i / kPerWord] >> i % kPerWord * kBits));

@@ -64,7 +64,8 @@ struct LaunchShape {
 #define PF_KERNEL(max_threads, min_blocks) __global__ void __launch_bounds__(max_threads)
 #else
 #define PF_API(name) cuda##name
-#define PF_KERNEL(max_threads, min_blocks) __global__ void __launch_bounds__(max_threads, min_blocks)
+#define PF_KERNEL(max_threads, min_blocks) \
+  __global__ void __launch_bounds__(max_threads, min_blocks)
 #endif
 
 namespace pf {

@@ -26,7 +26,8 @@ struct Integers {
       PF_UNROLL
       for (int i = 0; i < N; ++i) values[i] = i < count ? from[first + i] : -1;
     };
-    dtype == DType::kInt64 ? read(static_cast<const int64_t*>(data)) : read(static_cast<const int32_t*>(data));
+    dtype == DType::kInt64 ? read(static_cast<const int64_t*>(data))
+                           : read(static_cast<const int32_t*>(data));
   }
 };
 

@@ -59,7 +59,8 @@ void run_gpu(const ApplyMaskParams& params, Stream stream) {
 }
 
 void run_gpu(const MakeMaskParams& params, Stream stream) {
-  launch(make_mask_kernel, {blocks_for(ceil_div(params.numel, 8), kThreads), kThreads}, stream, params);
+  launch(make_mask_kernel, {blocks_for(ceil_div(params.numel, 8), kThreads), kThreads}, stream,
+         params);
 }
 
 }  // namespace pf

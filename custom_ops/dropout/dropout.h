@@ -81,7 +81,9 @@ struct ApplyMaskParams {
   }
 
   // A select and not a product, so that a dropped infinity or NaN gives 0.
-  PF_HD float apply(float value, bool keep) const { return keep ? value / FloatDivisor(keep_prob) : 0.0f; }
+  PF_HD float apply(float value, bool keep) const {
+    return keep ? value / FloatDivisor(keep_prob) : 0.0f;
+  }
 };
 
 struct MakeMaskParams {
@@ -97,7 +99,8 @@ struct MakeMaskParams {
     PF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Bits128 random = philox(seed, {static_cast<uint64_t>(2 * index + half), offset});
-      const uint64_t words[] = {random.low & 0xffffffff, random.low >> 32, random.high & 0xffffffff, random.high >> 32};
+      const uint64_t words[] = {random.low & 0xffffffff, random.low >> 32, random.high & 0xffffffff,
+                                random.high >> 32};
       PF_UNROLL
       for (int i = 0; i < 4; ++i) bits |= (words[i] < keep_below) << (4 * half + i);
     }

@@ -23,7 +23,8 @@ combine_kernel(const CombineParams params, const IndexDivisor items_per_row) {
     int64_t rows[kBatch];
     float weights[kBatch];
     params.slots.gather<kBatch>(token * params.top_k + first, params.top_k - first, rows);
-    if (params.weights) params.weights.gather<kBatch>(token * params.top_k + first, 1, params.top_k - first, weights);
+    if (params.weights)
+      params.weights.gather<kBatch>(token * params.top_k + first, 1, params.top_k - first, weights);
 
     Vector<T> values[kBatch] = {};
     PF_UNROLL
@@ -40,7 +41,8 @@ combine_kernel(const CombineParams params, const IndexDivisor items_per_row) {
       for (int i = 0; i < kLength; ++i) sums[i] += weights[k] * values[k][i];
     }
   }
-  Vector<T>::round(sums).store_some(static_cast<T*>(params.out) + token * params.width + column, left);
+  Vector<T>::round(sums).store_some(static_cast<T*>(params.out) + token * params.width + column,
+                                    left);
 }
 
 // A warp takes a slot: it writes that row's gradient and sums the weight's.
@@ -56,10 +58,12 @@ combine_gradient_kernel(const CombineGradientParams params) {
   const int64_t row = forward.slots[slot], token = slot / forward.top_k;
   const float weight = forward.weights[slot];
   float dot = 0;
-  for (int64_t column = lane_idx() * kLength; forward.holds(row) && column < forward.width; column += kWarpSize * kLength) {
+  for (int64_t column = lane_idx() * kLength; forward.holds(row) && column < forward.width;
+       column += kWarpSize * kLength) {
     const int64_t left = forward.width - column, at = row * forward.width + column;
     const auto x = Vector<T>::load_some(static_cast<const T*>(forward.x) + at, left);
-    const auto d_out = Vector<T>::load_some(static_cast<const T*>(params.d_out) + token * forward.width + column, left);
+    const auto d_out = Vector<T>::load_some(
+        static_cast<const T*>(params.d_out) + token * forward.width + column, left);
     float d_x[kLength];
     PF_UNROLL
     for (int i = 0; i < kLength; ++i) dot += x[i] * d_out[i], d_x[i] = weight * d_out[i];
@@ -76,16 +80,21 @@ void run_gpu(const CombineParams& params, Stream stream) {
     using T = decltype(type);
     const int64_t items_per_row = ceil_div(params.width, kVectorLength<T>);
     const bool aligned = params.width % kVectorLength<T> == 0 && is_aligned(params.x, kVectorBytes);
-    launch(aligned ? combine_kernel<T, true> : combine_kernel<T, false>, {ceil_div(params.num_tokens * items_per_row, kThreads), kThreads}, stream, params, IndexDivisor(items_per_row));
+    launch(aligned ? combine_kernel<T, true> : combine_kernel<T, false>,
+           {ceil_div(params.num_tokens * items_per_row, kThreads), kThreads}, stream, params,
+           IndexDivisor(items_per_row));
   };
-  params.dtype == DType::kFp8 ? launch_for(Fp8{}) : dispatch_float_on_host(params.dtype, launch_for);
+  params.dtype == DType::kFp8 ? launch_for(Fp8{})
+                              : dispatch_float_on_host(params.dtype, launch_for);
 }
 
 void run_gpu(const CombineGradientParams& params, Stream stream) {
   const CombineParams& forward = params.forward;
   fill_zeros(params.d_x, forward.num_rows * forward.width * size_of(forward.dtype), stream);
   dispatch_float_on_host(forward.dtype, [&](auto type) {
-    launch(combine_gradient_kernel<decltype(type)>, {ceil_div(forward.num_tokens * forward.top_k, kThreads / kWarpSize), kThreads}, stream, params);
+    launch(combine_gradient_kernel<decltype(type)>,
+           {ceil_div(forward.num_tokens * forward.top_k, kThreads / kWarpSize), kThreads}, stream,
+           params);
   });
 }
 

@@ -24,10 +24,12 @@ PF_DEVICE void for_each_slot(const DispatchParams& params, int first, int last, 
   for (int64_t base = int64_t{first} + thread_idx(); base < last; base += kLoads * kThreads) {
     int64_t ids[kLoads];
     PF_UNROLL
-    for (int i = 0; i < kLoads; ++i) ids[i] = base + i * kThreads < last ? params.expert_ids[base + i * kThreads] : -1;
+    for (int i = 0; i < kLoads; ++i)
+      ids[i] = base + i * kThreads < last ? params.expert_ids[base + i * kThreads] : -1;
     PF_UNROLL
     for (int i = 0; i < kLoads; ++i) {
-      if (const int expert = params.local_expert(ids[i]); expert >= 0) visit(base + i * kThreads, expert);
+      if (const int expert = params.local_expert(ids[i]); expert >= 0)
+        visit(base + i * kThreads, expert);
     }
   }
 }
@@ -40,13 +42,17 @@ count_chunks_kernel(const DispatchParams params) {
   await_previous_kernel();
 
   const int first = blockIdx.x * params.chunk_slots();
-  for_each_slot(params, first, first + min(params.chunk_slots(), params.num_slots() - first), [&](int, int expert) { atomicAdd(&counts[expert], 1u); });
+  for_each_slot(params, first, first + min(params.chunk_slots(), params.num_slots() - first),
+                [&](int, int expert) { atomicAdd(&counts[expert], 1u); });
   __syncthreads();
-  for (int e = thread_idx(); e < params.num_experts; e += kThreads) params.chunk_counts[blockIdx.x * params.num_experts + e] = counts[e];
+  for (int e = thread_idx(); e < params.num_experts; e += kThreads)
+    params.chunk_counts[blockIdx.x * params.num_experts + e] = counts[e];
 }
 
-// For each expert: `earlier` gets its slots before `first_slot`, and `totals` all of them if wanted.
-PF_DEVICE void count_slots(const DispatchParams& params, int first_slot, bool wants_totals, uint32_t* earlier, uint32_t* totals) {
+// For each expert: `earlier` gets its slots before `first_slot`, and `totals` all of them if
+// wanted.
+PF_DEVICE void count_slots(const DispatchParams& params, int first_slot, bool wants_totals,
+                           uint32_t* earlier, uint32_t* totals) {
   const int own_chunk = params.chunk_counts ? first_slot / params.chunk_slots() : 0;
   const int num_chunks = !params.chunk_counts ? 0 : wants_totals ? params.num_chunks() : own_chunk;
   for (int e = thread_idx(); e < params.num_experts; e += kThreads) {
@@ -62,10 +68,11 @@ PF_DEVICE void count_slots(const DispatchParams& params, int first_slot, bool wa
   __syncthreads();
 
   const bool counts_all = wants_totals && !params.chunk_counts;
-  for_each_slot(params, own_chunk * params.chunk_slots(), counts_all ? params.num_slots() : first_slot, [&](int slot, int expert) {
-    if (slot < first_slot) atomicAdd(&earlier[expert], 1u);
-    if (counts_all) atomicAdd(&totals[expert], 1u);
-  });
+  for_each_slot(params, own_chunk * params.chunk_slots(),
+                counts_all ? params.num_slots() : first_slot, [&](int slot, int expert) {
+                  if (slot < first_slot) atomicAdd(&earlier[expert], 1u);
+                  if (counts_all) atomicAdd(&totals[expert], 1u);
+                });
   __syncthreads();
 }
 
@@ -98,16 +105,21 @@ dispatch_kernel(const DispatchParams params, const uint32_t num_slices) {
   uint32_t* starts = earlier + params.num_experts;
   Block block(&shared.slots);
 
-  const uint32_t team = blockIdx.x / num_slices, slice = blockIdx.x % num_slices, num_teams = gridDim.x / num_slices;
+  const uint32_t team = blockIdx.x / num_slices, slice = blockIdx.x % num_slices,
+                 num_teams = gridDim.x / num_slices;
   const uint32_t each = params.num_tokens / num_teams, extra = params.num_tokens % num_teams;
   const int first_slot = (team * each + min(team, extra)) * params.top_k;
   const int last_slot = first_slot + (each + (team < extra)) * params.top_k;
-  const uint32_t row_units = params.row_bytes / sizeof(Unit), per_slice = round_up(ceil_div(row_units, num_slices), 8);
-  const uint32_t first_unit = min(slice * per_slice, row_units), num_units = min(per_slice, row_units - first_unit);
+  const uint32_t row_units = params.row_bytes / sizeof(Unit),
+                 per_slice = round_up(ceil_div(row_units, num_slices), 8);
+  const uint32_t first_unit = min(slice * per_slice, row_units),
+                 num_units = min(per_slice, row_units - first_unit);
   await_previous_kernel();
 
   const bool wants_totals = params.dropless() || blockIdx.x == 0;
-  const auto expert_of = [&](int64_t slot) { return slot < last_slot ? params.local_expert(params.expert_ids[slot]) : -1; };
+  const auto expert_of = [&](int64_t slot) {
+    return slot < last_slot ? params.local_expert(params.expert_ids[slot]) : -1;
+  };
   int expert = thread_idx() < kBatch ? expert_of(int64_t{first_slot} + thread_idx()) : -1;
   count_slots(params, first_slot, wants_totals, earlier, starts);
   if (wants_totals) lay_out_experts(params, block, starts);
@@ -122,7 +134,9 @@ dispatch_kernel(const DispatchParams params, const uint32_t num_slices) {
       if (expert >= 0) {
         int rank = earlier[expert];
         for (int other = 0; other < thread_idx(); ++other) rank += shared.experts[other] == expert;
-        row = params.dropless() ? starts[expert] + rank : rank < params.capacity ? expert * params.capacity + rank : -1;
+        row = params.dropless()        ? starts[expert] + rank
+              : rank < params.capacity ? expert * params.capacity + rank
+                                       : -1;
       }
       shared.rows[thread_idx()] = row;
       if (slice == 0) params.slots[batch + thread_idx()] = row;
@@ -132,18 +146,23 @@ dispatch_kernel(const DispatchParams params, const uint32_t num_slices) {
     expert = thread_idx() < kBatch ? expert_of(batch + kBatch + thread_idx()) : -1;
 
     const int first_token = static_cast<uint32_t>(batch) / params.top_k;
-    const uint32_t num_tokens = static_cast<uint32_t>(batch + size - 1) / params.top_k - first_token + 1;
+    const uint32_t num_tokens =
+        static_cast<uint32_t>(batch + size - 1) / params.top_k - first_token + 1;
     for (uint32_t item = thread_idx(); item < num_tokens * num_units; item += kThreads) {
       const int64_t token = first_token + item / num_units, column = first_unit + item % num_units;
       const Unit unit = static_cast<const Unit*>(params.x)[token * row_units + column];
       const int own = token * params.top_k - batch;
       for (int i = max(own, 0); i < min(own + params.top_k, size); ++i) {
-        if (shared.rows[i] >= 0) static_cast<Unit*>(params.out)[int64_t{shared.rows[i]} * row_units + column] = unit;
+        if (shared.rows[i] >= 0)
+          static_cast<Unit*>(params.out)[int64_t{shared.rows[i]} * row_units + column] = unit;
       }
     }
-    for (int item = slice * kThreads + thread_idx(); item < size * params.scales.count; item += num_slices * kThreads) {
+    for (int item = slice * kThreads + thread_idx(); item < size * params.scales.count;
+         item += num_slices * kThreads) {
       const int i = item % size;
-      if (shared.rows[i] >= 0) params.copy_scale(static_cast<uint32_t>(batch + i) / params.top_k, shared.experts[i], shared.rows[i], item / size);
+      if (shared.rows[i] >= 0)
+        params.copy_scale(static_cast<uint32_t>(batch + i) / params.top_k, shared.experts[i],
+                          shared.rows[i], item / size);
     }
     __syncthreads();
   }
@@ -166,10 +185,13 @@ void run_gpu(const DispatchParams& params, Stream stream) {
     fill_zeros(params.scales.to, params.scales.storage_bytes, stream);
   }
   if (params.chunk_counts) {
-    launch(count_chunks_kernel, {params.num_chunks(), kThreads, params.num_experts * sizeof(uint32_t)}, stream, params);
+    launch(count_chunks_kernel,
+           {params.num_chunks(), kThreads, params.num_experts * sizeof(uint32_t)}, stream, params);
   }
 
-  const auto fits = [&](size_t unit) { return params.row_bytes % unit == 0 && is_aligned(params.x, unit); };
+  const auto fits = [&](size_t unit) {
+    return params.row_bytes % unit == 0 && is_aligned(params.x, unit);
+  };
   if (fits(kVectorBytes)) return launch_dispatch<Vector<float>>(params, stream);
   fits(2) ? launch_dispatch<uint16_t>(params, stream) : launch_dispatch<uint8_t>(params, stream);
 }

@@ -31,7 +31,8 @@ void fill_zeros(void* data, int64_t bytes) { std::fill_n(static_cast<char*>(data
 void assign_rows(const DispatchParams& params) {
   std::vector<int> totals(params.num_experts), filled(params.num_experts);
   for (int slot = 0; slot < params.num_slots(); ++slot) {
-    if (const int expert = params.local_expert(params.expert_ids[slot]); expert >= 0) ++totals[expert];
+    if (const int expert = params.local_expert(params.expert_ids[slot]); expert >= 0)
+      ++totals[expert];
   }
 
   params.offsets[0] = *params.dropped = 0;
@@ -52,12 +53,14 @@ void assign_rows(const DispatchParams& params) {
 }  // namespace
 
 void run_cpu(const RouteParams& params) {
-  cpu::parallel_for(params.num_tokens, int64_t{params.num_experts} * params.top_k, [&](int64_t first, int64_t last) {
-    std::vector<uint32_t> workspace(params.workspace_words());
-    cpu::vectorized([&] {
-      for (int64_t token = first; token < last; ++token) TokenRouter<OneThread>(params, token, workspace.data()).run();
-    });
-  });
+  cpu::parallel_for(params.num_tokens, int64_t{params.num_experts} * params.top_k,
+                    [&](int64_t first, int64_t last) {
+                      std::vector<uint32_t> workspace(params.workspace_words());
+                      cpu::vectorized([&] {
+                        for (int64_t token = first; token < last; ++token)
+                          TokenRouter<OneThread>(params, token, workspace.data()).run();
+                      });
+                    });
 }
 
 void run_cpu(const DispatchParams& params) {
@@ -70,7 +73,8 @@ void run_cpu(const DispatchParams& params) {
     for (int64_t slot = first; slot < last; ++slot) {
       const int64_t row = params.slots[slot], token = slot / params.top_k;
       if (row < 0) continue;
-      std::copy_n(static_cast<const char*>(params.x) + token * params.row_bytes, params.row_bytes, static_cast<char*>(params.out) + row * params.row_bytes);
+      std::copy_n(static_cast<const char*>(params.x) + token * params.row_bytes, params.row_bytes,
+                  static_cast<char*>(params.out) + row * params.row_bytes);
       for (int column = 0; column < params.scales.count; ++column) {
         params.copy_scale(token, params.local_expert(params.expert_ids[slot]), row, column);
       }

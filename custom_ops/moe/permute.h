@@ -15,8 +15,9 @@ struct ScaleRouting {
   bool interleaved = false;  // FP4's [M / 128, S, 32, 4] words
 
   PF_HD void copy(int64_t token, int64_t expert, int64_t row, int column) const {
-    const int64_t within = interleaved ? (row / 128 * count + column) * 128 + row % 32 * 4 + row % 128 / 32
-                                       : column * column_stride + row;
+    const int64_t within = interleaved
+                               ? (row / 128 * count + column) * 128 + row % 32 * 4 + row % 128 / 32
+                               : column * column_stride + row;
     const int64_t source = token * count + column, target = expert * expert_stride + within;
     if (bytes_each == 4) {
       static_cast<uint32_t*>(to)[target] = static_cast<const uint32_t*>(from)[source];
@@ -43,10 +44,14 @@ struct DispatchParams {
 
   PF_HD bool dropless() const { return capacity < 0; }
   PF_HD int num_slots() const { return num_tokens * top_k; }
-  PF_HD int64_t num_rows() const { return dropless() ? num_slots() : int64_t{num_experts} * capacity; }
+  PF_HD int64_t num_rows() const {
+    return dropless() ? num_slots() : int64_t{num_experts} * capacity;
+  }
 
   // Up to a few thousand slots, each block counts for itself and there is one launch.
-  PF_HD int chunk_slots() const { return num_slots() <= 4096 ? 4096 : max(2048, num_slots() / 32 + 1); }
+  PF_HD int chunk_slots() const {
+    return num_slots() <= 4096 ? 4096 : max(2048, num_slots() / 32 + 1);
+  }
   PF_HD int num_chunks() const { return ceil_div<uint32_t>(num_slots(), chunk_slots()); }
 
   // -1 for another rank's expert, and for padding.
@@ -55,7 +60,8 @@ struct DispatchParams {
   }
 
   PF_HD void copy_scale(int64_t token, int expert, int row, int column) const {
-    dropless() ? scales.copy(token, 0, row, column) : scales.copy(token, expert, row - expert * capacity, column);
+    dropless() ? scales.copy(token, 0, row, column)
+               : scales.copy(token, expert, row - expert * capacity, column);
   }
 };
 

@@ -30,7 +30,8 @@ route_kernel(const RouteParams params) {
   await_previous_kernel();
   const int64_t token = int64_t{blockIdx.x} * num_warps() + warp_idx();
   if (token >= params.num_tokens) return;
-  uint32_t* workspace = reinterpret_cast<uint32_t*>(shared_memory()) + warp_idx() * params.workspace_words();
+  uint32_t* workspace =
+      reinterpret_cast<uint32_t*>(shared_memory()) + warp_idx() * params.workspace_words();
   TokenRouter<Warp>(params, token, workspace).run();
 }
 
@@ -41,7 +42,8 @@ void run_gpu(const RouteParams& params, Stream stream) {
   const size_t warp_bytes = params.workspace_words() * sizeof(uint32_t);
   const int64_t most_warps = min<int64_t>(kThreads / kWarpSize, kMaxSharedBytes / warp_bytes);
   const int warps = clamp<int64_t>(ceil_div(params.num_tokens, runtime::sm_count()), 1, most_warps);
-  launch(route_kernel, {ceil_div(params.num_tokens, warps), warps * kWarpSize, warps * warp_bytes}, stream, params);
+  launch(route_kernel, {ceil_div(params.num_tokens, warps), warps * kWarpSize, warps * warp_bytes},
+         stream, params);
 }
 
 }  // namespace pf

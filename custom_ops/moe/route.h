@@ -40,11 +40,16 @@ template <class Team>
 class TokenRouter {
  public:
   PF_HD TokenRouter(const RouteParams& params, int64_t token, uint32_t* workspace)
-      : params_(params), token_(token), keys_(workspace), group_keys_(keys_ + params.num_experts),
+      : params_(params),
+        token_(token),
+        keys_(workspace),
+        group_keys_(keys_ + params.num_experts),
         chosen_(reinterpret_cast<int*>(group_keys_ + params.num_groups)) {}
 
   PF_HD void run() {
-    if (params_.scoring == Scoring::kSoftmax && (params_.bias || params_.num_groups > 1 || !params_.renormalize)) normalize();
+    if (params_.scoring == Scoring::kSoftmax &&
+        (params_.bias || params_.num_groups > 1 || !params_.renormalize))
+      normalize();
     if (params_.given_ids) {
       for (int k = Team::lane(); k < params_.top_k; k += Team::kSize) {
         const int64_t id = params_.given_ids[token_ * params_.top_k + k];
@@ -52,7 +57,8 @@ class TokenRouter {
       }
     } else {
       make_keys();
-      if ((params_.num_groups > 1 || params_.dense_weights) && !keep_best_groups()) return write_fallback();
+      if ((params_.num_groups > 1 || params_.dense_weights) && !keep_best_groups())
+        return write_fallback();
       choose();
     }
     Team::sync();
@@ -68,7 +74,9 @@ class TokenRouter {
 
   PF_HD static float sigmoid(float x) { return 1.0f / FloatDivisor(1.0f + exp(-x)); }
   PF_HD static float sanitized(float x) { return clamp(x, -kInfinity, +kLargestFloat); }
-  PF_HD float input(int expert) const { return params_.logits[token_ * params_.num_experts + expert]; }
+  PF_HD float input(int expert) const {
+    return params_.logits[token_ * params_.num_experts + expert];
+  }
 
   PF_HD float score(float x) const {
     if (params_.scoring == Scoring::kSigmoid) return sigmoid(x);
@@ -77,9 +85,11 @@ class TokenRouter {
 
   PF_HD void normalize() {
     float top = -kLargestFloat, sum = 0;
-    for (int e = Team::lane(); e < params_.num_experts; e += Team::kSize) top = max(sanitized(input(e)), top);
+    for (int e = Team::lane(); e < params_.num_experts; e += Team::kSize)
+      top = max(sanitized(input(e)), top);
     top_logit_ = Team::reduce(top, Max{});
-    for (int e = Team::lane(); e < params_.num_experts; e += Team::kSize) sum += exp(sanitized(input(e)) - top_logit_);
+    for (int e = Team::lane(); e < params_.num_experts; e += Team::kSize)
+      sum += exp(sanitized(input(e)) - top_logit_);
     sum = Team::reduce(sum, Sum{});
     inverse_sum_ = sum > 0 ? 1 / sum : 0;
   }
@@ -87,12 +97,15 @@ class TokenRouter {
   // Without a bias the logits give the same order as the scores, and never saturate or underflow.
   PF_HD void make_keys() {
     constexpr int kBatch = 8;  // loads in flight
-    const int64_t bias_start = params_.scoring == Scoring::kGiven ? token_ * params_.num_experts : 0;
+    const int64_t bias_start =
+        params_.scoring == Scoring::kGiven ? token_ * params_.num_experts : 0;
     for (int first = Team::lane(); first < params_.num_experts; first += kBatch * Team::kSize) {
       const int count = ceil_div<uint32_t>(params_.num_experts - first, Team::kSize);
       float x[kBatch], bias[kBatch] = {};
-      params_.logits.template gather<kBatch>(token_ * params_.num_experts + first, Team::kSize, count, x);
-      if (params_.bias) params_.bias.template gather<kBatch>(bias_start + first, Team::kSize, count, bias);
+      params_.logits.template gather<kBatch>(token_ * params_.num_experts + first, Team::kSize,
+                                             count, x);
+      if (params_.bias)
+        params_.bias.template gather<kBatch>(bias_start + first, Team::kSize, count, bias);
 
       if (params_.scoring == Scoring::kGiven) {
         PF_UNROLL
@@ -102,7 +115,8 @@ class TokenRouter {
         for (int i = 0; i < kBatch; ++i) x[i] = sigmoid(x[i]) + bias[i];
       } else if (params_.bias) {
         PF_UNROLL
-        for (int i = 0; i < kBatch; ++i) x[i] = score(x[i] > kLargestFloat ? kLargestFloat : x[i]) + bias[i];
+        for (int i = 0; i < kBatch; ++i)
+          x[i] = score(x[i] > kLargestFloat ? kLargestFloat : x[i]) + bias[i];
       }
       PF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
@@ -112,13 +126,16 @@ class TokenRouter {
     Team::sync();
   }
 
-  // A group scores the sum of its two best experts. Returns false if noaux_tc finds too few finite groups.
+  // A group scores the sum of its two best experts. Returns false if noaux_tc finds too few finite
+  // groups.
   PF_HD bool keep_best_groups() {
-    const int num_groups = params_.num_groups, size = params_.num_experts / static_cast<uint32_t>(num_groups);
+    const int num_groups = params_.num_groups,
+              size = params_.num_experts / static_cast<uint32_t>(num_groups);
     const bool noaux = params_.dense_weights;
     int shift = 0;  // 2^shift lanes share a group
     while (num_groups << (shift + 1) <= Team::kSize) ++shift;
-    const int lanes = 1 << shift, part = Team::lane() & (lanes - 1), per_step = Team::kSize >> shift;
+    const int lanes = 1 << shift, part = Team::lane() & (lanes - 1),
+              per_step = Team::kSize >> shift;
 
     uint32_t num_finite = 0;
     for (int first = 0; first < num_groups; first += per_step) {
@@ -129,13 +146,16 @@ class TokenRouter {
         const uint32_t key = keys_[group * size + i];
         next = max(next, min(best, key)), best = max(best, key);
       }
-      TopTwo top = Team::reduce_among(TopTwo{from_ordered(best), from_ordered(next)}, lanes, [](TopTwo a, TopTwo b) {
-        return TopTwo{max(a.first, b.first), max(min(a.first, b.first), max(a.second, b.second))};
-      });
+      TopTwo top = Team::reduce_among(
+          TopTwo{from_ordered(best), from_ordered(next)}, lanes, [](TopTwo a, TopTwo b) {
+            return TopTwo{max(a.first, b.first),
+                          max(min(a.first, b.first), max(a.second, b.second))};
+          });
       if (!params_.bias) top = {score(sanitized(top.first)), score(sanitized(top.second))};
       const float sum = size > 1 ? top.first + top.second : top.first;
       const bool finite = fabsf(sum) < kInfinity, writes = part == 0 && group < num_groups;
-      if (writes) group_keys_[group] = to_ordered(noaux && !finite ? -kInfinity : max(sum, -kInfinity));
+      if (writes)
+        group_keys_[group] = to_ordered(noaux && !finite ? -kInfinity : max(sum, -kInfinity));
       num_finite += writes && finite;
     }
     Team::sync();
@@ -144,7 +164,8 @@ class TokenRouter {
       const uint32_t own = group_keys_[group];
       int rank = 0;
       PF_UNROLL_BY(8)
-      for (int other = 0; other < num_groups; ++other) rank += group_keys_[other] + (other < group) > own;
+      for (int other = 0; other < num_groups; ++other)
+        rank += group_keys_[other] + (other < group) > own;
       if (rank >= params_.top_groups) {
         PF_UNROLL_BY(8)
         for (int i = part; i < size; i += lanes) keys_[group * size + i] = kRejected;
@@ -168,10 +189,12 @@ class TokenRouter {
 
     uint64_t own = best_of(Team::lane(), Team::kSize);
     for (int k = 0; k < params_.top_k; ++k) {
-      const uint32_t expert = ~static_cast<uint32_t>(Team::reduce(own, Max{})), column = expert % Team::kSize;
+      const uint32_t expert = ~static_cast<uint32_t>(Team::reduce(own, Max{})),
+                     column = expert % Team::kSize;
       if (Team::lane() == 0) chosen_[k] = expert, keys_[expert] = kRejected;
       Team::sync();
-      const uint64_t rest = Team::reduce(best_of(column + Team::lane() * Team::kSize, Team::kSize * Team::kSize), Max{});
+      const uint64_t rest = Team::reduce(
+          best_of(column + Team::lane() * Team::kSize, Team::kSize * Team::kSize), Max{});
       if (Team::lane() == static_cast<int>(column)) own = rest;
       Team::sync();
     }
@@ -188,16 +211,20 @@ class TokenRouter {
     const bool is_sigmoid = params_.scoring == Scoring::kSigmoid;
     float* const values = reinterpret_cast<float*>(keys_);
     float top = -kLargestFloat, sum = 0;
-    for (int k = Team::lane(); k < params_.top_k; k += Team::kSize) top = max(values[k] = chosen_input(k), top);
+    for (int k = Team::lane(); k < params_.top_k; k += Team::kSize)
+      top = max(values[k] = chosen_input(k), top);
     if (relative) top = Team::reduce(is_sigmoid ? min(top, 0.0f) : top, Max{});
 
     for (int k = Team::lane(); k < params_.top_k; k += Team::kSize) {
       const float x = values[k];
-      sum += values[k] = !relative ? score(x) : is_sigmoid ? exp(min(x, 0.0f) - top) * sigmoid(fabsf(x)) : exp(x - top);
+      sum += values[k] = !relative    ? score(x)
+                         : is_sigmoid ? exp(min(x, 0.0f) - top) * sigmoid(fabsf(x))
+                                      : exp(x - top);
     }
     sum = params_.renormalize ? Team::reduce(sum, Sum{}) + (relative ? 0.0f : 1e-20f) : 1.0f;
 
-    float* dense = params_.dense_weights ? params_.dense_weights + token_ * params_.num_experts : nullptr;
+    float* dense =
+        params_.dense_weights ? params_.dense_weights + token_ * params_.num_experts : nullptr;
     if (dense) {
       Team::sync();  // the scores may be this very row
       for (int e = Team::lane(); e < params_.num_experts; e += Team::kSize) dense[e] = 0;
@@ -228,9 +255,11 @@ class TokenRouter {
     const float* weights = params_.weights + token_ * params_.top_k;
     const float* d_weights = params_.d_weights + token_ * params_.top_k;
     float total = 0;
-    for (int k = Team::lane(); k < params_.top_k; k += Team::kSize) total += weights[k] * d_weights[k];
+    for (int k = Team::lane(); k < params_.top_k; k += Team::kSize)
+      total += weights[k] * d_weights[k];
     total = Team::reduce(total, Sum{});
-    const float mean = params_.renormalize && params_.routed_scale != 0 ? total / params_.routed_scale : 0.0f;
+    const float mean =
+        params_.renormalize && params_.routed_scale != 0 ? total / params_.routed_scale : 0.0f;
 
     for (int e = Team::lane(); e < params_.num_experts; e += Team::kSize) {
       float gradient = 0;
@@ -239,7 +268,8 @@ class TokenRouter {
       }
       const float x = sanitized(input(e));
       if (params_.scoring == Scoring::kSigmoid) gradient *= sigmoid(-x);
-      if (params_.scoring == Scoring::kSoftmax && !params_.renormalize) gradient -= score(x) * total;
+      if (params_.scoring == Scoring::kSoftmax && !params_.renormalize)
+        gradient -= score(x) * total;
       params_.d_logits.set(token_ * params_.num_experts + e, gradient);
     }
   }

@@ -11,8 +11,10 @@ Scores read_scores(const Call& call, const Array& input, bool are_probs);
 
 // An option from the input `name` if present, else from the attribute `name_scalar` if the op has
 // one, else `fallback`. A tensor is [N] or [N, 1], and may be a server's buffer with N > B.
-RealOption real_option(const Call& call, const Scores& scores, std::string_view name, float fallback = 0);
-IntegerOption integer_option(const Call& call, const Scores& scores, std::string_view name, int64_t fallback = 0);
+RealOption real_option(const Call& call, const Scores& scores, std::string_view name,
+                       float fallback = 0);
+IntegerOption integer_option(const Call& call, const Scores& scores, std::string_view name,
+                             int64_t fallback = 0);
 
 // [N, L] ids with N >= B, or [L] ids for every row.
 IdLists id_lists(const Call& call, const Scores& scores, const Array& ids);

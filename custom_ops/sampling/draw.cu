@@ -19,7 +19,8 @@ draw_kernel(const DrawParams params) {
 void run_gpu(const DrawParams& params, Stream stream) {
   const Scores& scores = params.scores;
   scan_tiles(scores, params.filters, stream);
-  launch(params.report == Report::kNothing ? draw_kernel<false> : draw_kernel<true>, row_launch_shape(scores, scores.num_rows), stream, params);
+  launch(params.report == Report::kNothing ? draw_kernel<false> : draw_kernel<true>,
+         row_launch_shape(scores, scores.num_rows), stream, params);
 }
 
 }  // namespace pf

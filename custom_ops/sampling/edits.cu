@@ -32,23 +32,29 @@ index_edits_kernel(const Scores scores) {
   const int64_t row = blockIdx.x;
   uint32_t* starts = scratch.edit_starts + row * (scores.num_tiles() + 1);
   Edit* edits = scratch.edits + row * scratch.edit_capacity;
-  uint32_t* bias_slots = scratch.bias_slots ? scratch.bias_slots + row * scratch.edit_capacity : nullptr;
+  uint32_t* bias_slots =
+      scratch.bias_slots ? scratch.bias_slots + row * scratch.edit_capacity : nullptr;
   await_previous_kernel();
 
   uint32_t num_edits = 0;
   for (int first_tile = 0; first_tile < scores.num_tiles(); first_tile += kWindowTiles) {
     const int num_tiles = min(+kWindowTiles, scores.num_tiles() - first_tile);
-    const auto in_window = [&](int token) { return static_cast<uint32_t>(token / kTile - first_tile) < static_cast<uint32_t>(num_tiles); };
+    const auto in_window = [&](int token) {
+      return static_cast<uint32_t>(token / kTile - first_tile) < static_cast<uint32_t>(num_tiles);
+    };
     if (first_tile) __syncthreads();
     for (int tile = thread_idx(); tile < num_tiles; tile += num_threads()) tiles[tile] = {};
     __syncthreads();
 
     // Mark the tokens.
     uint32_t num_generated = 0;
-    scores.edits.for_each_mention(row, scores.vocab, thread_idx(), num_threads(), [&](int token, Edit kind, int) {
-      num_generated += kind == kGeneratedOnce;
-      if (in_window(token)) atomicOr(&tiles[token / kTile - first_tile].words[token % kTile / 32], 1u << token % 32);
-    });
+    scores.edits.for_each_mention(
+        row, scores.vocab, thread_idx(), num_threads(), [&](int token, Edit kind, int) {
+          num_generated += kind == kGeneratedOnce;
+          if (in_window(token))
+            atomicOr(&tiles[token / kTile - first_tile].words[token % kTile / 32],
+                     1u << token % 32);
+        });
     const bool holds_eos = scores.edits.holds_eos(row, block.reduce(num_generated, Sum{}));
 
     // Give each tile its range, and clear it.
@@ -70,15 +76,16 @@ index_edits_kernel(const Scores scores) {
     __syncthreads();
 
     // Merge each mention into its token's word.
-    scores.edits.for_each_mention(row, scores.vocab, thread_idx(), num_threads(), [&](int token, Edit kind, int slot) {
-      if (!in_window(token)) return;
-      const TileBits& tile = tiles[token / kTile - first_tile];
-      const uint32_t entry = tile.start + tile.count_before(token % kTile);
-      const bool is_flag = kind != kGeneratedOnce && (kind != kHeldEos || holds_eos);
-      atomicOr(&edits[entry], token % kTile | (is_flag ? kind : 0));
-      if (kind == kGeneratedOnce) atomicAdd(&edits[entry], kind);
-      if (kind == 0) atomicMax(&bias_slots[entry], static_cast<uint32_t>(slot + 1));
-    });
+    scores.edits.for_each_mention(
+        row, scores.vocab, thread_idx(), num_threads(), [&](int token, Edit kind, int slot) {
+          if (!in_window(token)) return;
+          const TileBits& tile = tiles[token / kTile - first_tile];
+          const uint32_t entry = tile.start + tile.count_before(token % kTile);
+          const bool is_flag = kind != kGeneratedOnce && (kind != kHeldEos || holds_eos);
+          atomicOr(&edits[entry], token % kTile | (is_flag ? kind : 0));
+          if (kind == kGeneratedOnce) atomicAdd(&edits[entry], kind);
+          if (kind == 0) atomicMax(&bias_slots[entry], static_cast<uint32_t>(slot + 1));
+        });
   }
   if (thread_idx() == 0) starts[scores.num_tiles()] = num_edits;
 }
@@ -88,8 +95,10 @@ index_edits_kernel(const Scores scores) {
 void index_edits(const Scores& scores, Stream stream) {
   if (!scores.edits.any()) return;
   const int work = max(scores.edits.num_slots(), scores.num_tiles());
-  const size_t bytes = sizeof(Block::Slots) + min(scores.num_tiles(), kWindowTiles) * sizeof(TileBits);
-  launch(index_edits_kernel, {scores.num_rows, min(round_up(work, kWarpSize), kThreads), bytes}, stream, scores);
+  const size_t bytes =
+      sizeof(Block::Slots) + min(scores.num_tiles(), kWindowTiles) * sizeof(TileBits);
+  launch(index_edits_kernel, {scores.num_rows, min(round_up(work, kWarpSize), kThreads), bytes},
+         stream, scores);
 }
 
 }  // namespace pf

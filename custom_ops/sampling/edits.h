@@ -35,7 +35,9 @@ struct Edits {
 
   PF_HD bool any() const { return num_slots() > 0; }
 
-  PF_HD int num_slots() const { return history.width + prompt.width + eos.width + bias.width + banned.width; }
+  PF_HD int num_slots() const {
+    return history.width + prompt.width + eos.width + bias.width + banned.width;
+  }
 
   PF_HD bool holds_eos(int64_t row, int64_t num_generated) const {
     const int64_t step = steps ? steps[row] : num_generated;
@@ -59,14 +61,17 @@ struct Edits {
         PF_UNROLL
         for (int i = 0; i < kBatch; ++i) {
           const int slot = base + i * step;
-          if (0 <= tokens[i] && tokens[i] < vocab) visit(static_cast<int>(tokens[i]), kind_at(slot), slot);
+          if (0 <= tokens[i] && tokens[i] < vocab)
+            visit(static_cast<int>(tokens[i]), kind_at(slot), slot);
         }
       }
     };
 
     const bool penalized = !steps || steps[row] >= 0;
     const int64_t prompt_len = prompt_lens[row];
-    walk(history, penalized ? history.width : 0, [&](int slot) { return slot < prompt_len && !separate_prompt ? kInPrompt : kGeneratedOnce; });
+    walk(history, penalized ? history.width : 0, [&](int slot) {
+      return slot < prompt_len && !separate_prompt ? kInPrompt : kGeneratedOnce;
+    });
     walk(prompt, penalized ? prompt_len : 0, [](int) { return kInPrompt; });
     walk(eos, eos.width, [](int) { return kHeldEos; });
     walk(bias, bias.width, [](int) { return Edit{0}; });

@@ -27,8 +27,10 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
       float values[kRun];
       const int token = tile.token(run * kRun);
       PF_UNROLL
-      for (int i = 0; i < kRun; ++i) values[i] = any_kept ? filter(tile.scores[run * kRun + i], token + i) : filter.dropped();
-      Vector<float>::round(values).store_some(params.out + int64_t{row_idx} * scores.width + token, scores.width - token);
+      for (int i = 0; i < kRun; ++i)
+        values[i] = any_kept ? filter(tile.scores[run * kRun + i], token + i) : filter.dropped();
+      Vector<float>::round(values).store_some(params.out + int64_t{row_idx} * scores.width + token,
+                                              scores.width - token);
     }
   }
 }

@@ -52,11 +52,15 @@ void run_token_mask(Call& call) {
 void run_clip(Call& call) {
   RewriteParams params = read_rewrite(call);
   const DType dtype = params.scores.dtype;
-  params.floor = dtype == DType::kHalf ? -65504.0f : dtype == DType::kBFloat16 ? -0x1.fep127f : -kLargestFloat;
+  params.floor = dtype == DType::kHalf       ? -65504.0f
+                 : dtype == DType::kBFloat16 ? -0x1.fep127f
+                                             : -kLargestFloat;
   call.launch(params);
 }
 
-OutputSpecs infer_logprobs(const Arguments& args) { return {{args["logits"].shape, DType::kFloat}}; }
+OutputSpecs infer_logprobs(const Arguments& args) {
+  return {{args["logits"].shape, DType::kFloat}};
+}
 
 void run_logprobs(Call& call) {
   FilterParams params{read_scores(call, call["logits"], false)};
@@ -70,7 +74,8 @@ void run_logprobs(Call& call) {
 
   const char* const lengths[] = {"seq_lens_this_time", "seq_lens_encoder", "seq_lens_decoder"};
   for (int i = 0; i < 3; ++i) {
-    call.require(call[lengths[i]].present == call[lengths[0]].present, "pass all three lengths or none");
+    call.require(call[lengths[i]].present == call[lengths[0]].present,
+                 "pass all three lengths or none");
     filters.lengths[i] = integer_option(call, scores, lengths[i]).rows;
   }
 
@@ -82,7 +87,8 @@ void run_logprobs(Call& call) {
 
 OutputSpecs infer_gather(const Arguments& args) {
   const Array& logprobs = args["logprobs"];
-  const Shape table{logprobs.shape[0], clamp<int64_t>(args.integer("num_logprobs"), 0, kMaxVocab) + 1};
+  const Shape table{logprobs.shape[0],
+                    clamp<int64_t>(args.integer("num_logprobs"), 0, kMaxVocab) + 1};
   return {{table, DType::kInt64}, {table, logprobs.dtype}, {{logprobs.shape[0]}, DType::kInt64}};
 }
 
@@ -91,7 +97,8 @@ void run_gather(Call& call) {
   DrawParams params{read_scores(call, call["logprobs"], false)};
   Scores& scores = params.scores;
   const int64_t count = max<int64_t>(call.integer("num_logprobs"), 0);
-  call.require(count <= scores.vocab, "num_logprobs must be at most ", scores.vocab, ", got ", count);
+  call.require(count <= scores.vocab, "num_logprobs must be at most ", scores.vocab, ", got ",
+               count);
   params.given_tokens = integer_option(call, scores, "token_ids").rows;
 
   const std::vector<Array> outputs = call.allocate_outputs();
@@ -108,21 +115,42 @@ void run_gather(Call& call) {
   call.launch(params);
 }
 
-const Op kPenalties{"get_token_penalty_multi_scores",
-                    {"logits", "token_ids", "prompt_ids@OPTIONAL", "prompt_lens@OPTIONAL", "penalty_scores", "frequency_scores",
-                     "presence_scores", "temperatures", "bad_tokens", "bad_tokens_lens@OPTIONAL", "cur_dec_lens", "min_dec_lens", "eos_token_id"},
-                    {}, {"logits_out"}, nullptr, run_penalties, "logits"};
+const Op kPenalties{
+    "get_token_penalty_multi_scores",
+    {"logits", "token_ids", "prompt_ids@OPTIONAL", "prompt_lens@OPTIONAL", "penalty_scores",
+     "frequency_scores", "presence_scores", "temperatures", "bad_tokens",
+     "bad_tokens_lens@OPTIONAL", "cur_dec_lens", "min_dec_lens", "eos_token_id"},
+    {},
+    {"logits_out"},
+    nullptr,
+    run_penalties,
+    "logits"};
 
-const Op kTokenMask{"apply_token_mask", {"logits", "token_bitmask", "indices@OPTIONAL"}, {}, {"logits_out"}, nullptr, run_token_mask, "logits"};
+const Op kTokenMask{"apply_token_mask",
+                    {"logits", "token_bitmask", "indices@OPTIONAL"},
+                    {},
+                    {"logits_out"},
+                    nullptr,
+                    run_token_mask,
+                    "logits"};
 
 const Op kClip{"gather_logprobs", {"logits"}, {}, {"logits_out"}, nullptr, run_clip, "logits"};
 
 const Op kLogprobs{"compute_logprobs",
-                   {"logits", "temperature@OPTIONAL", "temperature_on@OPTIONAL", "top_p@OPTIONAL", "top_p_on@OPTIONAL",
-                    "seq_lens_this_time@OPTIONAL", "seq_lens_encoder@OPTIONAL", "seq_lens_decoder@OPTIONAL"},
-                   {}, {"logprobs"}, infer_logprobs, run_logprobs};
+                   {"logits", "temperature@OPTIONAL", "temperature_on@OPTIONAL", "top_p@OPTIONAL",
+                    "top_p_on@OPTIONAL", "seq_lens_this_time@OPTIONAL", "seq_lens_encoder@OPTIONAL",
+                    "seq_lens_decoder@OPTIONAL"},
+                   {},
+                   {"logprobs"},
+                   infer_logprobs,
+                   run_logprobs};
 
-const Op kGather{"gather_logprobs", {"logprobs", "token_ids"}, {"num_logprobs: int64_t"}, {"ids", "values", "ranks"}, infer_gather, run_gather};
+const Op kGather{"gather_logprobs",
+                 {"logprobs", "token_ids"},
+                 {"num_logprobs: int64_t"},
+                 {"ids", "values", "ranks"},
+                 infer_gather,
+                 run_gather};
 
 }  // namespace
 }  // namespace pf

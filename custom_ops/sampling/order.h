@@ -55,7 +55,9 @@ struct Scale {
   PF_HD float masked() const { return linear ? 0.0f : -kInfinity; }
 
   // NaN counts as masked. Probabilities stop low enough for their sum to stay finite.
-  PF_HD float sanitize(float x) const { return clamp(x, masked(), linear ? 0x1p100f : kLargestFloat); }
+  PF_HD float sanitize(float x) const {
+    return clamp(x, masked(), linear ? 0x1p100f : kLargestFloat);
+  }
 };
 
 // The weight of a score, relative to a best score.
@@ -68,11 +70,14 @@ struct Weights {
   // Probabilities are scaled by a power of two, so that exact sums stay exact.
   PF_HD Weights(Scale scale, float best_score)
       : linear(scale.linear),
-        rate(linear ? bit_cast<float>((253 - (bit_cast<uint32_t>(best_score + 0.0f) >> 23)) << 23) : scale.rate),
+        rate(linear ? bit_cast<float>((253 - (bit_cast<uint32_t>(best_score + 0.0f) >> 23)) << 23)
+                    : scale.rate),
         top(max(best_score, -kLargestFloat)) {}
 
   PF_HD float log2_of(float logit) const { return (logit - top) * rate; }
-  PF_HD float operator()(float score) const { return linear ? score * rate : exp2_fast(log2_of(score)); }
+  PF_HD float operator()(float score) const {
+    return linear ? score * rate : exp2_fast(log2_of(score));
+  }
   PF_HD Mass mass_of(Key key) const { return to_mass((*this)(score_of(key))); }
 };
 
@@ -81,9 +86,13 @@ struct alignas(8) TileSummary {
   float best;
   float weight;  // logits: relative to `best`; probabilities: their plain sum
 
-  PF_HD static Weights scan_weights(Scale scale, float best) { return {scale, scale.linear ? 0.5f : best}; }
+  PF_HD static Weights scan_weights(Scale scale, float best) {
+    return {scale, scale.linear ? 0.5f : best};
+  }
 
-  PF_HD float weight_under(const Weights& row) const { return weight * (row.linear ? row.rate : row(best)); }
+  PF_HD float weight_under(const Weights& row) const {
+    return weight * (row.linear ? row.rate : row(best));
+  }
 
   // No token of the tile has a higher key.
   PF_HD Key upper_key(int tile) const { return make_key(best, tile * kTile); }

@@ -8,7 +8,10 @@ namespace {
 OutputSpecs infer_top_p(const Arguments& args) {
   const Array& x = args["x"];
   const int64_t rows = x.shape[0], count = args.integer("k");
-  return {{{rows, 1}, x.dtype}, {{rows, 1}, DType::kInt64}, {{rows, count}, x.dtype}, {{rows, count}, DType::kInt64}};
+  return {{{rows, 1}, x.dtype},
+          {{rows, 1}, DType::kInt64},
+          {{rows, count}, x.dtype},
+          {{rows, count}, DType::kInt64}};
 }
 
 // One op serves top_p_sampling, rejection_top_p_sampling and FastDeploy's wrapper around them.
@@ -22,12 +25,15 @@ void run_top_p(Call& call) {
   filters.top_p = real_option(call, scores, "ps");
   filters.top_k = integer_option(call, scores, "top_k");
   filters.threshold = real_option(call, scores, "threshold");
-  filters.nucleus = rule == "truncated" ? Nucleus::kTruncated : rule == "rejection" ? Nucleus::kWithTies : Nucleus::kWhole;
+  filters.nucleus = rule == "truncated"   ? Nucleus::kTruncated
+                    : rule == "rejection" ? Nucleus::kWithTies
+                                          : Nucleus::kWhole;
   filters.joint = call.flag("joint");
   filters.greedy_top_1 = call.flag("greedy_top_1");
 
   const int64_t count = call.integer("k");
-  call.require(0 <= count && count <= scores.vocab, "k must be in [0, ", scores.vocab, "], got ", count);
+  call.require(0 <= count && count <= scores.vocab, "k must be in [0, ", scores.vocab, "], got ",
+               count);
   read_seeds(call, params, false);
 
   const std::vector<Array> outputs = call.allocate_outputs();
@@ -53,12 +59,17 @@ void run_filter(Call& call) {
   call.launch(params);
 }
 
-const Op kTopP{"top_p_sampling",
-               {"x", "ps", "top_k@OPTIONAL", "threshold@OPTIONAL", "seed@OPTIONAL", "nonce@OPTIONAL"},
-               {"seed_scalar: int64_t", "k: int64_t", "rule: std::string", "joint: bool", "greedy_top_1: bool"},
-               {"out", "ids", "topk_scores", "topk_ids"}, infer_top_p, run_top_p};
+const Op kTopP{
+    "top_p_sampling",
+    {"x", "ps", "top_k@OPTIONAL", "threshold@OPTIONAL", "seed@OPTIONAL", "nonce@OPTIONAL"},
+    {"seed_scalar: int64_t", "k: int64_t", "rule: std::string", "joint: bool",
+     "greedy_top_1: bool"},
+    {"out", "ids", "topk_scores", "topk_ids"},
+    infer_top_p,
+    run_top_p};
 
-const Op kTopKRenorm{"top_k_renorm_probs", {"probs", "top_k"}, {}, {"out"}, infer_filter, run_filter};
+const Op kTopKRenorm{"top_k_renorm_probs", {"probs", "top_k"}, {}, {"out"},
+                     infer_filter,         run_filter};
 
 const Op kMinP{"min_p_sampling", {"probs", "min_p"}, {}, {"out"}, infer_filter, run_filter};
 

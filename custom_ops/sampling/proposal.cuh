@@ -16,12 +16,16 @@ class Proposal {
   };
 
   PF_HD static size_t shared_bytes(const Scores& scores, int threads) {
-    const size_t tile_bytes = scores.scratch.tile_lists ? 0 : sizeof(TileSummary) + sizeof(uint16_t);
+    const size_t tile_bytes =
+        scores.scratch.tile_lists ? 0 : sizeof(TileSummary) + sizeof(uint16_t);
     return sizeof(Header) + staging_bytes(scores, threads) + scores.num_tiles() * tile_bytes;
   }
 
   PF_DEVICE Proposal(const Scores& scores, int64_t row, char* shared)
-      : scores_(scores), row_(row), header_(reinterpret_cast<Header*>(shared)), block_(&header_->slots) {
+      : scores_(scores),
+        row_(row),
+        header_(reinterpret_cast<Header*>(shared)),
+        block_(&header_->slots) {
     if (leads()) header_->num_listed = 0;
   }
 
@@ -38,7 +42,8 @@ class Proposal {
       tiles_ = summaries;
       list_ = scratch.tile_lists + row_ * num_tiles();
     } else {
-      tiles_ = reinterpret_cast<TileSummary*>(reinterpret_cast<char*>(staging()) + staging_bytes(scores_, num_threads()));
+      tiles_ = reinterpret_cast<TileSummary*>(reinterpret_cast<char*>(staging()) +
+                                              staging_bytes(scores_, num_threads()));
       list_ = reinterpret_cast<uint16_t*>(tiles_ + num_tiles());
     }
     scale_ = scale;
@@ -52,7 +57,8 @@ class Proposal {
       TileSummary batch[kBatch];
       PF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i * num_threads() < num_tiles()) batch[i] = summaries[first + i * num_threads()];
+        if (first + i * num_threads() < num_tiles())
+          batch[i] = summaries[first + i * num_threads()];
       }
       PF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
@@ -81,7 +87,8 @@ class Proposal {
       token = warp_reduce(token, Min{});
     }
     // The bound holds even if another stream overwrites the input meanwhile.
-    return make_key(best_score(), min<uint32_t>(block_.broadcast(token, leads()), scores_.vocab - 1));
+    return make_key(best_score(),
+                    min<uint32_t>(block_.broadcast(token, leads()), scores_.vocab - 1));
   }
 
   PF_DEVICE Key last_from(Key cut) {
@@ -112,7 +119,8 @@ class Proposal {
       if (tile.weight == 0) return false;
       if (!cut.keeps(tile.best, index * kTile)) return tile.weight = 0, false;
       upper += to_mass(tile.weight);
-      if (tile.best > cut.score) lower += to_mass(max(weights_(tile.best), tile.weight - most_behind));
+      if (tile.best > cut.score)
+        lower += to_mass(max(weights_(tile.best), tile.weight - most_behind));
       return true;
     });
     const auto bounds = block_.reduce_both(upper, lower, Sum{});
@@ -129,7 +137,8 @@ class Proposal {
     for (int first = 0; first < num_listed && upper >= question.low; first += batch) {
       Mass shed = 0;
       for_each_listed(first, min(first + batch, num_listed), [&](const Tile& tile, bool counts) {
-        const float weight = tile.weigh(weights_, [&](int i) { return cut.keeps(tile.scores[i], tile.token(i)); });
+        const float weight =
+            tile.weigh(weights_, [&](int i) { return cut.keeps(tile.scores[i], tile.token(i)); });
         if (!counts || tile_lane() != 0) return;
         const float before = tiles_[tile.index].weight, after = min(weight, before);
         tiles_[tile.index].weight = after;
@@ -143,8 +152,9 @@ class Proposal {
 
   // One half of the bits picks a tile and the other a token in it.
   PF_DEVICE Key draw(Bits128 bits) {
-    const Found found = find(num_tiles(), [&](int tile) { return to_mass(tiles_[tile].weight); },
-                             [&](Mass total) { return multiply_high(bits.low, total); });
+    const Found found = find(
+        num_tiles(), [&](int tile) { return to_mass(tiles_[tile].weight); },
+        [&](Mass total) { return multiply_high(bits.low, total); });
     if (found.index < 0) return kNoKey;
 
     // Every group of the first warp loads the tile, and the first four each take one run of it.
@@ -160,7 +170,8 @@ class Proposal {
       for (int i = 0; i < kRun; ++i) {
         scores[i] = scale_.masked();
         PF_UNROLL
-        for (int run = 0; run < kRuns; ++run) scores[i] = group_idx() == run ? tile.scores[run * kRun + i] : scores[i];
+        for (int run = 0; run < kRuns; ++run)
+          scores[i] = group_idx() == run ? tile.scores[run * kRun + i] : scores[i];
         ends[i] = mass += cut.keeps(scores[i], first + i) ? to_mass(weights(scores[i])) : 0;
       }
       const Prefix<Mass> prefix = warp_scan(mass);
@@ -205,7 +216,8 @@ class Proposal {
 
     Found found{prefix.before, begin};
     const bool owns = target - prefix.before < own;
-    while (owns && found.before + mass_at(found.index) <= target) found.before += mass_at(found.index++);
+    while (owns && found.before + mass_at(found.index) <= target)
+      found.before += mass_at(found.index++);
     return block_.broadcast(found, owns);
   }
 
@@ -238,7 +250,8 @@ class Proposal {
   PF_DEVICE void list_tiles(Wanted wanted) {
     __syncthreads();
     for (int tile = thread_idx(); tile < num_tiles(); tile += num_threads()) {
-      if (wanted(tile, tiles_[tile])) list_[atomicAdd(&header_->num_listed, 1u) - num_listed_] = tile;
+      if (wanted(tile, tiles_[tile]))
+        list_[atomicAdd(&header_->num_listed, 1u) - num_listed_] = tile;
     }
   }
 
@@ -251,7 +264,8 @@ class Proposal {
 
   PF_DEVICE int list_tiles_from(Key key) {
     const Cut cut(key);
-    list_tiles([&](int index, const TileSummary& tile) { return cut.keeps(tile.best, index * kTile); });
+    list_tiles(
+        [&](int index, const TileSummary& tile) { return cut.keeps(tile.best, index * kTile); });
     __syncthreads();
     return close_list();
   }

@@ -24,7 +24,8 @@ void apply_edits(const Scores& scores, int64_t row, float* values) {
 
   const Edit in_force = scores.edits.holds_eos(row, num_generated) ? ~Edit{0} : ~kHeldEos;
   for (const auto& [token, merged] : by_token) {
-    values[token] = scores.edits.apply(row, values[token], merged.edit & in_force, merged.bias_slot);
+    values[token] =
+        scores.edits.apply(row, values[token], merged.edit & in_force, merged.bias_slot);
   }
 }
 
@@ -55,7 +56,9 @@ void load_scores(const Scores& scores, int64_t row, bool raw, float* values) {
 }
 
 CpuRow::CpuRow(const Scores& scores)
-    : scores_(scores), values_(scores.num_tiles() * kTile, -kInfinity), tiles_(scores.num_tiles()) {}
+    : scores_(scores),
+      values_(scores.num_tiles() * kTile, -kInfinity),
+      tiles_(scores.num_tiles()) {}
 
 void CpuRow::open(Scale scale, bool raw) {
   load_scores(scores_, row_, raw, values_.data());
@@ -85,7 +88,8 @@ Mass CpuRow::narrow(Key key, const Question&) {
     for (size_t index = 0; index < tiles_.size(); ++index) {
       TileSummary& tile = tiles_[index];
       const bool any_kept = tile.upper_key(index) >= cut_;
-      tile.weight = any_kept ? weigh(&values_[index * kTile], index * kTile, weights_, Cut(cut_)) : 0;
+      tile.weight =
+          any_kept ? weigh(&values_[index * kTile], index * kTile, weights_, Cut(cut_)) : 0;
       mass += to_mass(tile.weight);
     }
   });
@@ -108,7 +112,8 @@ Key CpuRow::draw(Bits128 bits) const {
   if (tile < 0) return kNoKey;
   const Weights weights(scale_, tiles_[tile].best);
   const auto key_at = [&](int i) { return make_key(values_[tile * kTile + i], tile * kTile + i); };
-  const int place = pick(kTile, bits.high, [&](int i) { return key_at(i) >= cut_ ? weights.mass_of(key_at(i)) : 0; });
+  const int place = pick(kTile, bits.high,
+                         [&](int i) { return key_at(i) >= cut_ ? weights.mass_of(key_at(i)) : 0; });
   return place < 0 ? kNoKey : key_at(place);
 }
 
@@ -127,7 +132,8 @@ void CpuRow::collect(Key cut) {
 void CpuRow::collect_best(int k, Key bottom) {
   if (static_cast<size_t>(k) <= tiles_.size()) {
     keys_.clear();
-    for (size_t tile = 0; tile < tiles_.size(); ++tile) keys_.push_back(tiles_[tile].upper_key(tile));
+    for (size_t tile = 0; tile < tiles_.size(); ++tile)
+      keys_.push_back(tiles_[tile].upper_key(tile));
     std::nth_element(keys_.begin(), keys_.begin() + k - 1, keys_.end(), std::greater());
     bottom = max(bottom, keys_[k - 1] - (kTile - 1));
   }

@@ -1,4 +1,5 @@
-// One row on the CPU, with the interface that rules.h describes. A thread reuses one for all its rows.
+// One row on the CPU, with the interface that rules.h describes. A thread reuses one for all its
+// rows.
 #pragma once
 
 #include <vector>

@@ -1,5 +1,6 @@
 // What the sampling options mean, written once over a `Row`. On a GPU a whole block runs this code
-// in step; on the CPU one thread does. A Row holds a *proposal*, at first all its tokens, and offers:
+// in step; on the CPU one thread does. A Row holds a *proposal*, at first all its tokens, and
+// offers:
 //
 //   open(scale, raw)       load the tile summaries; sets weights(), total() and best_score()
 //   best()                 the first token
@@ -53,7 +54,8 @@ struct Support {
 
   PF_HD float logprob(const Weights& weights, Key key) const {
     if (key < cut) return -kInfinity;
-    const float own = share && key == cut ? logf(to_weight(share)) : weights.log2_of(score_of(key)) * kLn2;
+    const float own =
+        share && key == cut ? logf(to_weight(share)) : weights.log2_of(score_of(key)) * kLn2;
     return own - logf(to_weight(total));
   }
 };
@@ -71,21 +73,24 @@ PF_HD Kept apply_filters(Row& row, const Request& request) {
     if (kth != kNoKey) kept.cut = scale.linear ? last_key(score_of(kth)) : kth;
   }
   if (request.min_p > 0) {
-    const float floor = scale.linear ? request.min_p * row.best_score()
-                                     : row.best_score() + log2f(min(request.min_p, 1.0f)) / scale.rate;
+    const float floor = scale.linear
+                            ? request.min_p * row.best_score()
+                            : row.best_score() + log2f(min(request.min_p, 1.0f)) / scale.rate;
     kept.cut = max(kept.cut, last_key(floor));
   }
   if (kept.cut != kKeepAll) kept.mass = row.narrow(kept.cut, {});
 
   const float mass = static_cast<float>(kept.mass);
   if (scale.linear && request.renormalized) kept.unit = to_weight(kept.mass) / weights.rate;
-  const float limit = request.renormalized ? request.top_p * mass : request.top_p * weights.rate * kMassUnit;
+  const float limit =
+      request.renormalized ? request.top_p * mass : request.top_p * weights.rate * kMassUnit;
   kept.limit = request.top_p < 1 && limit < mass ? static_cast<Mass>(ceilf(limit)) : kept.mass;
   if (request.nucleus == Nucleus::kInclusive) ++kept.limit;
 
   const bool best_is_enough = kept.limit <= to_mass(weights(row.best_score()));
   const bool filtered_by_p = request.top_p < 1;
-  kept.greedy = filtered_by_p && (request.nucleus == Nucleus::kWithTies ? kept.limit == 0 : best_is_enough);
+  kept.greedy =
+      filtered_by_p && (request.nucleus == Nucleus::kWithTies ? kept.limit == 0 : best_is_enough);
   return kept;
 }
 
@@ -96,7 +101,8 @@ PF_HD Support find_support(Row& row, const Kept& kept, Nucleus nucleus) {
   const auto [token, ahead] = row.boundary(kept.limit);
   if (token < kept.cut) return {kept.cut, kept.mass};  // the limit is within rounding of the whole
   if (nucleus == Nucleus::kTruncated) return {token, kept.limit, kept.limit - ahead};
-  return {nucleus == Nucleus::kWithTies ? last_key(score_of(token)) : token, ahead + row.weights().mass_of(token)};
+  return {nucleus == Nucleus::kWithTies ? last_key(score_of(token)) : token,
+          ahead + row.weights().mass_of(token)};
 }
 
 template <class Row>
@@ -106,8 +112,8 @@ PF_HD Support support_of(Row& row, const Kept& kept, Nucleus nucleus) {
   return {best, row.weights().mass_of(best)};
 }
 
-// Rejection sampling. Draw a token, and accept it if the mass ahead of it is under the limit. If not,
-// what is ahead of it still holds the whole nucleus, and is the next proposal.
+// Rejection sampling. Draw a token, and accept it if the mass ahead of it is under the limit. If
+// not, what is ahead of it still holds the whole nucleus, and is the next proposal.
 template <class Row>
 PF_HD Key draw_from_nucleus(Row& row, const Kept& kept, Nucleus nucleus, const Random& random) {
   bool settled = kept.limit >= kept.mass;  // the proposal is the final distribution
@@ -119,7 +125,8 @@ PF_HD Key draw_from_nucleus(Row& row, const Kept& kept, Nucleus nucleus, const R
     if (settled || round < kMaxRounds) {
       token = row.draw(random(2 * round));
       if (settled || token == kNoKey) return token;
-      const Mass own = nucleus == Nucleus::kTruncated ? max<Mass>(row.weights().mass_of(token), 1) : 1;
+      const Mass own =
+          nucleus == Nucleus::kTruncated ? max<Mass>(row.weights().mass_of(token), 1) : 1;
       question = {kept.limit - min(kept.limit, own - 1), kept.limit, token};
       cut = (nucleus == Nucleus::kWithTies ? first_key(score_of(token)) : token) + 1;
     } else {
@@ -137,7 +144,8 @@ PF_HD Key draw_from_nucleus(Row& row, const Kept& kept, Nucleus nucleus, const R
       support = {token, kept.limit, kept.limit - ahead};
     }
     const Bits128 coins = random(2 * round + 1);
-    if (token != kNoKey && multiply_high(coins.low, row.weights().mass_of(token)) < support.share) return token;
+    if (token != kNoKey && multiply_high(coins.low, row.weights().mass_of(token)) < support.share)
+      return token;
     if (multiply_high(coins.high, support.total) < support.share) return support.cut;
     settled = true;
   }
@@ -182,10 +190,12 @@ PF_HD void report(Row& row, const DrawParams& params, int64_t row_idx, const Req
 
   if (params.ranks) {
     // Padding in the last tile counts as masked, so the count can exceed the vocabulary.
-    const int rank = token == kNoKey ? 0 : min(row.count_from(last_key(score_of(token))), scores.vocab);
+    const int rank =
+        token == kNoKey ? 0 : min(row.count_from(last_key(score_of(token))), scores.vocab);
     if (row.leads()) {
       params.ranks[row_idx] = rank;
-      params.values.set(row_idx * params.token_stride, token == kNoKey ? __builtin_nanf("") : value_of(token));
+      params.values.set(row_idx * params.token_stride,
+                        token == kNoKey ? __builtin_nanf("") : value_of(token));
     }
   }
   row.for_best(params.num_top, [&](int rank, Key key) {
@@ -208,7 +218,8 @@ PF_HD void sample_row(Row& row, const DrawParams& params, int64_t row_idx, const
   if (kReports && params.given_tokens) {
     token_id = params.given_tokens[row_idx];
     const bool exists = 0 <= token_id && token_id < scores.vocab;
-    token = exists ? make_key(request.scale.sanitize(scores.input(row_idx, token_id)), token_id) : kNoKey;
+    token = exists ? make_key(request.scale.sanitize(scores.input(row_idx, token_id)), token_id)
+                   : kNoKey;
   } else if (valid) {
     kept = apply_filters(row, request);
     token = draw_token(row, request, kept, random);
@@ -219,9 +230,12 @@ PF_HD void sample_row(Row& row, const DrawParams& params, int64_t row_idx, const
     params.token_ids[row_idx * params.token_stride] = token_id;
     if (params.valid) params.valid[row_idx] = valid;
     if (params.probs) {
-      const float unit = request.greedy && request.renormalized && valid ? score_of(token) : kept.unit;
+      const float unit =
+          request.greedy && request.renormalized && valid ? score_of(token) : kept.unit;
       const float score = score_of(token);  // saves a load, unless sanitising changed it
-      params.probs.set(row_idx, (0 < score && score < 0x1p100f ? score : scores.input(row_idx, token_id)) / unit);
+      params.probs.set(
+          row_idx,
+          (0 < score && score < 0x1p100f ? score : scores.input(row_idx, token_id)) / unit);
     }
   }
   if constexpr (kReports) report(row, params, row_idx, request, kept, token);
@@ -231,7 +245,8 @@ PF_HD void sample_row(Row& row, const DrawParams& params, int64_t row_idx, const
 class RowFilter {
  public:
   template <class Row>
-  PF_HD RowFilter(Row& row, const FilterParams& params, const Request& request) : logarithm_(params.logarithm) {
+  PF_HD RowFilter(Row& row, const FilterParams& params, const Request& request)
+      : logarithm_(params.logarithm) {
     row.open(request.scale, false);
     weights_ = row.weights();
     if (row.best_score() <= request.scale.masked()) return;

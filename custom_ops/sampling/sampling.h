@@ -33,7 +33,9 @@ struct Scores {
   SamplingScratch scratch;
 
   PF_HD int num_tiles() const { return ceil_div<uint32_t>(vocab, kTile); }
-  PF_HD float input(int64_t row, int64_t token) const { return Reals{data, dtype}[row * width + token]; }
+  PF_HD float input(int64_t row, int64_t token) const {
+    return Reals{data, dtype}[row * width + token];
+  }
 
   PF_HD uint32_t mask_word(int64_t row, int word) const {
     return word < mask_words ? bitmask[row * mask_words + word] : 0;
@@ -62,14 +64,16 @@ struct Filters {
   RealOption temperature{{}, 1.0f}, top_p{{}, 1.0f}, min_p, threshold;
   IntegerOption top_k;
   Nucleus nucleus = Nucleus::kWhole;
-  bool joint = false;         // top-p on probabilities ignores what top-k removed
-  bool greedy_top_1 = true;   // false lets tied maxima share k = 1
+  bool joint = false;        // top-p on probabilities ignores what top-k removed
+  bool greedy_top_1 = true;  // false lets tied maxima share k = 1
 
   // compute_logprobs switches options on by row, and top-p only for rows with a length.
   IntegerOption temperature_on{{}, 1}, top_p_on{{}, 1};
   Integers lengths[3];
 
-  PF_HD float temperature_of(int64_t row) const { return temperature_on[row] ? temperature[row] : 1.0f; }
+  PF_HD float temperature_of(int64_t row) const {
+    return temperature_on[row] ? temperature[row] : 1.0f;
+  }
 
   // A greedy row is weighed at temperature 1, for its logprobs.
   PF_HD static Scale scale_at(const Scores& scores, float temperature) {
@@ -82,8 +86,14 @@ struct Filters {
     const bool idle = lengths[0] && lengths[0][row] + lengths[1][row] + lengths[2][row] <= 0;
     const int kept = 0 < k && k < scores.vocab ? k : 0;
     const bool greedy = (!(heat > 0) && nucleus != Nucleus::kInclusive) || (k == 1 && greedy_top_1);
-    return {scale_at(scores, heat), greedy, kept, p < 1 && top_p_on[row] && !idle ? max(p, 0.0f) : 1.0f,
-            min_p[row], threshold[row], nucleus, !scores.are_probs || (kept && !joint)};
+    return {scale_at(scores, heat),
+            greedy,
+            kept,
+            p < 1 && top_p_on[row] && !idle ? max(p, 0.0f) : 1.0f,
+            min_p[row],
+            threshold[row],
+            nucleus,
+            !scores.are_probs || (kept && !joint)};
   }
 };
 
@@ -92,7 +102,9 @@ struct Random {
   uint64_t key, offset;
   uint32_t stream;
 
-  PF_HD Bits128 operator()(uint32_t round) const { return philox(key, {offset, uint64_t{stream} << 32 | round}); }
+  PF_HD Bits128 operator()(uint32_t round) const {
+    return philox(key, {offset, uint64_t{stream} << 32 | round});
+  }
 };
 
 struct Seeds {

@@ -21,10 +21,12 @@ void for_each_row(const Scores& scores, const Filters& filters, Visit visit) {
 }  // namespace
 
 void run_cpu(const DrawParams& params) {
-  for_each_row(params.scores, params.filters, [&](CpuRow& row, int64_t row_idx, const Request& request) {
-    if (params.report == Report::kNothing) return sample_row<false>(row, params, row_idx, request);
-    sample_row<true>(row, params, row_idx, request);
-  });
+  for_each_row(params.scores, params.filters,
+               [&](CpuRow& row, int64_t row_idx, const Request& request) {
+                 if (params.report == Report::kNothing)
+                   return sample_row<false>(row, params, row_idx, request);
+                 sample_row<true>(row, params, row_idx, request);
+               });
 }
 
 void run_cpu(const FilterParams& params) {

@@ -25,7 +25,8 @@ scan_kernel(const Scores scores, const Filters filters, const uint32_t blocks_pe
   // Groups past the end repeat the last tile, because their warp needs them for its shuffles.
   StoredTile<T> stored[kTilesPerGroup];
   PF_UNROLL
-  for (int i = 0; i < kTilesPerGroup; ++i) stored[i].load(scores, row, min(first + i * kGroups, num_tiles - 1));
+  for (int i = 0; i < kTilesPerGroup; ++i)
+    stored[i].load(scores, row, min(first + i * kGroups, num_tiles - 1));
   const Scale scale = Filters::scale_at(scores, filters.temperature_of(row));
 
   PF_UNROLL
@@ -34,7 +35,8 @@ scan_kernel(const Scores scores, const Filters filters, const uint32_t blocks_pe
     const auto summarize = [&](Tile tile, Scale at, TileSummary* summaries) {
       tile.sanitize(at);
       const TileSummary summary = tile.summarize(at);
-      if (tile_lane() == 0 && index < num_tiles) summaries[int64_t{row} * num_tiles + index] = summary;
+      if (tile_lane() == 0 && index < num_tiles)
+        summaries[int64_t{row} * num_tiles + index] = summary;
     };
     Tile tile = Tile::widen(stored[i], min(index, num_tiles - 1));
     if constexpr (!kPlain) {
@@ -84,7 +86,8 @@ void launch_scan(const Scores& scores, const Filters& filters, Stream stream) {
   const bool plain = !scores.edits.any() && !scores.bitmask && !scores.scratch.raw_summaries;
   const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kGroups * kTilesPerGroup);
   launch(plain ? scan_kernel<T, kTilesPerGroup, true> : scan_kernel<T, kTilesPerGroup, false>,
-         {scores.num_rows * blocks_per_row, kThreads, staging_bytes(scores, kThreads)}, stream, scores, filters, blocks_per_row);
+         {scores.num_rows * blocks_per_row, kThreads, staging_bytes(scores, kThreads)}, stream,
+         scores, filters, blocks_per_row);
 }
 
 }  // namespace
@@ -93,7 +96,8 @@ void scan_tiles(const Scores& scores, const Filters& filters, Stream stream) {
   index_edits(scores, stream);
   dispatch_float_on_host(scores.dtype, [&](auto type) {
     using T = decltype(type);
-    launch_scan<T, sizeof(float) / sizeof(T)>(scores, filters, stream);  // 64 bytes a thread in flight
+    launch_scan<T, sizeof(float) / sizeof(T)>(scores, filters,
+                                              stream);  // 64 bytes a thread in flight
   });
 }
 
@@ -102,7 +106,9 @@ void run_gpu(const RewriteParams& params, Stream stream) {
   index_edits(scores, stream);
   const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kGroups);
   dispatch_float_on_host(scores.dtype, [&](auto type) {
-    launch(rewrite_kernel<decltype(type)>, {params.num_listed * blocks_per_row, kThreads, staging_bytes(scores, kThreads)}, stream, params, blocks_per_row);
+    launch(rewrite_kernel<decltype(type)>,
+           {params.num_listed * blocks_per_row, kThreads, staging_bytes(scores, kThreads)}, stream,
+           params, blocks_per_row);
   });
 }
 

@@ -33,7 +33,8 @@ class SelectingRow : public Proposal {
 
   PF_DEVICE Boundary boundary(Mass limit) {
     const Key bottom = first_key(weights_.linear ? 0.0f : -kInfinity) + 1;
-    return select(ByMass{weights_}, limit, max(guess_floor(kShortlist / 2, bottom), bottom), bottom);
+    return select(ByMass{weights_}, limit, max(guess_floor(kShortlist / 2, bottom), bottom),
+                  bottom);
   }
 
   // A shortlist at a time. Each takes what lies between the last cut and the next.
@@ -50,7 +51,9 @@ class SelectingRow : public Proposal {
       }
       Key last = kNoKey;
       for_each_ranked(min(size, +kShortlist), ByCount{}, [&](Key key, Mass rank) {
-        if (rank < static_cast<Mass>(wanted) && token_of(key) < static_cast<uint32_t>(scores_.vocab)) emit(done + rank, key);
+        if (rank < static_cast<Mass>(wanted) &&
+            token_of(key) < static_cast<uint32_t>(scores_.vocab))
+          emit(done + rank, key);
         if (rank + 1 == static_cast<Mass>(wanted)) last = key;
       });
       if (done + wanted < count) high = block_.reduce(last, Max{}) - 1;
@@ -72,7 +75,8 @@ class SelectingRow : public Proposal {
   // A key with k tokens at or above it, if k fits the shortlist. Deal the tiles into hands: each
   // holds a token as good as its best tile, so the k-th best hand will do. For larger k, guess.
   PF_DEVICE Key guess_floor(int k, Key bottom) {
-    if (k > num_tiles()) return k > kShortlist && num_tiles() > kShortlist ? worst_tile(bottom) : kKeepAll;
+    if (k > num_tiles())
+      return k > kShortlist && num_tiles() > kShortlist ? worst_tile(bottom) : kKeepAll;
     if (k > kShortlist) return worst_tile(bottom);
 
     const int num_hands = min(clamp(round_up(2 * k, 32), 64, +kShortlist), num_tiles());
@@ -81,7 +85,8 @@ class SelectingRow : public Proposal {
     for (int first = 0; first < num_hands * lanes; first += num_threads()) {
       const int hand = (first + thread_idx()) / lanes, part = thread_idx() % lanes;
       Key best = kNoKey;
-      for (int tile = hand + part * num_hands; tile < num_tiles(); tile += lanes * num_hands) best = max(best, upper_key(tile));
+      for (int tile = hand + part * num_hands; tile < num_tiles(); tile += lanes * num_hands)
+        best = max(best, upper_key(tile));
       best = group_reduce(best, lanes, Max{});
       if (part == 0 && hand < num_hands) workspace().keys[hand] = best;
     }
@@ -108,7 +113,8 @@ class SelectingRow : public Proposal {
 
     for (int pass = 0; pass < kMaxPasses && low <= high; ++pass) {
       const int shift = max(64 - __clzll(high - low) - kBinBits, 0);
-      for (int bin = thread_idx(); bin < (kWide ? 2 : 1) * kBins; bin += num_threads()) bins[bin / kBins][bin % kBins] = 0;
+      for (int bin = thread_idx(); bin < (kWide ? 2 : 1) * kBins; bin += num_threads())
+        bins[bin / kBins][bin % kBins] = 0;
       const int size = collect(low, high, [&](Key key) {
         const uint32_t bin = (high - key) >> shift;
         const Mass amount = measure(key);
@@ -120,8 +126,9 @@ class SelectingRow : public Proposal {
         if (reached.token != kNoKey) return {reached.token, above + reached.ahead};
       }
 
-      const Found found = find(kBins, [&](int bin) { return (kWide ? Mass{bins[1][bin]} << 32 : 0) | bins[0][bin]; },
-                               [&](Mass) { return target - above - 1; });
+      const Found found = find(
+          kBins, [&](int bin) { return (kWide ? Mass{bins[1][bin]} << 32 : 0) | bins[0][bin]; },
+          [&](Mass) { return target - above - 1; });
       above += found.before;
       if (found.index < 0) {
         high = low - 1;
@@ -169,7 +176,8 @@ class SelectingRow : public Proposal {
       const Key key = keys[min(slot, size - 1)];
       decltype(measure(key)) ahead = 0;
       PF_UNROLL_BY(4)
-      for (int other = part; other < size; other += lanes) ahead += keys[other] > key ? measure(keys[other]) : 0;
+      for (int other = part; other < size; other += lanes)
+        ahead += keys[other] > key ? measure(keys[other]) : 0;
       ahead = group_reduce(ahead, lanes, Sum{});
       if (part == 0 && slot < size) visit(key, ahead);
     }

@@ -31,11 +31,14 @@ struct StoredTile {
     const T* from = static_cast<const T*>(scores.data) + row * scores.width + first;
     if ((tile + 1) * kTile <= scores.vocab && is_aligned(from, sizeof runs[0])) {
       PF_UNROLL
-      for (int run = 0; run < kRuns; ++run) runs[run] = Pack<T, kRun>::load(from + run * kRunStride);
+      for (int run = 0; run < kRuns; ++run)
+        runs[run] = Pack<T, kRun>::load(from + run * kRunStride);
     } else {
       PF_UNROLL
       for (int run = 0; run < kRuns; ++run) {
-        runs[run] = Pack<T, kRun>::gather(from + run * kRunStride, scores.vocab - first - run * kRunStride, from_float<T>(-kInfinity));
+        runs[run] =
+            Pack<T, kRun>::gather(from + run * kRunStride, scores.vocab - first - run * kRunStride,
+                                  from_float<T>(-kInfinity));
       }
     }
   }
@@ -45,7 +48,9 @@ struct Tile {
   int index;
   float scores[kPerLane];
 
-  PF_DEVICE uint32_t token(int i) const { return index * kTile + i / kRun * kRunStride + tile_lane() * kRun + i % kRun; }
+  PF_DEVICE uint32_t token(int i) const {
+    return index * kTile + i / kRun * kRunStride + tile_lane() * kRun + i % kRun;
+  }
 
   template <class T>
   PF_DEVICE static Tile widen(const StoredTile<T>& stored, int index) {
@@ -70,7 +75,8 @@ struct Tile {
     uint32_t allowed[kRuns];
     if (source.bitmask) {
       PF_UNROLL
-      for (int run = 0; run < kRuns; ++run) allowed[run] = source.mask_word(row, index * kRuns + run);
+      for (int run = 0; run < kRuns; ++run)
+        allowed[run] = source.mask_word(row, index * kRuns + run);
     }
     if (source.scratch.edits) apply_edits(source, row, staging + group_idx() * kTile);
     if (source.bitmask) {
@@ -95,9 +101,11 @@ struct Tile {
       for (int i = 0; i < kPerLane; ++i) sums[i % 2] += keeps(i) ? scores[i] : 0.0f;
     } else {
       PF_UNROLL
-      for (int i = 0; i < kPerLane; ++i) sums[i % 2] += keeps(i) ? exp2_fast(weights.log2_of(scores[i])) : 0.0f;
+      for (int i = 0; i < kPerLane; ++i)
+        sums[i % 2] += keeps(i) ? exp2_fast(weights.log2_of(scores[i])) : 0.0f;
     }
-    return group_reduce(sums[0] + sums[1], kTileLanes, Sum{}) * (weights.linear ? weights.rate : 1.0f);
+    return group_reduce(sums[0] + sums[1], kTileLanes, Sum{}) *
+           (weights.linear ? weights.rate : 1.0f);
   }
 
   PF_DEVICE TileSummary summarize(Scale scale) const {
@@ -119,7 +127,8 @@ struct Tile {
 
     float* own = staged + tile_lane() * kRun;
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run) Vector<float>::round(scores + run * kRun).store(own + run * kRunStride);
+    for (int run = 0; run < kRuns; ++run)
+      Vector<float>::round(scores + run * kRun).store(own + run * kRunStride);
     sync_warp();
     for (uint32_t entry = first + tile_lane(); entry < last; entry += kTileLanes) {
       const int64_t at = row * scratch.edit_capacity + entry;
@@ -129,7 +138,8 @@ struct Tile {
     }
     sync_warp();
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run) Vector<float>::load(own + run * kRunStride).widen(scores + run * kRun);
+    for (int run = 0; run < kRuns; ++run)
+      Vector<float>::load(own + run * kRunStride).widen(scores + run * kRun);
   }
 };
 

@@ -9,6 +9,8 @@ from ._activation import (
     per_token_quant_padding,
     swigluoai,
 )
+from ._install import Installation, install
+from ._linking import extension_options
 from ._logits import (
     LogprobsTensors,
     apply_penalty_multi_scores,
@@ -32,17 +34,20 @@ from ._sampling import (
 )
 
 __all__ = [
+    "Installation",
     "LogprobsTensors",
     "apply_penalty_multi_scores",
     "apply_token_mask",
     "compute_logprobs",
     "depermute_prefill_combine",
+    "extension_options",
     "fused_mask_swiglu_fp8_quant",
     "gather_logprobs",
     "gelu_tanh",
     "get_moe_scores",
     "get_token_penalty_multi_scores",
     "group_swiglu_with_masked",
+    "install",
     "masked_per_token_quant",
     "min_p_sampling",
     "moe_topk_select",

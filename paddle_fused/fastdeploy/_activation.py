@@ -20,7 +20,9 @@ def swigluoai(fc1_out_tensor: Tensor, alpha: float, limit: float, type: str) -> 
     function: `u * g * sigmoid(clip(alpha * g, -limit, limit))`."""
     if type == "interleave":
         return swiglu(fc1_out_tensor, beta=alpha, limit=limit, up_bias=1.0, interleaved=True)
-    return _gated(fc1_out_tensor, None, None, _gate("swiglu_clamped_logit", beta=alpha, limit=limit), False)
+    return _gated(
+        fc1_out_tensor, None, None, _gate("swiglu_clamped_logit", beta=alpha, limit=limit), False
+    )
 
 
 def gelu_tanh(input: Tensor) -> Tensor:
@@ -29,30 +31,63 @@ def gelu_tanh(input: Tensor) -> Tensor:
 
 
 def _quantize_as_upstream(
-    function: str, x: Tensor, counts: Tensor | None, activation: str, block_size: int, ue8m0: bool, **layout: Any
+    function: str,
+    x: Tensor,
+    counts: Tensor | None,
+    activation: str,
+    block_size: int,
+    ue8m0: bool,
+    **layout: Any,
 ) -> list[Tensor]:
     if block_size != 128:
         raise ValueError(f"{function}: block_size must be 128, got {block_size}")
-    wide = re.match(r"\s*[+-]?0*[1-9]", os.environ.get("PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE", ""))
+    wide = re.match(
+        r"\s*[+-]?0*[1-9]", os.environ.get("PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE", "")
+    )
     offset = _DENSE_UE8M0_OFFSET if counts is None else 0.0
-    return list(_quantize(function, x, counts, _gate(activation), ue8m0, range_factor=7.0 if wide else 1.0, ue8m0_offset=offset, **layout))
+    return list(
+        _quantize(
+            function,
+            x,
+            counts,
+            _gate(activation),
+            ue8m0,
+            range_factor=7.0 if wide else 1.0,
+            ue8m0_offset=offset,
+            **layout,
+        )
+    )
 
 
 def per_token_quant(input: Tensor, block_size: int, use_ue8m0: bool = False) -> list[Tensor]:
     """`[q, scale]`, with row-major scales."""
-    return _quantize_as_upstream("per_token_quant", input, None, "identity", block_size, use_ue8m0, row_major_scales=True)
+    return _quantize_as_upstream(
+        "per_token_quant", input, None, "identity", block_size, use_ue8m0, row_major_scales=True
+    )
 
 
-def per_token_quant_padding(input: Tensor, block_size: int, use_ue8m0: bool = False) -> list[Tensor]:
+def per_token_quant_padding(
+    input: Tensor, block_size: int, use_ue8m0: bool = False
+) -> list[Tensor]:
     """`[q, scale]`, with column-major scales whose rows are padded to a multiple of 4."""
-    return _quantize_as_upstream("per_token_quant_padding", input, None, "identity", block_size, use_ue8m0)
+    return _quantize_as_upstream(
+        "per_token_quant_padding", input, None, "identity", block_size, use_ue8m0
+    )
 
 
-def masked_per_token_quant(input: Tensor, recv_expert_count: Tensor, block_size: int, use_ue8m0: bool = False) -> list[Tensor]:
+def masked_per_token_quant(
+    input: Tensor, recv_expert_count: Tensor, block_size: int, use_ue8m0: bool = False
+) -> list[Tensor]:
     """`[q, scale]` for the live rows of `[E, M, H]`."""
-    return _quantize_as_upstream("masked_per_token_quant", input, recv_expert_count, "identity", block_size, use_ue8m0)
+    return _quantize_as_upstream(
+        "masked_per_token_quant", input, recv_expert_count, "identity", block_size, use_ue8m0
+    )
 
 
-def fused_mask_swiglu_fp8_quant(input: Tensor, token_nums_per_expert: Tensor, block_size: int, use_ue8m0: bool = False) -> list[Tensor]:
+def fused_mask_swiglu_fp8_quant(
+    input: Tensor, token_nums_per_expert: Tensor, block_size: int, use_ue8m0: bool = False
+) -> list[Tensor]:
     """`[q, scale]` of the SwiGLU of the live rows of `[E, M, 2H]`."""
-    return _quantize_as_upstream("fused_mask_swiglu_fp8_quant", input, token_nums_per_expert, "swiglu", block_size, use_ue8m0)
+    return _quantize_as_upstream(
+        "fused_mask_swiglu_fp8_quant", input, token_nums_per_expert, "swiglu", block_size, use_ue8m0
+    )

@@ -29,7 +29,9 @@ def get_token_penalty_multi_scores(*tensors: Tensor) -> Tensor:
     Takes the positional arguments of any upstream revision: 10, 12 or 13 tensors.
     """
     if len(tensors) not in _BY_COUNT or not all(map(is_tensor, tensors)):
-        raise TypeError(f"get_token_penalty_multi_scores: takes 10, 12 or 13 tensors, got {len(tensors)} arguments")
+        raise TypeError(
+            f"get_token_penalty_multi_scores: takes 10, 12 or 13 tensors, got {len(tensors)} arguments"
+        )
     newest = len(tensors) == 12 and "int" not in str(tensors[1].dtype).lower()
     given = dict(zip(_NEWEST if newest else _BY_COUNT[len(tensors)], tensors))
     return run("token_penalties", *map(given.get, _INPUTS))[0]
@@ -41,7 +43,10 @@ def apply_penalty_multi_scores(*tensors: Tensor) -> Tensor:
 
 
 def apply_token_mask(
-    logits: Tensor, token_bitmask: Any, indices: Sequence[int] | Tensor | None = None, is_cuda_platform: bool = True
+    logits: Tensor,
+    token_bitmask: Any,
+    indices: Sequence[int] | Tensor | None = None,
+    is_cuda_platform: bool = True,
 ) -> Tensor:
     """Sets to -inf, in place, the tokens that xgrammar's bitmask forbids, in all rows or in `indices`.
 

@@ -11,7 +11,11 @@ from ..moe import combine, route
 
 
 def moe_topk_select(
-    gating_logits: Tensor, bias: Tensor | None, moe_topk: int, apply_norm_weight: bool, enable_softmax_top_k_fused: bool = False
+    gating_logits: Tensor,
+    bias: Tensor | None,
+    moe_topk: int,
+    apply_norm_weight: bool,
+    enable_softmax_top_k_fused: bool = False,
 ) -> list[Tensor]:
     """`[ids, weights]` by softmax. The last flag only chooses a kernel upstream, and is ignored."""
     weights, ids = route(gating_logits, moe_topk, bias=bias, renormalize=apply_norm_weight)
@@ -35,7 +39,18 @@ def noaux_tc(
         if isinstance(renormalize, bool):
             raise TypeError("noaux_tc: routed_scaling_factor is missing")
         renormalize, routed_scaling_factor = True, renormalize
-    return list(run("noaux_tc", scores, scores_with_bias, topk, n_group, topk_group, renormalize, routed_scaling_factor))
+    return list(
+        run(
+            "noaux_tc",
+            scores,
+            scores_with_bias,
+            topk,
+            n_group,
+            topk_group,
+            renormalize,
+            routed_scaling_factor,
+        )
+    )
 
 
 def get_moe_scores(
@@ -50,8 +65,10 @@ def get_moe_scores(
     **named_later_options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sigmoid, bias and `noaux_tc` in one launch. Options of later revisions must be unset."""
-    if _sets_later_options(later_options, named_later_options):
-        raise ValueError("get_moe_scores: redundant experts and other later options are not supported")
+    if sets_later_options(later_options, named_later_options):
+        raise ValueError(
+            "get_moe_scores: redundant experts and other later options are not supported"
+        )
     weights, ids, scores = run(
         "moe_scores", gating_output, e_score_correction_bias,
         top_k, max(n_group, 1), max(topk_group, 1), renormalize, routed_scaling_factor,
@@ -59,26 +76,42 @@ def get_moe_scores(
     return scores, weights, ids
 
 
-def _sets_later_options(options: tuple[Any, ...], named: dict[str, Any]) -> bool:
+def sets_later_options(options: tuple[Any, ...], named: dict[str, Any]) -> bool:
     # The count of redundant ranks defaults to 1 upstream, and means nothing without its tensors.
-    return any(not (option is None or option is False or (type(option) is int and option == 1)) for option in (*options, *named.values()))
+    return any(
+        not (option is None or option is False or (type(option) is int and option == 1))
+        for option in (*options, *named.values())
+    )
 
 
 def prefill_permute_to_masked_gemm(
-    x: Tensor, scale: Tensor, topk_ids: Tensor, num_local_experts: int, max_token_num: int, make_scale_interleaved: bool = False
+    x: Tensor,
+    scale: Tensor,
+    topk_ids: Tensor,
+    num_local_experts: int,
+    max_token_num: int,
+    make_scale_interleaved: bool = False,
 ) -> list[Tensor]:
     """`[permute_x, permute_scale, permuted_indice_map, token_nums_per_expert]`, in token order."""
     if max_token_num < 0:
-        raise ValueError(f"prefill_permute_to_masked_gemm: max_token_num must not be negative, got {max_token_num}")
+        raise ValueError(
+            f"prefill_permute_to_masked_gemm: max_token_num must not be negative, got {max_token_num}"
+        )
     if not make_scale_interleaved:
         require_strides("prefill_permute_to_masked_gemm")
     layout = "fastdeploy_interleaved" if make_scale_interleaved else "fastdeploy"
-    rows, slots, counts, _, _, scales = run("dispatch_scaled", x, topk_ids, scale, num_local_experts, max_token_num, 0, False, layout)
+    rows, slots, counts, _, _, scales = run(
+        "dispatch_scaled", x, topk_ids, scale, num_local_experts, max_token_num, 0, False, layout
+    )
     return [rows, scales, slots, counts]
 
 
-def depermute_prefill_combine(x: Tensor, indice_map: Tensor, topk_weights: Tensor, num_worst_tokens: int) -> Tensor:
+def depermute_prefill_combine(
+    x: Tensor, indice_map: Tensor, topk_weights: Tensor, num_worst_tokens: int
+) -> Tensor:
     """`combine`. A token with no valid slot gets zeros."""
     if list(indice_map.shape[:1]) not in ([num_worst_tokens], [-1]):
-        raise ValueError(f"depermute_prefill_combine: indice_map must have {num_worst_tokens} rows, got shape {indice_map.shape}")
+        raise ValueError(
+            f"depermute_prefill_combine: indice_map must have {num_worst_tokens} rows, got shape {indice_map.shape}"
+        )
     return combine(x, indice_map, topk_weights)

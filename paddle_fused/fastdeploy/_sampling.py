@@ -19,9 +19,13 @@ def _may_filter(host_copy: Sequence[Any] | None) -> bool:
     return host_copy is None or len(host_copy) == 0 or any(value > 0 for value in host_copy)
 
 
-def rejection_top_p_sampling(probs: Tensor, top_p: Tensor, top_k: Tensor | None = None, seed: int = -1) -> Tensor:
+def rejection_top_p_sampling(
+    probs: Tensor, top_p: Tensor, top_k: Tensor | None = None, seed: int = -1
+) -> Tensor:
     """`[B, 1]` ids. Top-k and top-p both judge the original probabilities, and ties all stay."""
-    return _sample_probs(probs, top_p, "rejection", top_k=top_k, seed=seed, joint=True, greedy_top_1=False)[1]
+    return _sample_probs(
+        probs, top_p, "rejection", top_k=top_k, seed=seed, joint=True, greedy_top_1=False
+    )[1]
 
 
 def top_k_renorm_probs(probs: Tensor, top_k: Tensor) -> Tensor:
@@ -29,7 +33,9 @@ def top_k_renorm_probs(probs: Tensor, top_k: Tensor) -> Tensor:
     return run("top_k_renorm_probs", probs, top_k)[0]
 
 
-def min_p_sampling(probs: Tensor, min_p_arr: Tensor, min_p_arr_cpu: Sequence[float] | None = None) -> Tensor:
+def min_p_sampling(
+    probs: Tensor, min_p_arr: Tensor, min_p_arr_cpu: Sequence[float] | None = None
+) -> Tensor:
     """Zeroes what is under `min_p` times the row's maximum, and does not renormalise.
 
     With two arguments this is upstream's op, and with three its Python wrapper.
@@ -57,7 +63,12 @@ def top_k_top_p_sampling(
     rule = _RULES.get(sampling_class, "truncated")
     if sampling_class == "air" and mode != "truncated":
         rule = "non-truncated"
-    if topp_seed is not None and in_dynamic_mode() and x.place.is_gpu_place() and not topp_seed.place.is_gpu_place():
+    if (
+        topp_seed is not None
+        and in_dynamic_mode()
+        and x.place.is_gpu_place()
+        and not topp_seed.place.is_gpu_place()
+    ):
         topp_seed = topp_seed._copy_to(x.place, False)
 
     rejection = rule == "rejection"

@@ -69,7 +69,9 @@ def _scores(
         scores[_known(_list_of_row(banned_ids, row), vocab)] = -np.inf
         if token_bitmask is not None:
             words = np.array(np.asarray(token_bitmask)[row], "<i4")
-            scores[np.unpackbits(words.view(np.uint8), count=vocab, bitorder="little") == 0] = -np.inf
+            scores[
+                np.unpackbits(words.view(np.uint8), count=vocab, bitorder="little") == 0
+            ] = -np.inf
     largest = float(np.finfo(np.float32).max)
     return np.where(np.isnan(table), -np.inf, np.minimum(table, largest))
 

@@ -22,10 +22,14 @@ def round_to(values: ArrayLike, dtype: str) -> NDArray[np.float64]:
         return np.where(np.isnan(single), np.nan, rounded.view(np.float32)).astype(np.float64)
 
 
-def to_tensor(values: ArrayLike, dtype: str = "float32", *, stop_gradient: bool = True) -> paddle.Tensor:
+def to_tensor(
+    values: ArrayLike, dtype: str = "float32", *, stop_gradient: bool = True
+) -> paddle.Tensor:
     """A tensor on the current device."""
     if dtype == "bfloat16":  # Paddle reads uint16 as bfloat16
-        array = np.asarray(round_to(values, dtype).astype(np.float32).view(np.uint32) >> 16, np.uint16)
+        array = np.asarray(
+            round_to(values, dtype).astype(np.float32).view(np.uint32) >> 16, np.uint16
+        )
     else:
         with np.errstate(over="ignore"):
             array = np.asarray(values).astype(dtype)

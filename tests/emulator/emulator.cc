@@ -1,5 +1,6 @@
 // The scheduler. A warp runs as far as it can before the next one starts, which is the schedule
-// that best exposes a missing barrier. EMULATOR_ORDER=reverse runs blocks, warps and lanes backwards.
+// that best exposes a missing barrier. EMULATOR_ORDER=reverse runs blocks, warps and lanes
+// backwards.
 #include <boost/context/detail/fcontext.hpp>
 #include <cstdlib>
 #include <cstring>
@@ -64,9 +65,11 @@ void require_together(int first, int other) {
   if (a.state == b.state && a.site.line == b.site.line) return;
   const auto where = [](int thread) {
     const Site& site = fibres[thread].site;
-    return "thread " + std::to_string(thread) + " is at " + site.file + ":" + std::to_string(site.line);
+    return "thread " + std::to_string(thread) + " is at " + site.file + ":" +
+           std::to_string(site.line);
   };
-  throw std::runtime_error("emulator: divergent barrier or shuffle: " + where(first) + " but " + where(other));
+  throw std::runtime_error("emulator: divergent barrier or shuffle: " + where(first) + " but " +
+                           where(other));
 }
 
 // Runs a warp to the next block barrier, or to its end.

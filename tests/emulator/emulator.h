@@ -22,7 +22,9 @@ struct Site {
   const char* file;
   int line;
 
-  static Site here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) { return {file, line}; }
+  static Site here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+    return {file, line};
+  }
 };
 
 extern Position position;
@@ -48,15 +50,21 @@ namespace pf {
 constexpr int kWarpSize = PF_EMULATED_LANES;
 using LaneMask = std::conditional_t<kWarpSize == 64, uint64_t, uint32_t>;
 
-inline void __syncthreads(emulator::Site site = emulator::Site::here()) { emulator::meet_block(site); }
+inline void __syncthreads(emulator::Site site = emulator::Site::here()) {
+  emulator::meet_block(site);
+}
 
-inline void sync_warp(emulator::Site site = emulator::Site::here()) { emulator::meet_warp(0, site); }
+inline void sync_warp(emulator::Site site = emulator::Site::here()) {
+  emulator::meet_warp(0, site);
+}
 
-inline uint32_t shuffle_word(uint32_t word, int lane, emulator::Site site = emulator::Site::here()) {
+inline uint32_t shuffle_word(uint32_t word, int lane,
+                             emulator::Site site = emulator::Site::here()) {
   return emulator::meet_warp(word, site)[lane & (kWarpSize - 1)];
 }
 
-inline uint32_t shuffle_xor_word(uint32_t word, int mask, emulator::Site site = emulator::Site::here()) {
+inline uint32_t shuffle_xor_word(uint32_t word, int mask,
+                                 emulator::Site site = emulator::Site::here()) {
   return shuffle_word(word, threadIdx.x ^ mask, site);
 }
 

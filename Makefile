@@ -1,0 +1,58 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Explain a mixture of experts in two sentences.
+export PATH := $(PATH):$(abspath $(VENV))/bin
+
+SOURCES := $(shell find custom_ops paddle_fused -name '*.py' -o -name '*.h' -o -name '*.cc' -o -name '*.cu*')
+CXX_FILES := $(shell find custom_ops paddle_fused tests tools benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+PYTEST := $(VENV)/bin/pytest -q -n 2
+
+.PHONY: run test test-slow test-emulator generate lint format check-cuda check-hip
+
+run: $(VENV)/installed
+	$(VENV)/bin/python -m paddle_fused
+
+test: $(VENV)/installed
+	$(PYTEST)
+
+test-slow: $(VENV)/installed
+	$(VENV)/bin/pip install -q -r requirements-slow.txt
+	$(VENV)/bin/pytest -q -m slow
+
+generate: $(VENV)/installed
+	$(VENV)/bin/pip install -q huggingface_hub jinja2 safetensors tokenizers
+	$(VENV)/bin/python examples/generate.py --prompt "$(PROMPT)"
+
+# The GPU kernels on the CPU: 32 lanes in reverse order, and 64 lanes under ASan and UBSan.
+test-emulator: $(VENV)/ready
+	$(VENV)/bin/python -m tools.dev_build emu32 emu64
+	PYTHONPATH=build/emu32 EMULATOR_ORDER=reverse $(PYTEST)
+	tools/with_sanitizers env PYTHONPATH=build/emu64 $(PYTEST)
+
+check-cuda: $(VENV)/ready
+	$(VENV)/bin/python -m tools.dev_build cuda
+
+check-hip: $(VENV)/ready
+	$(VENV)/bin/python -m tools.check_hip
+
+lint: $(VENV)/linters
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/linters
+	$(VENV)/bin/ruff format
+	$(VENV)/bin/clang-format -i $(CXX_FILES)
+
+$(VENV)/ready: requirements-dev.txt
+	$(PYTHON) tools/make_venv.py $(VENV)
+	touch $@
+
+$(VENV)/linters: $(VENV)/ready requirements-lint.txt
+	$(VENV)/bin/pip install -q -r requirements-lint.txt
+	touch $@
+
+$(VENV)/installed: $(VENV)/ready $(SOURCES) setup_ops.py pyproject.toml tools/recipe.py
+	$(VENV)/bin/pip install --force-reinstall --no-deps .
+	touch $@
