@@ -1,0 +1,134 @@
+"""What the MoE ops mean, by sorting in float64.
+
+The options are those of the ops, with NumPy arrays in place of tensors. `route` adds scores in
+float32, so it may order differently two experts or groups that lie within about 1e-6 of each other.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+__all__ = ["Dispatched", "combine", "dispatch", "route"]
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+
+class Dispatched(NamedTuple):
+    """The fields of `paddle_fused.Dispatched`. Unused rows are zero."""
+
+    x: NDArray[Any]
+    x_scale: NDArray[Any] | None
+    slots: Integers
+    counts: Integers
+    offsets: Integers
+    dropped: Integers
+
+
+def _nan_last(values: Floats) -> Floats:
+    return np.where(np.isnan(values), -np.inf, values)
+
+
+def _best_first(values: Floats) -> Integers:
+    return np.argsort(-values, axis=-1, kind="stable")
+
+
+def _softmax(logits: Floats) -> Floats:
+    """A row of -inf gives zeros."""
+    top = logits.max(axis=1, keepdims=True)
+    terms = np.exp(logits - np.where(top > -np.inf, top, 0))
+    return terms / np.maximum(terms.sum(axis=1, keepdims=True), 1)
+
+
+def _in_best_groups(scores: Floats, n_group: int, topk_group: int) -> NDArray[np.bool_]:
+    tokens, size = len(scores), scores.shape[1] // n_group
+    best_two = np.sort(scores.reshape(tokens, n_group, size))[..., -2:]
+    with np.errstate(invalid="ignore"):
+        ranks = np.argsort(_best_first(_nan_last(best_two.sum(axis=2))))
+    return np.repeat(ranks < topk_group, size, axis=1)
+
+
+def route(
+    logits: ArrayLike,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    bias: ArrayLike | None = None,
+    n_group: int = 1,
+    topk_group: int = 1,
+    renormalize: bool = True,
+    routed_scale: float = 1.0,
+    expert_ids: ArrayLike | None = None,
+) -> tuple[Floats, Integers]:
+    """`[T, top_k]` weights and ids. A NaN logit scores 0 and comes last, whatever its bias."""
+    given = np.asarray(logits, np.float64)
+    given = given.reshape(-1, given.shape[-1])
+    table = np.minimum(_nan_last(given), float(np.finfo(np.float32).max))
+
+    # Logarithms, up to a constant for each token, keep the ratios of scores that underflow.
+    log_scores = table if scoring == "softmax" else -np.logaddexp(0, -table)
+    scores = _softmax(table) if scoring == "softmax" else np.exp(log_scores)
+
+    if expert_ids is None:
+        order = _nan_last(given)  # that of the scores, which may saturate
+        biased = scores
+        if bias is not None:
+            order = biased = _nan_last(np.where(np.isnan(given), np.nan, scores + np.ravel(bias)))
+        allowed = _in_best_groups(biased, n_group, topk_group)
+        ids = np.lexsort((-order, ~allowed))[:, :top_k]
+    else:
+        ids = np.asarray(expert_ids, np.int64)
+
+    valid = (ids >= 0) & (ids < table.shape[1])
+    chosen = np.arange(len(table))[:, None], np.where(valid, ids, 0)
+    if renormalize:
+        return routed_scale * _softmax(np.where(valid, log_scores[chosen], -np.inf)), ids
+    return routed_scale * np.where(valid, scores[chosen], 0), ids
+
+
+def dispatch(
+    x: ArrayLike,
+    expert_ids: ArrayLike,
+    num_experts: int,
+    capacity: int | None = None,
+    *,
+    x_scale: ArrayLike | None = None,
+    first_expert: int = 0,
+) -> Dispatched:
+    """As with `zero_padding=True`. Rows and scales keep their dtypes."""
+    ids = np.asarray(expert_ids, np.int64)
+    slots = np.full(ids.shape, -1)
+    counts, offsets = np.zeros(num_experts, np.int64), np.zeros(num_experts + 1, np.int64)
+    dropped = np.zeros(1, np.int64)
+    for expert in range(num_experts):
+        choices = np.flatnonzero(ids == first_expert + expert)
+        kept = choices[:capacity]
+        slots.flat[kept] = offsets[expert] + np.arange(len(kept))
+        counts[expert] = len(kept)
+        offsets[expert + 1] = offsets[expert] + (len(kept) if capacity is None else capacity)
+        dropped += len(choices) - len(kept)
+
+    def move(values: ArrayLike) -> NDArray[Any]:
+        source = np.asarray(values)
+        rows = (ids.size,) if capacity is None else (num_experts, capacity)
+        moved = np.zeros((int(np.prod(rows)), source.shape[1]), source.dtype)
+        moved[slots[slots >= 0]] = source[np.nonzero(slots >= 0)[0]]
+        return moved.reshape(*rows, source.shape[1])
+
+    scales = None if x_scale is None else move(x_scale)
+    return Dispatched(move(x), scales, slots, counts, offsets, dropped)
+
+
+def combine(x: ArrayLike, slots: ArrayLike, weights: ArrayLike) -> Floats:
+    """`[T, H]`. A slot outside `x` adds nothing, whatever its weight."""
+    rows, where = np.asarray(x, np.float64), np.asarray(slots, np.int64)
+    rows = np.reshape(rows, (int(np.prod(rows.shape[:-1])), rows.shape[-1]))
+    out = np.zeros((len(where), rows.shape[1]))
+    for slot, weight in zip(where.T, np.asarray(weights, np.float64).T):
+        live = (slot >= 0) & (slot < len(rows))
+        with np.errstate(invalid="ignore"):
+            out[live] += weight[live, None] * rows[slot[live]]
+    return out
