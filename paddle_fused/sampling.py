@@ -65,6 +65,14 @@ def _split(*options: Any) -> tuple[Sequence[Any], Sequence[Any]]:
     return tensors, [option if tensor is None else 1 for option, tensor in zip(options, tensors)]
 
 
+def _wrapped(value: Any) -> Any:
+    """A seed or offset modulo 2^64. The op refuses, by name, one that is no integer."""
+    try:
+        return wrap_int64(value)
+    except TypeError:
+        return value
+
+
 _PLAIN_NUMBERS = frozenset({int, float})
 _NO_PENALTIES = (None,) * 7, (0, 1.0, 0.0, 0.0, 0)
 
@@ -109,6 +117,7 @@ def sample(
         min_p: keeps tokens at least this likely, relative to the best.
         top_p_mode: "truncated" gives the last token only the mass that is left under `top_p`.
         seed: with a tensor, a row's token does not depend on its batch. None or -1 is unseeded.
+            Seeds count modulo 2^64.
         offset: the request's step number. The same seed and offset repeat a draw.
         logit_bias: ids and values to add, both `[N, L]`; ids are padded with -1.
         banned_ids: `[N, L]` padded with -1, or `[L]` for all rows.
@@ -128,6 +137,7 @@ def sample(
     )
     bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
     (seeds, offsets), (one_seed, one_offset) = _split(-1 if seed is None else seed, offset)
+    one_seed, one_offset = _wrapped(one_seed), _wrapped(one_offset)
     if num_logprobs is not None and num_logprobs < 0:
         raise ValueError(f"sample: num_logprobs must not be negative, got {num_logprobs}")
 
@@ -136,8 +146,7 @@ def sample(
         logits, *inputs, *penalty_inputs, bias_ids, bias_values, banned_ids, token_bitmask,
         seeds, offsets, nonce() if seeds is not None or one_seed == -1 else None,
         *scalars, *penalty_scalars, top_p_mode, -1 if vocab_size is None else vocab_size,
-        wrap_int64(one_seed), wrap_int64(one_offset),
-        -1 if num_logprobs is None else num_logprobs, logprobs_mode,
+        one_seed, one_offset, -1 if num_logprobs is None else num_logprobs, logprobs_mode,
     )  # fmt: skip
     return Sampled(*outputs)
 
@@ -187,7 +196,7 @@ def _sample_probs(
     greedy_top_1: bool = True,
 ) -> Sequence[Tensor]:
     """The one op behind every sampler that starts from probabilities."""
-    seed = -1 if seed is None else wrap_int64(seed)
+    seed = -1 if seed is None else _wrapped(seed)
     fresh = nonce() if seeds is None and seed == -1 else None
     return run(
         "top_p_sampling",

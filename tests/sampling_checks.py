@@ -37,6 +37,29 @@ def log(probs):
         return np.log(np.array(probs, np.float64))
 
 
+FALLING = log([0.4, 0.3, 0.2, 0.1])
+
+# temperature, top_k, top_p, min_p
+MIXES = [
+    (1, 0, 1, 0),
+    (0, 0, 0.9, 0),
+    (0.7, 0, 0.83, 0),
+    (1, 7, 1, 0),
+    (1.5, 0, 1, 0.11),
+    (0.8, 50, 0.67, 0),
+    (2, 0, 0.991, 0),
+    (1, 0, 0.0313, 0),
+    (1.2, 300, 0.913, 0.02),
+]
+
+
+def filters(mixes):
+    temperature, top_k, top_p, min_p = zip(*mixes)
+    return dict(
+        temperature=f32(temperature), top_k=np.array(top_k), top_p=f32(top_p), min_p=f32(min_p)
+    )
+
+
 def softmax(logits):
     weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)
@@ -204,3 +227,23 @@ def check_draws(logits, count=DRAWS, dtype="float32", **options):
     assert_drawn_from(
         draw(logits, count, dtype, **options), reference.sampling_probs(logits, **options)
     )
+
+
+def make_probs(kinds, vocab, dtype="float32"):
+    return round_to(softmax(make_rows(kinds, vocab)), dtype)
+
+
+def draw_ids(function, probs, *arguments, count=DRAWS, dtype="float32", **options):
+    """`[B, count]` independent ids from a sampler of probabilities that returns `(values, ids)`."""
+    arguments, options = on_device(repeat_rows((arguments, options), count))
+    ids = function(repeated_tensor(probs, count, dtype), *arguments, **{"seed": 1, **options})[1]
+    return to_numpy(ids).reshape(len(probs), count)
+
+
+def normalized(weights):
+    return np.divide(weights, np.sum(weights, axis=-1, keepdims=True))
+
+
+def assert_logprobs_close(got, expected):
+    """The shifted logit is rounded up to six times, and the log of a sum inherits its SLACK."""
+    np.testing.assert_allclose(got, expected, 6 * 2.0**-24, SLACK, equal_nan=False)

@@ -49,15 +49,6 @@ void run_token_mask(Call& call) {
   call.launch(params);
 }
 
-void run_clip(Call& call) {
-  RewriteParams params = read_rewrite(call);
-  const DType dtype = params.scores.dtype;
-  params.floor = dtype == DType::kHalf       ? -65504.0f
-                 : dtype == DType::kBFloat16 ? -0x1.fep127f
-                                             : -kLargestFloat;
-  call.launch(params);
-}
-
 OutputSpecs infer_logprobs(const Arguments& args) {
   return {{args["logits"].shape, DType::kFloat}};
 }
@@ -92,20 +83,35 @@ OutputSpecs infer_gather(const Arguments& args) {
   return {{table, DType::kInt64}, {table, logprobs.dtype}, {{logprobs.shape[0]}, DType::kInt64}};
 }
 
+DrawParams read_gather(const Call& call) {
+  DrawParams params{read_scores(call, call["logprobs"], false)};
+  const int vocab = params.scores.vocab;
+  const int64_t count = max<int64_t>(call.integer("num_logprobs"), 0);
+  call.require(count <= vocab, "num_logprobs must be at most ", vocab, ", got ", count);
+  params.num_top = count;
+  params.given_tokens = integer_option(call, params.scores, "token_ids").rows;
+  return params;
+}
+
+// Runs before the gather and checks its arguments, so that a refused call changes nothing.
+void run_clip(Call& call) {
+  RewriteParams params{read_gather(call).scores};
+  const DType dtype = params.scores.dtype;
+  params.num_listed = params.scores.num_rows;
+  params.floor = dtype == DType::kHalf       ? -65504.0f
+                 : dtype == DType::kBFloat16 ? -0x1.fep127f
+                                             : -kLargestFloat;
+  call.launch(params);
+}
+
 // Column 0 of both tables is the given token; the best tokens follow it.
 void run_gather(Call& call) {
-  DrawParams params{read_scores(call, call["logprobs"], false)};
+  DrawParams params = read_gather(call);
   Scores& scores = params.scores;
-  const int64_t count = max<int64_t>(call.integer("num_logprobs"), 0);
-  call.require(count <= scores.vocab, "num_logprobs must be at most ", scores.vocab, ", got ",
-               count);
-  params.given_tokens = integer_option(call, scores, "token_ids").rows;
-
   const std::vector<Array> outputs = call.allocate_outputs();
   if (scores.num_rows == 0) return;
   params.report = Report::kInputs;
-  params.num_top = count;
-  params.token_stride = params.top_stride = count + 1;
+  params.token_stride = params.top_stride = params.num_top + 1;
   params.token_ids = outputs[0].as<int64_t>();
   params.top_ids = params.token_ids + 1;
   params.values = {outputs[1].data, scores.dtype};
@@ -134,7 +140,13 @@ const Op kTokenMask{"apply_token_mask",
                     run_token_mask,
                     "logits"};
 
-const Op kClip{"gather_logprobs", {"logits"}, {}, {"logits_out"}, nullptr, run_clip, "logits"};
+const Op kClip{"gather_logprobs",
+               {"logprobs", "token_ids"},
+               {"num_logprobs: int64_t"},
+               {"logprobs_out"},
+               nullptr,
+               run_clip,
+               "logprobs"};
 
 const Op kLogprobs{"compute_logprobs",
                    {"logits", "temperature@OPTIONAL", "temperature_on@OPTIONAL", "top_p@OPTIONAL",

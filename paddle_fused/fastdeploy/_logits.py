@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from .._paddle import is_tensor, run
+from ._sampling import beside
 
 _PENALTIES = "penalty_scores frequency_scores presence_scores temperatures bad_tokens"
 _LENGTHS = "cur_dec_lens min_dec_lens eos_token_id"
@@ -28,10 +30,13 @@ def get_token_penalty_multi_scores(*tensors: Tensor) -> Tensor:
 
     Takes the positional arguments of any upstream revision: 10, 12 or 13 tensors.
     """
-    if len(tensors) not in _BY_COUNT or not all(map(is_tensor, tensors)):
-        raise TypeError(
-            f"get_token_penalty_multi_scores: takes 10, 12 or 13 tensors, got {len(tensors)} arguments"
-        )
+    name = "get_token_penalty_multi_scores"
+    if len(tensors) not in _BY_COUNT:
+        raise TypeError(f"{name}: takes 10, 12 or 13 tensors, got {len(tensors)}")
+    for position, tensor in enumerate(tensors, 1):
+        if not is_tensor(tensor):
+            kind = type(tensor).__name__
+            raise TypeError(f"{name}: argument {position} must be a paddle.Tensor, got {kind}")
     newest = len(tensors) == 12 and "int" not in str(tensors[1].dtype).lower()
     given = dict(zip(_NEWEST if newest else _BY_COUNT[len(tensors)], tensors))
     return run("token_penalties", *map(given.get, _INPUTS))[0]
@@ -48,17 +53,20 @@ def apply_token_mask(
     indices: Sequence[int] | Tensor | None = None,
     is_cuda_platform: bool = True,
 ) -> Tensor:
-    """Sets to -inf, in place, the tokens that xgrammar's bitmask forbids, in all rows or in `indices`.
+    """Sets to -inf, in place, the tokens that xgrammar's bitmask forbids.
 
+    Only the rows in `indices` change, if it is given. Columns past the mask are forbidden.
     The mask may also be a PyTorch tensor or a NumPy array on the host, as xgrammar makes it.
     """
     if token_bitmask is None:
         return logits
     if not is_tensor(token_bitmask):
         on_host = token_bitmask.cpu().numpy() if hasattr(token_bitmask, "cpu") else token_bitmask
-        token_bitmask = paddle.to_tensor(on_host, place=logits.place)
+        token_bitmask = paddle.to_tensor(on_host, place=paddle.CPUPlace())
     if indices is not None and not is_tensor(indices):
-        indices = paddle.to_tensor(list(indices), "int64", place=logits.place)
+        rows = np.array(indices) if len(indices) else np.zeros(0, np.int64)
+        indices = paddle.to_tensor(rows, place=paddle.CPUPlace())
+    token_bitmask, indices = (beside(logits, tensor) for tensor in (token_bitmask, indices))
     return run("apply_token_mask", logits, token_bitmask, indices)[0]
 
 
@@ -89,8 +97,7 @@ def gather_logprobs(logprobs: Tensor, num_logprobs: int, token_ids: Tensor) -> L
     """The given tokens' logprobs and ranks, and the `num_logprobs` best, left on the device.
 
     As upstream does, it first raises -inf in `logprobs` to the lowest finite value, in place.
+    A token outside the vocabulary gets a logprob of NaN and a rank of 0.
     """
-    # Gathering first lets a refused call leave `logprobs` as it was.
-    ids, values, ranks = run("gather_logprobs", logprobs, token_ids, num_logprobs)
-    run("clip_logprobs", logprobs)
-    return LogprobsTensors(ids, run("clip_logprobs", values)[0], ranks)
+    clipped = run("clip_logprobs", logprobs, token_ids, num_logprobs)[0]
+    return LogprobsTensors(*run("gather_logprobs", clipped, token_ids, num_logprobs))

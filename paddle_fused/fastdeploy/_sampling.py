@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from .._paddle import in_dynamic_mode, run
+from .._paddle import in_dynamic_mode, is_tensor, run
 from ..sampling import _sample_probs
 
 _RULES = {"base_non_truncated": "non-truncated", "rejection": "rejection"}
@@ -17,6 +17,15 @@ _RULES = {"base_non_truncated": "non-truncated", "rejection": "rejection"}
 def _may_filter(host_copy: Sequence[Any] | None) -> bool:
     """FastDeploy keeps host copies of some options, to skip work without a sync."""
     return host_copy is None or len(host_copy) == 0 or any(value > 0 for value in host_copy)
+
+
+def beside(x: Tensor, tensor: Tensor | None) -> Tensor | None:
+    """FastDeploy keeps some tensors on the host. This copies one to the GPU if `x` is there."""
+    if tensor is None or not (in_dynamic_mode() and is_tensor(x) and is_tensor(tensor)):
+        return tensor
+    if tensor.place.is_gpu_place() or not x.place.is_gpu_place() or 0 in tensor.shape:
+        return tensor
+    return tensor._copy_to(x.place, False)
 
 
 def rejection_top_p_sampling(
@@ -63,13 +72,6 @@ def top_k_top_p_sampling(
     rule = _RULES.get(sampling_class, "truncated")
     if sampling_class == "air" and mode != "truncated":
         rule = "non-truncated"
-    if (
-        topp_seed is not None
-        and in_dynamic_mode()
-        and x.place.is_gpu_place()
-        and not topp_seed.place.is_gpu_place()
-    ):
-        topp_seed = topp_seed._copy_to(x.place, False)
 
     rejection = rule == "rejection"
     scores, ids, *_ = _sample_probs(
@@ -78,7 +80,7 @@ def top_k_top_p_sampling(
         rule,
         top_k=top_k if _may_filter(top_k_list) else None,
         threshold=None if rejection else threshold,
-        seeds=topp_seed,
+        seeds=beside(x, topp_seed),
         seed=seed,
         joint=rejection and order != "top_k_first",
     )

@@ -1,7 +1,7 @@
 """What the sampling ops mean, by sorting in float64.
 
-The options are those of the ops, with NumPy arrays in place of tensors. The ops compute their limits
-in float32, so they may keep or drop a token that lies within about 1e-6 of one.
+The options are those of the ops, with NumPy arrays in place of tensors. The ops compute their
+limits in float32, so they may keep or drop a token that lies within about 1e-6 of one.
 """
 
 from __future__ import annotations
@@ -152,7 +152,7 @@ def sample_logprobs(
 ) -> tuple[Floats, Integers, Integers, Floats]:
     """The `logprobs`, `ranks`, `top_ids` and `top_logprobs` of `sample`, had it drawn `token_ids`.
 
-    `options` are those of `sampling_probs`. A rank counts the scores at least as high as the token's.
+    `options` are those of `sampling_probs`. A rank counts the scores at or above the token's.
     """
     edits = ["vocab_size"]
     if logprobs_mode != "raw":
