@@ -169,15 +169,18 @@ void run_combine_gradient(Call& call) {
       forward, d_out.data, outputs[0].data, {outputs[1].data, outputs[1].dtype}});
 }
 
-const Op kDispatch{
-    "dispatch",
-    {"x", "expert_ids"},
-    {"num_experts: int64_t", "capacity: int64_t", "first_expert: int64_t", "zero_padding: bool"},
-    {"rows", "slots", "counts", "offsets", "dropped"},
-    infer_dispatch<false>,
-    run_dispatch};
+// Paddle hands a gradient op as many attributes as its forward op has, so both declare them.
+const std::vector<std::string> kDispatchAttributes = {
+    "num_experts: int64_t", "capacity: int64_t", "first_expert: int64_t", "zero_padding: bool"};
 
-const Op kDispatchGradient{"dispatch", {"rows@GRAD", "slots"}, {},
+const Op kDispatch{"dispatch",
+                   {"x", "expert_ids"},
+                   kDispatchAttributes,
+                   {"rows", "slots", "counts", "offsets", "dropped"},
+                   infer_dispatch<false>,
+                   run_dispatch};
+
+const Op kDispatchGradient{"dispatch", {"rows@GRAD", "slots"}, kDispatchAttributes,
                            {"x@GRAD"}, infer_combine,          run_combine};
 
 const Op kDispatchScaled{"dispatch",
