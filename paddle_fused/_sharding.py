@@ -11,7 +11,8 @@ from paddle.autograd import PyLayer
 
 def _all_reduce(group: Any, x: Tensor) -> Tensor:
     total = x.clone()
-    paddle.distributed.all_reduce(total, group=group)
+    if 0 not in x.shape:  # gloo refuses an empty tensor, and it is empty on every rank
+        paddle.distributed.all_reduce(total, group=group)
     return total
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -42,6 +43,22 @@ def _paddle_gemm(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     return paddle.concat([paddle.matmul(parts[expert], weights[expert]) for expert in busy])
 
 
+def _new_weight(layer: paddle.nn.Layer, shape: list[int], attr: Any, dtype: str) -> Tensor:
+    initializer = paddle.nn.initializer.Normal(std=shape[-2] ** -0.5)
+    return layer.create_parameter(shape, attr, dtype, default_initializer=initializer)
+
+
+class _Router(paddle.nn.Layer):
+    """A layer of its own, so that `amp.decorate` casts the experts and leaves it in float32."""
+
+    def __init__(self, shape: list[int], weight_attr: Any, correction_bias: bool) -> None:
+        super().__init__()
+        self._cast_to_low_precision = self._cast_to_low_precison = False  # Paddle 3, and 2
+        self.weight = _new_weight(self, shape, weight_attr, "float32")
+        bias = paddle.to_tensor(np.zeros(shape[1], np.float32)) if correction_bias else None
+        self.register_buffer("correction_bias", bias)
+
+
 class MoELayer(paddle.nn.Layer):
     """Gate, route, dispatch, GEMM, SwiGLU, GEMM and combine, with optional shared experts.
 
@@ -49,16 +66,20 @@ class MoELayer(paddle.nn.Layer):
         capacity: rows for each expert. With it the layer never waits for the device, and drops
             what does not fit. Without it nothing is dropped, and work follows the tokens.
         scoring, n_group, topk_group, renormalize, routed_scale: as in `route`.
-        correction_bias: keep a buffer of that name, `[num_experts]`, as the bias of `route`.
-        num_shared_experts: experts that every token passes through.
+        correction_bias: keep a buffer, `router.correction_bias`, as the bias of `route`.
+        num_shared_experts: experts that every token passes through, by Paddle's own matmul.
         swiglu_options: `beta`, `limit`, `up_bias` and `interleaved`.
-        gate: `gate(x, gate_weight)` gives the logits `[T, num_experts]`.
+        gate: `gate(x, router.weight)` gives the logits `[T, num_experts]`.
         gemm: `gemm(rows, weight, counts)` multiplies each expert's rows by `weight[expert]`.
             The rows are in the layout of `dispatch`; unused ones may be left unwritten.
         group: a `paddle.distributed` group. Each rank holds an equal run of the experts, must be
-            given the same tokens, and returns the whole result.
-        dtype: of the experts' weights. The gate's are float32.
-        weight_attr: a `paddle.ParamAttr` or initializer for every weight.
+            given the same tokens, router and shared experts, and returns the whole result.
+        dtype: of the experts' weights. The router's are float32.
+        weight_attr: an initializer, or a `paddle.ParamAttr` without a name, for every weight.
+
+    Weights multiply from the right: `router.weight` is `[hidden, num_experts]`, `up_gate_weight`
+    is `[experts, hidden, 2 * intermediate]` with SwiGLU's g first, and `down_weight` is
+    `[experts, intermediate, hidden]`. The two `shared_` weights hold their experts side by side.
 
     >>> MoELayer(16, 32, num_experts=4, top_k=2)(paddle.ones([3, 5, 16])).shape
     [3, 5, 16]
@@ -88,6 +109,13 @@ class MoELayer(paddle.nn.Layer):
     ) -> None:
         super().__init__()
         ranks, rank = (1, 0) if group is None else (group.nranks, group.rank)
+        if rank < 0:
+            raise ValueError("MoELayer: this process is not in the group")
+        if min(hidden_size, intermediate_size) <= 0 or num_shared_experts < 0:
+            raise ValueError(
+                "MoELayer: sizes must be positive and num_shared_experts not negative, "
+                f"got {hidden_size}, {intermediate_size} and {num_shared_experts}"
+            )
         if num_experts % ranks:
             raise ValueError(f"MoELayer: {num_experts} experts do not divide among {ranks} ranks")
         if not 0 < top_k <= num_experts:
@@ -108,13 +136,10 @@ class MoELayer(paddle.nn.Layer):
             "routed_scale": routed_scale,
         }
 
-        def weight(*shape: int, dtype: Any = dtype or paddle.get_default_dtype()) -> Any:
-            initializer = paddle.nn.initializer.Normal(std=shape[-2] ** -0.5)
-            return self.create_parameter(
-                list(shape), weight_attr, dtype, default_initializer=initializer
-            )
+        def weight(*shape: int) -> Tensor:
+            return _new_weight(self, list(shape), weight_attr, dtype or paddle.get_default_dtype())
 
-        self.gate_weight = weight(hidden_size, num_experts, dtype="float32")
+        self.router = _Router([hidden_size, num_experts], weight_attr, correction_bias)
         self.up_gate_weight = weight(self._num_local, hidden_size, 2 * intermediate_size)
         self.down_weight = weight(self._num_local, intermediate_size, hidden_size)
         self.up_gate_weight.is_distributed = self.down_weight.is_distributed = ranks > 1
@@ -122,22 +147,19 @@ class MoELayer(paddle.nn.Layer):
         shared = num_shared_experts * intermediate_size
         self.shared_up_gate_weight = weight(hidden_size, 2 * shared) if shared else None
         self.shared_down_weight = weight(shared, hidden_size) if shared else None
-        self.register_buffer(
-            "correction_bias", paddle.zeros([num_experts], "float32") if correction_bias else None
-        )
 
     def forward(self, x: Tensor, expert_ids: Tensor | None = None) -> Tensor:
         """Maps `[..., hidden_size]` to the same shape. `expert_ids` replays a routing."""
-        if x.shape[-1] != self._hidden_size:
+        if x.ndim == 0 or x.shape[-1] != self._hidden_size:
             raise ValueError(
                 f"MoELayer: the last axis of x must be {self._hidden_size}, got shape {x.shape}"
             )
         tokens = x if x.ndim == 2 else x.reshape([-1, self._hidden_size])
-        logits = self._gate(tokens, self.gate_weight)
+        logits = self._gate(tokens, self.router.weight)
         weights, chosen = route(
             logits,
             self._top_k,
-            bias=self.correction_bias,
+            bias=self.router.correction_bias,
             expert_ids=expert_ids,
             **self._route_options,
         )
@@ -157,11 +179,9 @@ class MoELayer(paddle.nn.Layer):
                 paddle.matmul(tokens, self.shared_up_gate_weight), **self._swiglu_options
             )
             out = out + paddle.matmul(shared, self.shared_down_weight)
-        return (
-            out
-            if x.ndim == 2
-            else out.reshape(x.shape if paddle.in_dynamic_mode() else paddle.shape(x))
-        )
+        if x.ndim == 2:
+            return out
+        return out.reshape(x.shape if paddle.in_dynamic_mode() else paddle.shape(x))
 
     def _routed_experts(self, tokens: Tensor, weights: Tensor, expert_ids: Tensor) -> Tensor:
         # A weight gradient sums over every row, and 0 times the NaN in an unwritten one is NaN.

@@ -1,0 +1,111 @@
+"""`MoELayer` over two processes on gloo. Run as a script, this file is one of the ranks."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import paddle
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from paddle_fused import MoELayer, sample
+from paddle_fused.testing import to_numpy, to_tensor
+
+pytestmark = [pytest.mark.host, pytest.mark.paddle_kernels]
+SIZES = dict(hidden_size=16, intermediate_size=12, num_experts=8, top_k=3)
+SHARDED = ["up_gate_weight", "down_weight"]
+DEEPSEEK = dict(scoring="sigmoid", n_group=4, topk_group=2, num_shared_experts=1)
+
+CASES = {
+    "dropless": dict(),
+    "masked, with drops": dict(capacity=2),
+    "shared experts": dict(DEEPSEEK),
+    "rank 1 idle": dict(expert_ids=[[0, 3, 1]] * 7),
+    "rank 0 idle, masked": dict(expert_ids=[[4, 7, -1]] * 7, capacity=8),
+    "frozen input": dict(frozen=True),
+    "no tokens": dict(tokens=0),
+}
+
+
+def step(group, tokens=7, expert_ids=None, frozen=False, **options):
+    """The output, the gradients and 20 tokens drawn from each row of the output."""
+    paddle.seed(0)
+    layer = MoELayer(**SIZES, **options)
+    if group is not None:
+        state = {name: to_numpy(tensor) for name, tensor in layer.state_dict().items()}
+        state.update({name: np.split(state[name], 2)[group.rank] for name in SHARDED})
+        layer = MoELayer(**SIZES, group=group, **options)
+        layer.set_state_dict({name: to_tensor(values) for name, values in state.items()})
+
+    x, d_out = np.random.default_rng(0).standard_normal((2, tokens, 16))
+    x = to_tensor(x, stop_gradient=frozen)
+    ids = None if expert_ids is None else to_tensor(expert_ids, "int64")
+    out = layer(x, ids)
+    out.backward(to_tensor(d_out))
+    with paddle.no_grad():
+        inferred = layer(x, ids)
+
+    results = {name: weight.grad for name, weight in layer.named_parameters()}
+    results.update(out=out, inferred=inferred, **({} if frozen else {"x": x.grad}))
+    drawn = [to_numpy(sample(inferred, top_p=0.9, seed=7, offset=n).token_ids) for n in range(20)]
+    return {name: to_numpy(tensor) for name, tensor in results.items()}, np.array(drawn)
+
+
+def free_endpoints():
+    with socket.socket() as first, socket.socket() as second:
+        for listener in first, second:
+            listener.bind(("127.0.0.1", 0))
+        return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in (first, second)]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder, endpoints, processes = tmp_path_factory.mktemp("ranks"), free_endpoints(), []
+    try:
+        for rank, endpoint in enumerate(endpoints):
+            environment = dict(
+                os.environ,
+                PADDLE_DISTRI_BACKEND="gloo",
+                PADDLE_TRAINER_ID=str(rank),
+                PADDLE_TRAINERS_NUM="2",
+                PADDLE_CURRENT_ENDPOINT=endpoint,
+                PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
+                GLOO_SOCKET_IFNAME="lo",
+            )
+            command = [sys.executable, __file__, str(folder / str(rank))]
+            processes.append(subprocess.Popen(command, env=environment))
+        assert [process.wait(timeout=180) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_equal_one_process(ranks, case):
+    (first, first_tokens), (second, second_tokens) = (results[case] for results in ranks)
+    expected, _ = step(None, **CASES[case])
+    assert first.keys() == second.keys() == expected.keys()
+    for name, values in expected.items():
+        if name in SHARDED:
+            actual = np.concatenate([first[name], second[name]])
+        else:
+            actual = first[name]
+            assert_array_equal(second[name], actual, name)  # or the replicas would drift apart
+
+        # Only the order of a few float32 additions differs.
+        error = 8 * 2**-24 * abs(values).max(initial=0)
+        assert_allclose(actual, values, rtol=0, atol=error, equal_nan=False, err_msg=name)
+    assert_array_equal(first_tokens, second_tokens)
+    assert all(len(set(draws)) > 1 for draws in first_tokens.T)
+
+
+if __name__ == "__main__":
+    paddle.set_device("cpu")
+    world = paddle.distributed.init_parallel_env()
+    with open(sys.argv[1], "wb") as file:
+        pickle.dump({name: step(world, **case) for name, case in CASES.items()}, file)
+    paddle.distributed.barrier()  # rank 0 hosts the store, so it must not leave first
