@@ -1,0 +1,165 @@
+"""The example model: a small random one against NumPy, and the real one against transformers."""
+
+import importlib
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from moe_checks import layer_reference, normal
+from numpy.testing import assert_allclose
+
+from paddle_fused.testing import to_numpy
+
+pytestmark = pytest.mark.paddle_kernels
+
+CONFIG = dict(
+    hidden_size=48,
+    intermediate_size=8,
+    num_attention_heads=6,
+    num_key_value_heads=2,
+    num_hidden_layers=2,
+    num_local_experts=32,
+    num_experts_per_tok=8,
+    attention_multiplier=0.25,
+    embedding_multiplier=3.0,
+    residual_multiplier=0.9,
+    logits_scaling=0.5,
+    rms_norm_eps=0.01,
+    rope_theta=100.0,
+    eos_token_id=-1,
+)
+BLOCK_SHAPES = {
+    "input_layernorm": (48,),
+    "post_attention_layernorm": (48,),
+    "self_attn.q_proj": (48, 48),
+    "self_attn.k_proj": (16, 48),
+    "self_attn.v_proj": (16, 48),
+    "self_attn.o_proj": (48, 48),
+    "block_sparse_moe.router.layer": (32, 48),
+    "block_sparse_moe.input_linear": (32, 16, 48),
+    "block_sparse_moe.output_linear": (32, 48, 8),
+}
+PROMPT = [5, 98, 0, 41, 5]
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    return importlib.import_module
+
+
+@pytest.fixture(scope="module")
+def weights():
+    rng, shapes = np.random.default_rng(0), {"embed_tokens": (99, 48), "norm": (48,)}
+    for layer in range(CONFIG["num_hidden_layers"]):
+        shapes.update({f"layers.{layer}.{name}": shape for name, shape in BLOCK_SHAPES.items()})
+    return {
+        f"model.{name}.weight": normal(rng, *shape, scale=shape[-1] ** -0.5 if shape[1:] else 1)
+        for name, shape in shapes.items()
+    }
+
+
+def build(example, weights, **changes):
+    single = {name: values.astype(np.float32) for name, values in weights.items()}
+    return example("granite").Granite({**CONFIG, **changes}, single)
+
+
+def reference_logits(weights, token_ids):
+    """The logits after every token, with no cache. A rotation is a complex product."""
+
+    def weight(name):
+        values = weights[f"model.{name}.weight"]
+        return values.swapaxes(-1, -2) if values.ndim > 1 else values
+
+    def norm(x, name):
+        return (
+            x / np.sqrt((x**2).mean(axis=1, keepdims=True) + CONFIG["rms_norm_eps"]) * weight(name)
+        )
+
+    count, residual = len(token_ids), CONFIG["residual_multiplier"]
+    turns = np.exp(
+        1j * np.arange(count)[:, None, None] / CONFIG["rope_theta"] ** (np.arange(4) / 4)
+    )
+    x = weight("embed_tokens").T[token_ids] * CONFIG["embedding_multiplier"]
+    for layer in (f"layers.{index}" for index in range(CONFIG["num_hidden_layers"])):
+        h = norm(x, f"{layer}.input_layernorm")
+        q, k, v = ((h @ weight(f"{layer}.self_attn.{n}_proj")).reshape(count, -1, 8) for n in "qkv")
+        q, k = ((part[..., :4] + 1j * part[..., 4:]) * turns for part in (q, k))
+        scores = np.einsum("thd,shd->hts", q, k.repeat(3, axis=1).conj()).real
+        odds = np.tril(np.exp(scores * CONFIG["attention_multiplier"]))
+        mixed = np.einsum(
+            "hts,shd->thd", odds / odds.sum(axis=2, keepdims=True), v.repeat(3, axis=1)
+        )
+        x = x + residual * mixed.reshape(count, -1) @ weight(f"{layer}.self_attn.o_proj")
+
+        state = {
+            "router.weight": weight(f"{layer}.block_sparse_moe.router.layer"),
+            "up_gate_weight": weight(f"{layer}.block_sparse_moe.input_linear"),
+            "down_weight": weight(f"{layer}.block_sparse_moe.output_linear"),
+        }
+        h = norm(x, f"{layer}.post_attention_layernorm")
+        x = x + residual * layer_reference(state, h, CONFIG["num_experts_per_tok"])
+    return norm(x, "norm") @ weight("embed_tokens") / CONFIG["logits_scaling"]
+
+
+def test_cached_logits_match_the_reference(example, weights):
+    model, tokens = build(example, weights), [*PROMPT, 7, 7, 63, 12, 30]
+    cache, expected = model.new_cache(), reference_logits(weights, tokens)
+    for start, end in (0, 5), (5, 6), (6, 9), (9, 10):
+        actual = to_numpy(model.next_logits(tokens[start:end], cache))
+        # Fifteen float32 sums of up to 48 terms follow one another: a few hundred roundings.
+        assert_allclose(actual[0], expected[end - 1], rtol=0, atol=2e-5 * abs(expected).max())
+
+
+def test_greedy_decoding_follows_the_reference_until_the_end_token(example, weights):
+    tokens = list(build(example, weights).generate(PROMPT, 8, temperature=0))
+    best = reference_logits(weights, PROMPT + tokens[:-1])[len(PROMPT) - 1 :].argmax(axis=1)
+    assert tokens == best.tolist() and len(tokens) == 8 and len(set(tokens)) > 2
+    stopping = build(example, weights, eos_token_id=tokens[4])
+    assert list(stopping.generate(PROMPT, 8, temperature=0)) == tokens[: tokens.index(tokens[4])]
+
+
+def test_a_seed_repeats_a_text_and_each_step_draws_afresh(example, weights):
+    model = build(example, weights)
+    first, again, other = (
+        list(model.generate(PROMPT, 6, temperature=1e6, seed=s)) for s in (1, 1, 2)
+    )
+    assert first == again != other and len(set(first)) > 3
+
+
+def test_weights_of_another_architecture_are_refused(example, weights):
+    with pytest.raises(ValueError, match="no place for lm_head.weight"):
+        build(example, {**weights, "lm_head.weight": np.zeros(1)})
+
+
+@pytest.mark.slow
+@pytest.mark.host
+def test_the_real_model_answers_as_transformers_does(example, monkeypatch, capsys):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    script, prompt = example("generate"), "Why is the sky blue? Reply in Chinese."
+    folder = script.find_model(script.MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    chat = tokenizer.apply_chat_template(
+        [{"role": "user", "content": prompt}],
+        add_generation_prompt=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    prompt_ids = chat["input_ids"][0].tolist()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = theirs.generate(**chat, max_new_tokens=40, do_sample=False)[0, len(prompt_ids) :]
+    del theirs
+
+    ours = script.Granite.load(folder)
+    assert list(ours.generate(prompt_ids, 40, temperature=0)) == expected.tolist()
+
+    monkeypatch.setattr(script.Granite, "load", lambda folder: ours)
+    arguments = ["--prompt", prompt, "--temperature", "0", "--max-tokens", "40"]
+    monkeypatch.setattr(sys, "argv", ["generate.py", *arguments])
+    capsys.readouterr()
+    script.main()
+    text, summary = capsys.readouterr().out.rsplit("\n\n", 1)
+    assert text == tokenizer.decode(expected).rstrip("\ufffd")
+    assert re.fullmatch(f"40 tokens after a prompt of {len(prompt_ids)}: .* tokens/s\n", summary)
