@@ -22,16 +22,14 @@ def _gate(
     limit: float | None = None,
     up_bias: float = 0.0,
     interleaved: bool = False,
+    **unknown: Any,
 ) -> tuple[Any, ...]:
     """The attributes that every gated op starts with."""
-    return (
-        activation,
-        axis,
-        beta,
-        _NO_LIMIT if limit is None else min(limit, _NO_LIMIT),
-        up_bias,
-        interleaved,
-    )
+    if unknown:
+        raise TypeError(f"swiglu has no option {min(unknown)!r}")
+    if limit is None or (isinstance(limit, (int, float)) and limit > _NO_LIMIT):
+        limit = _NO_LIMIT
+    return activation, axis, beta, limit, up_bias, interleaved
 
 
 def _gated(

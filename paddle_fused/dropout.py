@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 import paddle
@@ -52,14 +53,15 @@ def make_dropout_mask(
     >>> make_dropout_mask([2, 5], 1.0, seed=0).tolist()
     [255, 3]
     """
-    if min(shape, default=0) < 0:
-        raise ValueError(f"make_dropout_mask: shape must not be negative, got {list(shape)}")
+    sizes = [operator.index(size) for size in shape]  # a product of NumPy integers could wrap
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"make_dropout_mask: shape must not be negative, got {sizes}")
     anchor = paddle.empty([0], "uint8") if in_dynamic_mode() else nonce()
     seeded = seed is not None
     return run(
         "make_dropout_mask",
         anchor,
-        math.prod(shape),
+        math.prod(sizes),
         keep_prob,
         seeded,
         wrap_int64(seed or 0),

@@ -206,17 +206,20 @@ std::vector<std::string> quantize_attributes() {
   return attributes;
 }
 
-const Op kGated{"gated",  {"x", "counts@OPTIONAL"}, kGateAttributes, {"out"}, infer_gated,
+// For errors that arise before the activation is known.
+constexpr char kGatedName[] = "gated activation";
+
+const Op kGated{kGatedName, {"x", "counts@OPTIONAL"}, kGateAttributes, {"out"}, infer_gated,
                 run_gated};
 
-const Op kGatedGradient{"gated_grad",         {"x", "counts@OPTIONAL", "out@GRAD"},
+const Op kGatedGradient{kGatedName,           {"x", "counts@OPTIONAL", "out@GRAD"},
                         kGateAttributes,      {"x@GRAD"},
                         infer_gated_gradient, run_gated_gradient};
 
 const Op kGatedPair{
-    "gated_pair", {"x", "y", "counts@OPTIONAL"}, kGateAttributes, {"out"}, infer_gated, run_gated};
+    kGatedName, {"x", "y", "counts@OPTIONAL"}, kGateAttributes, {"out"}, infer_gated, run_gated};
 
-const Op kGatedPairGradient{"gated_pair_grad",    {"x", "y", "counts@OPTIONAL", "out@GRAD"},
+const Op kGatedPairGradient{kGatedName,           {"x", "y", "counts@OPTIONAL", "out@GRAD"},
                             kGateAttributes,      {"x@GRAD", "y@GRAD"},
                             infer_gated_gradient, run_gated_gradient};
 

@@ -39,6 +39,8 @@ def _quantize_as_upstream(
     ue8m0: bool,
     **layout: Any,
 ) -> list[Tensor]:
+    if counts is None and "mask" in function:
+        raise TypeError(f"{function}: the expert counts must be a paddle.Tensor, got None")
     if block_size != 128:
         raise ValueError(f"{function}: block_size must be 128, got {block_size}")
     wide = re.match(
