@@ -255,6 +255,13 @@ IN_PLACE = {
 }
 
 
+def test_the_token_mask_of_an_empty_batch():
+    assert apply_token_mask(to_tensor(np.zeros((0, 40))), np.zeros((2, 2), np.int32)).shape == [
+        0,
+        40,
+    ]
+
+
 @pytest.mark.paddle_kernels
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_updating_a_strided_view_raises(name):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from sampling_checks import (
     DTYPES,
-    PROB_RTOL,
     SLACK,
+    assert_between,
     make_rows,
     real_logits,
     sample,
@@ -66,13 +66,13 @@ def test_the_kept_set_is_that_of_transformers(temperature, top_k, top_p, min_p, 
         prompt_len = history.shape[1] - 5
         steps = [
             hf.SequenceBiasLogitsProcessor({(biased,): -1.5}),
-            hf.RepetitionPenaltyLogitsProcessor(2.0),
+            hf.RepetitionPenaltyLogitsProcessor(1.3),
             hf.MinNewTokensLengthLogitsProcessor(prompt_len, 6, eos),
             hf.SuppressTokensLogitsProcessor([banned]),
         ]
         edits = dict(
             logit_bias=([biased], [-1.5]),
-            penalties=Penalties(history, prompt_len, 2.0, min_new_tokens=6, eos_ids=[eos]),
+            penalties=Penalties(history, prompt_len, 1.3, min_new_tokens=6, eos_ids=[eos]),
             banned_ids=[banned],
         )
     steps += [hf.TemperatureLogitsWarper(temperature), hf.MinPLogitsWarper(min_p)]
@@ -84,10 +84,8 @@ def test_the_kept_set_is_that_of_transformers(temperature, top_k, top_p, min_p, 
         their_probs(logits, steps, history, top_p * (1 + sign * SLACK) if top_p < 1 else 1)
         for sign in (-1, 1)
     )
-    assert ours[narrow > 0].all() and not ours[wide == 0].any()
-    exact = ((narrow > 0) == (wide > 0)).all(axis=1)
-    assert exact.any()
-    np.testing.assert_allclose(ours[exact], wide[exact], PROB_RTOL)
+    assert ours[narrow > 0].all()
+    assert_between(ours, narrow, wide)
     assert wide[np.arange(len(wide)), sample(logits, seed=0, **options).token_ids].all()
 
 

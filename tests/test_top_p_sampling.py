@@ -203,6 +203,13 @@ def test_return_top_on_real_logits(k):
     np.testing.assert_array_equal(top_ids, np.argsort(-x, axis=1, kind="stable")[:, :k])
 
 
+@pytest.mark.paddle_kernels
+def test_a_strided_view_is_read_by_its_strides():
+    x = make_probs(["peaked"] * 4, 140)
+    ids = top_p_sampling(to_tensor(x)[:, :129], to_tensor([0] * 4))[1]
+    np.testing.assert_array_equal(to_numpy(ids).ravel(), x[:, :129].argmax(axis=1))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("batch", [0, 2])
 def test_output_shapes_and_dtypes(batch, dtype):

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._paddle import is_tensor, run
+from .._paddle import in_dynamic_mode, is_tensor, run
 from ._sampling import beside
 
 _PENALTIES = "penalty_scores frequency_scores presence_scores temperatures bad_tokens"
@@ -23,6 +23,13 @@ _BY_COUNT = {
     12: f"token_ids prompt_ids prompt_lens logits {_PENALTIES} {_LENGTHS}".split(),
     10: f"token_ids logits {_PENALTIES} {_LENGTHS}".split(),
 }
+
+
+def _update(op: str, target: Tensor, *arguments: Any) -> Tensor:
+    # Paddle 2 takes an updated tensor with no rows for an output that the op failed to write.
+    if in_dynamic_mode() and is_tensor(target) and target.shape[:1] == [0]:
+        return target
+    return run(op, target, *arguments)[0]
 
 
 def get_token_penalty_multi_scores(*tensors: Tensor) -> Tensor:
@@ -39,7 +46,7 @@ def get_token_penalty_multi_scores(*tensors: Tensor) -> Tensor:
             raise TypeError(f"{name}: argument {position} must be a paddle.Tensor, got {kind}")
     newest = len(tensors) == 12 and "int" not in str(tensors[1].dtype).lower()
     given = dict(zip(_NEWEST if newest else _BY_COUNT[len(tensors)], tensors))
-    return run("token_penalties", *map(given.get, _INPUTS))[0]
+    return _update("token_penalties", *map(given.get, _INPUTS))
 
 
 def apply_penalty_multi_scores(*tensors: Tensor) -> Tensor:
@@ -67,7 +74,7 @@ def apply_token_mask(
         rows = np.array(indices) if len(indices) else np.zeros(0, np.int64)
         indices = paddle.to_tensor(rows, place=paddle.CPUPlace())
     token_bitmask, indices = (beside(logits, tensor) for tensor in (token_bitmask, indices))
-    return run("apply_token_mask", logits, token_bitmask, indices)[0]
+    return _update("apply_token_mask", logits, token_bitmask, indices)
 
 
 def compute_logprobs(logits: Tensor, sampling_metadata: Any = None) -> Tensor:
@@ -99,5 +106,5 @@ def gather_logprobs(logprobs: Tensor, num_logprobs: int, token_ids: Tensor) -> L
     As upstream does, it first raises -inf in `logprobs` to the lowest finite value, in place.
     A token outside the vocabulary gets a logprob of NaN and a rank of 0.
     """
-    clipped = run("clip_logprobs", logprobs, token_ids, num_logprobs)[0]
+    clipped = _update("clip_logprobs", logprobs, token_ids, num_logprobs)
     return LogprobsTensors(*run("gather_logprobs", clipped, token_ids, num_logprobs))
