@@ -44,6 +44,9 @@ def quantize_fp8(
 ) -> tuple[Tensor, Tensor]:
     """Quantises each block of 128 values of the last axis to e4m3fn, so that `x ≈ q * scale`.
 
+    A NaN stays NaN and does not count towards its block's scale. An infinity makes that scale
+    infinite. Neither affects another block.
+
     Args:
         x: `[..., H]`; or `[E, M, H]` with `counts`, as in `group_swiglu_with_masked`.
         ue8m0: round scales up to powers of two, and pack four exponents into each int32.
