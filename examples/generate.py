@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import time
 from pathlib import Path
 
@@ -46,6 +47,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int)
     options = vars(parser.parse_args())
 
+    logging.disable(logging.INFO)  # with Paddle imported, every HTTP request would be logged
     folder = find_model(options.pop("model"))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = tokenizer.encode(as_chat(folder, options.pop("prompt")), add_special_tokens=False).ids

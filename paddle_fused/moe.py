@@ -112,9 +112,8 @@ def dispatch(
 
     rows, slots, counts, offsets, dropped = run("dispatch", x, expert_ids, *attributes)
     if not rows.stop_gradient:
-        slots.stop_gradient = counts.stop_gradient = offsets.stop_gradient = (
-            dropped.stop_gradient
-        ) = True
+        for integers in slots, counts, offsets, dropped:
+            integers.stop_gradient = True
     return Dispatched(rows, None, slots, counts, offsets, dropped)
 
 

@@ -19,6 +19,10 @@ WEIGHT_RTOL = 1e-5
 # Paddle 2's own dispatch reports both as ValueError.
 WRONG_TYPE = TypeError if HAS_FP8 else (TypeError, ValueError)
 
+# A GPU build would multiply float32 matrices with 10-bit fractions.
+if hasattr(paddle.base.core, "set_cublas_switch"):
+    paddle.base.core.set_cublas_switch(False)
+
 
 def normal(rng, *shape, dtype="float32", scale=1.0):
     return round_to(scale * rng.standard_normal(shape), dtype)

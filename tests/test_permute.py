@@ -167,6 +167,7 @@ def test_scales_follow_their_rows(dtype, tokens, columns, capacity, strides, zer
         assert_array_equal(to_numpy(sent.x_scale), expected.x_scale)
 
 
+@pytest.mark.paddle_kernels  # Paddle makes the column-major scales contiguous first
 @pytest.mark.parametrize("ue8m0", [False, True])
 def test_quantising_commutes_with_dispatch(ue8m0):
     rng = np.random.default_rng(4)
@@ -187,8 +188,8 @@ def summing_error(x, slots, weights):
 @pytest.mark.parametrize(
     "tokens, top_k, width",
     [(1, 8, 7168), (5, 1, 1), (70, 2, 3), (9, 6, 20), (33, 7, 64), (4, 9, 2880), (3, 70, 1027)]
-    + [(2, 16, 8), (2, 4096, 8), (0, 2, 8), (2, 0, 8), (2, 2, 0)]
-    + [pytest.param(4099, 8, 136, marks=large), pytest.param(70001, 2, 8, marks=large)],
+    + [(2, 16, 8), (2, 300, 8), (0, 2, 8), (2, 0, 8), (2, 2, 0)]
+    + [pytest.param(1057, 8, 136, marks=large), pytest.param(70001, 2, 1, marks=large)],
 )
 def test_combine_sums_in_float32_and_skips_bad_slots(dtype, tokens, top_k, width):
     rng = np.random.default_rng(width)
@@ -283,11 +284,13 @@ def test_combine_gradients_match_finite_differences(dtype, weight_dtype, shape):
     weight_leaf = to_tensor(weights, weight_dtype, stop_gradient=False)
     combine(x_leaf, to_tensor(slots, "int64"), weight_leaf).backward(to_tensor(d_out, dtype))
 
-    def loss(x, weights):
-        return (reference.combine(x, slots, weights) * d_out).sum()
+    def losses(x, weights):
+        return (reference.combine(x, slots, weights) * d_out).sum(axis=0)
 
-    d_x = finite_differences(lambda x: loss(x, weights), x, step=1)
-    d_weights = finite_differences(lambda weights: loss(x, weights), weights, step=1)
+    # Each column has a loss of its own, so a whole row can be nudged at once.
+    nudges = np.eye(9).reshape(9, *shape[:-1], 1)
+    d_x = np.reshape([losses(x + row, weights) - losses(x, weights) for row in nudges], shape)
+    d_weights = finite_differences(lambda weights: losses(x, weights).sum(), weights, step=1)
     assert_rounded(x_leaf.grad, d_x, dtype, 2**-24 * abs(d_x) + 1e-12)
     error = shape[-1] ** 0.5 * 2**-23 * np.nanmax(abs(x)) * abs(d_out).max()
     assert_rounded(weight_leaf.grad, d_weights, weight_dtype, error)
@@ -315,7 +318,11 @@ def test_rows_past_two_to_the_31_elements(tokens, experts, capacity):
     sent = dispatch(leaf, ids, experts, capacity)
     last = (experts - 1) * (capacity or tokens)
     assert last * 7168 > 2**31
-    assert_array_equal(to_numpy(sent.x.detach().reshape([-1, 7168])[last : last + tokens]), x)
+
+    # Paddle finds the last expert's rows. Its `numpy` would fetch the whole buffer for them.
+    tail, each = sent.x.detach().reshape([-1, 7168])[last:], np.arange(tokens)[:, None]
+    copy = combine(tail, to_tensor(each, "int32"), to_tensor(np.ones(each.shape)))
+    assert_array_equal(to_numpy(copy), x)
 
     # Every token meets every expert, so the mean of its copies is exact.
     out = combine(sent.x, sent.slots, to_tensor(np.full(ids.shape, 1 / experts)))

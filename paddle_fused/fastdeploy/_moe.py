@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from .._paddle import require_strides, run
+from .._paddle import is_tensor, require_strides, run
 from ..moe import combine, route
 
 
@@ -39,18 +39,10 @@ def noaux_tc(
         if isinstance(renormalize, bool):
             raise TypeError("noaux_tc: routed_scaling_factor is missing")
         renormalize, routed_scaling_factor = True, renormalize
-    return list(
-        run(
-            "noaux_tc",
-            scores,
-            scores_with_bias,
-            topk,
-            n_group,
-            topk_group,
-            renormalize,
-            routed_scaling_factor,
-        )
-    )
+    options = topk, n_group, topk_group, renormalize, routed_scaling_factor
+    if is_tensor(scores) and 0 in scores.shape:  # Paddle 2 cannot update an empty tensor in place
+        return [scores, *run("moe_scores", scores, None, *options)[:2]]
+    return list(run("noaux_tc", scores, scores_with_bias, *options))
 
 
 def get_moe_scores(
@@ -95,7 +87,8 @@ def prefill_permute_to_masked_gemm(
     """`[permute_x, permute_scale, permuted_indice_map, token_nums_per_expert]`, in token order."""
     if max_token_num < 0:
         raise ValueError(
-            f"prefill_permute_to_masked_gemm: max_token_num must not be negative, got {max_token_num}"
+            "prefill_permute_to_masked_gemm: max_token_num must not be negative, "
+            f"got {max_token_num}"
         )
     if not make_scale_interleaved:
         require_strides("prefill_permute_to_masked_gemm")
@@ -112,6 +105,7 @@ def depermute_prefill_combine(
     """`combine`. A token with no valid slot gets zeros."""
     if list(indice_map.shape[:1]) not in ([num_worst_tokens], [-1]):
         raise ValueError(
-            f"depermute_prefill_combine: indice_map must have {num_worst_tokens} rows, got shape {indice_map.shape}"
+            f"depermute_prefill_combine: indice_map must have {num_worst_tokens} rows, "
+            f"got shape {indice_map.shape}"
         )
     return combine(x, indice_map, topk_weights)
