@@ -1,9 +1,11 @@
-"""Calls an op in whichever mode Paddle is in. The differences between Paddle's versions are here."""
+"""Calls an op in whichever mode Paddle is in, and hides how Paddle's versions differ."""
 
 from __future__ import annotations
 
+import inspect
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import paddle
@@ -18,13 +20,20 @@ _TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, paddle.static.Variable)
 _call_directly = library.call
 in_dynamic_mode = paddle.in_dynamic_mode
 
-# Paddle's own dispatch wants exactly these types.
+
+def _int64(value: Any) -> int:
+    if not -(2**63) <= operator.index(value) < 2**63:
+        raise OverflowError
+    return operator.index(value)
+
+
+# Paddle's own dispatch wants exactly these types. They refuse what the direct entry refuses.
 _ATTRIBUTE_TYPES: dict[str, Callable[[Any], Any]] = {
     "bool": bool,
-    "int64_t": operator.index,
-    "float": float,
-    "std::string": str,
-    "std::vector<int64_t>": lambda values: [operator.index(value) for value in values],
+    "int64_t": _int64,
+    "float": lambda value: math.ldexp(value, 0),  # `float` would also parse a string
+    "std::string": str.__str__,
+    "std::vector<int64_t>": lambda values: [_int64(value) for value in values],
 }
 
 
@@ -32,6 +41,19 @@ def opaque(function: Function) -> Function:
     """Has `to_static` call a function as it is, without translating its Python."""
     marker = getattr(paddle.jit, "marker", None)
     return (marker.unified if hasattr(marker, "unified") else paddle.jit.not_to_static)(function)
+
+
+def keep_untranslated(members: Iterable[object]) -> None:
+    """Has `to_static` trace the functions among `members` as written, or else run them eagerly.
+
+    None of them branches on a tensor. Paddle's translation of source loses keyword-only arguments,
+    and its translation of bytecode (SOT) turns a named tuple into a plain one at a graph break.
+    """
+    functions = [member for member in members if inspect.isfunction(member)]
+    for function in functions:
+        paddle.jit.not_to_static(function)
+    files = {__file__, *(function.__code__.co_filename for function in functions)}
+    paddle.base.core.eval_frame_skip_file_prefix(tuple(files))
 
 
 def is_tensor(value: object) -> bool:
@@ -48,40 +70,53 @@ def run(op: str, *arguments: Any) -> Sequence[paddle.Tensor]:
     return _run_through_paddle(op, arguments)
 
 
+def _attributes(function: str, declarations: list[str], values: Sequence[Any]) -> dict[str, Any]:
+    attributes = {}
+    for declaration, value in zip(declarations, values):
+        name, kind = declaration.split(": ")
+        try:
+            attributes[name] = _ATTRIBUTE_TYPES[kind](value)
+        except (TypeError, OverflowError) as error:
+            refusal = ValueError if isinstance(error, OverflowError) else TypeError
+            shown = name.removesuffix("_scalar")
+            raise refusal(f"{function}: {shown} cannot be {value!r}") from None
+    return attributes
+
+
 def _run_through_paddle(op: str, arguments: tuple[Any, ...]) -> Sequence[paddle.Tensor]:
     function, input_names, declarations, output_names, updates_input = library.ops[op]
     inputs = arguments[: len(input_names)]
     for name, tensor in zip(input_names, inputs):
         if not is_tensor(tensor) and not (tensor is None and name.endswith("@OPTIONAL")):
-            raise TypeError(
-                f"{function}: {name.split('@')[0]} must be a paddle.Tensor, got {type(tensor).__name__}"
-            )
-    typed = (declaration.split(": ") for declaration in declarations)
-    attributes = {
-        name: _ATTRIBUTE_TYPES[kind](value)
-        for (name, kind), value in zip(typed, arguments[len(inputs) :])
-    }
-
-    # Paddle would update a contiguous copy and silently leave the view as it was.
-    if updates_input and in_dynamic_mode() and not inputs[0].is_contiguous():
-        raise ValueError(
-            f"{function}: {input_names[0]} is updated in place, so it must be contiguous"
-        )
+            shown, got = name.removesuffix("@OPTIONAL"), type(tensor).__name__
+            raise TypeError(f"{function}: {shown} must be a paddle.Tensor, got {got}")
+    attributes = _attributes(function, declarations, arguments[len(inputs) :])
 
     name = f"static_op_pf_{op}"
     if in_dynamic_mode():
+        # Paddle would update a contiguous copy and silently leave the view as it was.
+        if updates_input and not inputs[0].is_contiguous():
+            raise ValueError(
+                f"{function}: {input_names[0]} is updated in place, so it must be contiguous"
+            )
         return paddle.base.core.eager._run_custom_op(name, *inputs, *attributes.values())
-    if not _PADDLE_2 and paddle.framework.in_pir_mode():
-        return paddle._C_ops._run_custom_op(name, *inputs, *attributes.values())
 
-    helper = LayerHelper(name)
-    outputs = [helper.create_variable(dtype="float32") for _ in output_names]  # retyped by the op
-    if updates_input:
-        outputs[0] = inputs[0]
-    given = {name: tensor for name, tensor in zip(input_names, inputs) if tensor is not None}
-    helper.append_op(
-        type=name, inputs=given, outputs=dict(zip(output_names, outputs)), attrs=attributes
-    )
+    if not _PADDLE_2 and paddle.framework.in_pir_mode():
+        outputs = paddle._C_ops._run_custom_op(name, *inputs, *attributes.values())
+    else:
+        helper = LayerHelper(name)
+        outputs = [helper.create_variable(dtype="float32") for _ in output_names]  # the op retypes
+        if updates_input:
+            outputs[0] = inputs[0]
+        given = {name: tensor for name, tensor in zip(input_names, inputs) if tensor is not None}
+        helper.append_op(
+            type=name, inputs=given, outputs=dict(zip(output_names, outputs)), attrs=attributes
+        )
+
+    # Otherwise a graph that trains would look for this op's gradient, and fail.
+    if f"{op}_grad" not in library.ops:
+        for output in outputs:
+            output.stop_gradient = True
     return outputs
 
 
@@ -99,5 +134,6 @@ def wrap_int64(value: int) -> int:
 def require_strides(function: str) -> None:
     if not in_dynamic_mode():
         raise NotImplementedError(
-            f"{function}: its scales are column-major, and a static graph does not keep strides. Call it in eager mode."
+            f"{function}: its scales are column-major, and a static graph does not keep strides. "
+            "Call it in eager mode."
         )

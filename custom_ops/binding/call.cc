@@ -32,6 +32,41 @@ paddle::Place place_of(const phi::DenseTensor& tensor) {
   }
 }
 
+paddle::Tensor empty(const Shape& shape, paddle::DataType dtype, const paddle::Place& place) {
+  return paddle::experimental::empty(paddle::IntArray(shape.begin(), shape.rank()), dtype, place);
+}
+
+#if PF_PADDLE_MAJOR >= 3
+paddle::Tensor empty_for_stream(const Shape& shape, paddle::DataType dtype,
+                                const paddle::Place& place, Stream) {
+  return empty(shape, dtype, place);
+}
+#else
+// Paddle 2 allocates from the default stream's pool even under stream_guard. A block freed while
+// its kernel was still queued, as scratch always is, would then go to a call on another stream.
+paddle::Tensor empty_for_stream(const Shape& shape, paddle::DataType dtype,
+                                const paddle::Place& place, Stream stream) {
+  struct Pool : phi::Allocator {
+    AllocationPtr Allocate(size_t bytes) override {
+      if (place.GetType() != phi::AllocationType::GPU) {
+        return phi::memory_utils::Alloc(place, bytes);
+      }
+      return phi::memory_utils::Alloc(phi::GPUPlace(place.GetDeviceId()), bytes, stream);
+    }
+    paddle::Place place;
+    phi::Stream stream;
+  } pool;
+  pool.place = place;
+  pool.stream = phi::Stream(reinterpret_cast<phi::StreamId>(stream));
+
+  // Paddle must make the DenseTensor: its size depends on how Paddle was built.
+  paddle::Tensor tensor = empty({0}, dtype, place);
+  dense(tensor).Resize(phi::DDim(shape.begin(), shape.rank()));
+  if (shape.numel() > 0) dense(tensor).AllocateFrom(&pool, dtype);
+  return tensor;
+}
+#endif
+
 #ifdef PF_WITH_KERNELS
 bool has_kernels_for(const paddle::Place& place) {
   return place.GetType() ==
@@ -177,8 +212,7 @@ paddle::Tensor Call::allocate(const OutputSpec& spec) const {
 
   paddle::Tensor tensor;
   try {
-    tensor = paddle::experimental::empty(paddle::IntArray(storage.begin(), storage.rank()),
-                                         to_paddle(spec.dtype), tensors_.place);
+    tensor = empty_for_stream(storage, to_paddle(spec.dtype), tensors_.place, stream_);
   } catch (const std::exception& error) {
     require<MemoryError>(false, "cannot allocate ", spec.shape, " of ", spec.dtype, ": ",
                          error.what());

@@ -11,6 +11,9 @@
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/enforce.h"
 #include "paddle/phi/core/generator.h"
+#if PF_PADDLE_MAJOR < 3
+#include "paddle/phi/common/memory_utils.h"
+#endif
 
 #include "binding/call.h"
 

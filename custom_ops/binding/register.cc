@@ -24,7 +24,9 @@ std::vector<Attribute> convert(const Attributes& attributes) {
     } else if (const auto* text = paddle::any_cast<std::string>(&any)) {
       converted.emplace_back(*text);
     } else {
-      converted.emplace_back(paddle::any_cast<Dims>(any));
+      // Paddle forgets the element type of an empty list when it builds a gradient.
+      const auto* dims = paddle::any_cast<Dims>(&any);
+      converted.emplace_back(dims ? *dims : Dims{});
     }
   }
   return converted;

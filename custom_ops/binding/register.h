@@ -29,17 +29,11 @@ std::vector<paddle::DataType> infer_dtypes(const Op& op, const std::vector<paddl
 void declare(paddle::OpMetaInfoBuilder& builder, const Op& op);
 
 template <const Op& kOp>
-bool define_kernel(paddle::OpMetaInfoBuilder& builder) {
+bool define(paddle::OpMetaInfoBuilder& builder, const std::string& name) {
+  registered_ops()[name].op = &kOp;
   declare(builder, kOp);
   builder.SetKernelFn(
       [](paddle::CustomOpKernelContext* context) { run_for_paddle(kOp, *context); });
-  return true;
-}
-
-template <const Op& kOp>
-bool define_forward(paddle::OpMetaInfoBuilder& builder, const char* name) {
-  registered_ops()[name].op = &kOp;
-  define_kernel<kOp>(builder);
   if (!kOp.infer) return true;
   builder.SetInferShapeFn([](const auto& shapes, const auto&, const auto& attributes) {
     return infer_shapes(kOp, shapes, attributes);
@@ -50,12 +44,11 @@ bool define_forward(paddle::OpMetaInfoBuilder& builder, const char* name) {
   return true;
 }
 
-// Paddle itself gives each gradient the shape and type of its input.
+// A gradient must declare all the attributes of its op, since Paddle passes that many.
 template <const Op& kOp>
-bool define_gradient(paddle::OpMetaInfoBuilder& builder, const char* name) {
+bool define_gradient(paddle::OpMetaInfoBuilder& builder, const std::string& name) {
   registered_ops()[name].has_gradient = true;
-  registered_ops()[std::string(name) + "_grad"].op = &kOp;
-  return define_kernel<kOp>(builder);
+  return define<kOp>(builder, name + "_grad");
 }
 
 }  // namespace detail
@@ -70,7 +63,7 @@ bool define_gradient(paddle::OpMetaInfoBuilder& builder, const char* name) {
 #define PF_REGISTER_OP(name, op)     \
   PD_BUILD_STATIC_OP(pf_##name);     \
   static const bool defined_##name = \
-      ::pf::detail::define_forward<op>(__op_meta_info_static_op_pf_##name##__, #name)
+      ::pf::detail::define<op>(__op_meta_info_static_op_pf_##name##__, #name)
 
 #define PF_REGISTER_GRADIENT(name, op)        \
   PD_BUILD_GRAD_OP(static_op_pf_##name);      \
