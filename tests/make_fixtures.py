@@ -1,0 +1,78 @@
+"""Writes tests/fixtures, which later versions must still load.
+
+Run it only to add an op or before a first release: a saved program of a user's cannot be rewritten.
+"""
+
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import paddle
+from op_table import PROBS, SAVABLE, read
+from static_graphs import full_graph
+
+import paddle_fused as pf
+from paddle_fused import fastdeploy as fd
+from paddle_fused._library import library
+
+FIXTURES = Path(__file__).parent / "fixtures"
+DRAWS = (pf.sample, pf.top_p_sampling, fd.rejection_top_p_sampling, fd.top_k_top_p_sampling)
+
+
+def signatures():
+    """One line for each op: what a saved program refers to by name or by position."""
+    return [
+        f"{name}({', '.join(inputs)}; {', '.join(attributes)}) -> {', '.join(outputs)}"
+        + " (in place)" * in_place
+        for name, (_, inputs, attributes, outputs, in_place) in sorted(library.ops.items())
+    ]
+
+
+def arrays_for(example):
+    """A draw gets rows with one certain winner, so that a better sampler may replace this one."""
+    arrays, first = example.arrays(batch=2), (example.inputs or [None])[0]
+    if example.op in DRAWS:
+
+        def certain(rng, shape):
+            ranks = rng.permuted(np.broadcast_to(np.arange(shape[1]), shape), axis=1)
+            return ranks == 0 if first is PROBS else 100 * 1.05**ranks
+
+        arrays[0] = dataclasses.replace(first, draw=certain).array(np.random.default_rng(0), 2)
+    return arrays
+
+
+def call_all(*tensors):
+    remaining = iter(tensors)
+    return [out for e in SAVABLE for out in e.call(*[next(remaining) for _ in e.inputs])]
+
+
+def without_call_stacks(node):
+    """They hold the paths of the machine that saved the program."""
+    if isinstance(node, dict):
+        return {key: without_call_stacks(value) for key, value in node.items()}
+    if isinstance(node, list):
+        kept = [x for x in node if not (isinstance(x, dict) and x.get("N") == "op_callstack")]
+        return [without_call_stacks(item) for item in kept]
+    return node
+
+
+def main():
+    paddle.set_device("cpu")
+    inputs = [array for example in SAVABLE for array in arrays_for(example)]
+    outputs = read(call_all(*map(paddle.to_tensor, inputs)))
+    specs = [dataclasses.replace(x, differentiable=False) for e in SAVABLE for x in e.inputs]
+    with tempfile.TemporaryDirectory() as folder:
+        paddle.jit.save(full_graph(call_all, specs), f"{folder}/all_ops")
+        program = without_call_stacks(json.loads(Path(folder, "all_ops.json").read_text()))
+
+    FIXTURES.mkdir(exist_ok=True)
+    (FIXTURES / "all_ops.json").write_text(json.dumps(program, separators=(",", ":")))
+    np.savez_compressed(FIXTURES / "all_ops_inputs.npz", *inputs)
+    np.savez_compressed(FIXTURES / "all_ops_outputs.npz", *outputs)
+    (FIXTURES / "op_signatures.txt").write_text("\n".join(signatures()) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,231 @@
+"""An example call of every public op, for the tests that treat all ops alike.
+
+Each example is seeded and writes all of its outputs, so any two runs agree bit for bit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_fused as pf
+from paddle_fused import fastdeploy as fd
+from paddle_fused._paddle import opaque
+from paddle_fused.testing import round_to
+
+B = -1  # the axis whose length varies
+VOCAB = 300
+
+
+@dataclass(frozen=True)
+class Input:
+    """Stands for a tensor among the arguments of an example."""
+
+    shape: tuple
+    dtype: str
+    draw: Callable
+    differentiable: bool = False  # whether output 0 has a gradient for it
+
+    def array(self, rng, batch):
+        values = self.draw(rng, [batch if size == B else size for size in self.shape])
+        if self.dtype == "bfloat16":  # Paddle reads uint16 as bfloat16
+            return (np.float32(round_to(values, self.dtype)).view("u4") >> 16).astype("u2")
+        return values.astype(self.dtype)
+
+
+def normal(*shape, dtype="float32"):
+    return Input(shape, dtype, lambda rng, shape: 2 * rng.standard_normal(shape))
+
+
+def uniform(*shape, low=0.1, high=1.0):
+    return Input(shape, "float32", lambda rng, shape: rng.uniform(low, high, shape))
+
+
+def integers(low, high, *shape, dtype="int64"):
+    return Input(shape, dtype, lambda rng, shape: rng.integers(low, high, shape))
+
+
+def distinct(*shape):
+    return Input(shape, "int32", lambda rng, shape: rng.permutation(np.prod(shape)).reshape(shape))
+
+
+def trained(*shape, dtype="float32"):
+    return replace(normal(*shape, dtype=dtype), differentiable=True)
+
+
+def map_inputs(function, value):
+    if isinstance(value, SimpleNamespace):
+        return SimpleNamespace(**map_inputs(function, vars(value)))
+    if isinstance(value, dict):
+        return {name: map_inputs(function, item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        items = [map_inputs(function, item) for item in value]
+        return pf.Penalties(*items) if isinstance(value, pf.Penalties) else tuple(items)
+    return function(value) if isinstance(value, Input) else value
+
+
+@opaque
+def flatten(outputs):
+    if isinstance(outputs, (tuple, list)):
+        return [tensor for part in outputs for tensor in flatten(part)]
+    return [] if outputs is None else [outputs]
+
+
+def read(outputs):
+    return [np.array(tensor.numpy()) for tensor in flatten(outputs)]
+
+
+def assert_same(got, expected):
+    assert [(a.shape, a.dtype) for a in got] == [(a.shape, a.dtype) for a in expected]
+    for index, (one, other) in enumerate(zip(got, expected)):
+        np.testing.assert_array_equal(one, other, f"output {index}")
+
+
+def assert_all_differ(draws):
+    assert len({draw.tobytes() for draw in draws}) == len(draws) > 1
+
+
+class Example:
+    """`op(*args, **options)`, with a tensor in the place of each `Input`."""
+
+    def __init__(self, op, /, *args, variant="", **options):
+        self.op, self.args, self.options = op, args, options
+        self.name = f"{op.__name__}_{variant}".replace("<lambda>", "").strip("_")
+        self.inputs = []
+        map_inputs(self.inputs.append, (args, options))
+
+    @opaque
+    def bind(self, tensors):
+        remaining = iter(tensors)
+        return map_inputs(lambda _: next(remaining), (self.args, self.options))
+
+    def call(self, *tensors):
+        args, options = self.bind(tensors)
+        return flatten(self.op(*args, **options))
+
+    def arrays(self, batch=3, seed=0):
+        rng = np.random.default_rng(seed)
+        return [spec.array(rng, batch) for spec in self.inputs]
+
+    def tensors(self, batch=3, seed=0):
+        return [paddle.to_tensor(array) for array in self.arrays(batch, seed)]
+
+    def fixed_inputs(self):
+        return [replace(spec, shape=a.shape) for spec, a in zip(self.inputs, self.arrays())]
+
+    def tracked(self):
+        tensors = self.tensors()
+        for tensor, spec in zip(tensors, self.inputs):
+            tensor.stop_gradient = not spec.differentiable
+        return tensors
+
+    def expected(self, batch=3, seed=0):
+        """The outputs of a plain eager call."""
+        return read(self.call(*self.tensors(batch, seed)))
+
+
+def each(examples):
+    """Runs a test once for each example."""
+    return pytest.mark.parametrize("example", examples, ids=[e.name for e in examples])
+
+
+BF16, FP16 = {"dtype": "bfloat16"}, {"dtype": "float16"}
+LOGITS = normal(B, VOCAB)
+PROBS = Input((B, VOCAB), "float32", lambda rng, shape: rng.dirichlet([0.3] * VOCAB, shape[0]))
+REAL, LENGTH = uniform(B, 1), integers(0, 6, B, 1)
+TOP_K, SEEDS = integers(0, 50, B, dtype="int32"), integers(0, 2**62, B)
+BITMASK = integers(-(2**31), 2**31, B, 10, dtype="int32")
+IDS, EOS = integers(-1, VOCAB, B, 12), integers(0, VOCAB, 2)
+COUNTS = integers(0, 5, B, dtype="int32")
+FULL_COUNTS = integers(4, 9, B, dtype="int32")  # for ops that cannot zero their padding
+METADATA = SimpleNamespace(temperature=REAL, temp_scaled_logprobs=integers(0, 2, B, dtype="bool"))
+
+# fmt: off
+FUNCTIONAL = [
+    Example(pf.swiglu, trained(B, B, 8)),
+    Example(pf.swiglu, trained(B, 9, **BF16), trained(B, 9, **BF16), beta=1.702, limit=3,
+            up_bias=1.0, variant="pair"),
+    Example(pf.geglu, trained(B, 16, **FP16), approximate=True),
+    Example(pf.glu, trained(B, 6, 5), axis=1),
+    Example(pf.group_swiglu_with_masked, trained(B, 4, 32, **BF16), COUNTS, zero_padding=True,
+            interleaved=True),
+    Example(pf.apply_dropout_mask, trained(B, 10), integers(0, 2, B, 10, dtype="bool"), 0.75),
+    Example(pf.apply_dropout_mask, trained(B, 10), integers(0, 256, 505, dtype="uint8"), 0.5,
+            packed=True, full_shape=[310, 13], start=[1, 2], mask_offset=3, variant="tile"),
+    Example(pf.make_dropout_mask, [7, 13], 0.5, seed=2**40 + 1, offset=7),
+    Example(pf.route, trained(B, 16), 3, scoring="sigmoid", bias=normal(16), n_group=4,
+            topk_group=2),
+    Example(pf.route, trained(B, 16, **BF16), 2, renormalize=False, routed_scale=2.5,
+            expert_ids=integers(-1, 16, B, 2), variant="replayed"),
+    Example(pf.dispatch, trained(B, 8), integers(-1, 4, B, 2), 4, 2, zero_padding=True),
+    Example(pf.dispatch, trained(B, 8, **FP16), integers(1, 5, B, 2, dtype="int32"), 4,
+            first_expert=1, variant="dropless"),
+    Example(pf.combine, trained(B, 2, 8), distinct(B, 2), trained(B, 2)),
+    Example(pf.sample, LOGITS, temperature=0.7, top_k=40, top_p=0.9, min_p=0.001, seed=2**40 + 1,
+            offset=3, top_p_mode="truncated", vocab_size=290),
+    Example(pf.sample, normal(B, VOCAB, **BF16), top_p=REAL, seed=SEEDS, offset=LENGTH,
+            penalties=pf.Penalties(IDS, LENGTH, 1.5, REAL, 0.25, 9, EOS),
+            logit_bias=(IDS, normal(B, 12)), token_bitmask=BITMASK, num_logprobs=3,
+            logprobs_mode="processed", variant="with_logprobs"),
+    Example(pf.sampling_probs, LOGITS, temperature=REAL, top_k=TOP_K, min_p=0.01, banned_ids=IDS),
+    Example(pf.top_p_sampling, PROBS, REAL, topp_seed=SEEDS, k=2, return_top=True),
+    Example(pf.top_p_sampling, PROBS, REAL, uniform(B, low=0, high=0.01), seed=3,
+            mode="non-truncated", variant="threshold"),
+    Example(fd.swigluoai, trained(B, 16, **BF16), 1.702, 7.0, "halves"),
+    Example(fd.gelu_tanh, trained(B, 7, **FP16)),
+    Example(fd.per_token_quant, normal(B, 200, **BF16), 128),
+    Example(fd.per_token_quant, normal(B, 640, **FP16), 128, True, variant="ue8m0"),
+    Example(fd.moe_topk_select, normal(B, 16), None, 3, True, False),
+    Example(fd.get_moe_scores, normal(B, 16), 4, 2, 3, 2.5, normal(1, 16), True),
+    Example(fd.prefill_permute_to_masked_gemm, integers(0, 256, 128, 4, dtype="uint8"),
+            uniform(128, 2), integers(0, 1, 128, 1), 1, 128, True, variant="interleaved"),
+    Example(fd.depermute_prefill_combine, normal(B, 4, 8, **BF16),
+            integers(-1, 4, 5, 2, dtype="int32"), uniform(5, 2), 5),
+    Example(fd.rejection_top_p_sampling, PROBS, REAL, TOP_K, 5),
+    Example(fd.top_k_renorm_probs, PROBS, TOP_K),
+    Example(fd.min_p_sampling, PROBS, uniform(B, 1, high=0.3), [0.1]),
+    Example(fd.top_k_top_p_sampling, PROBS, REAL, TOP_K, topp_seed=SEEDS),
+    Example(fd.compute_logprobs, LOGITS, METADATA),
+]
+
+IN_PLACE = [
+    Example(fd.noaux_tc, uniform(B, 16), uniform(B, 16), 4, 2, 3, True, 2.5),
+    Example(fd.get_token_penalty_multi_scores, IDS, LOGITS, *[REAL] * 4, IDS, *[LENGTH] * 4, EOS),
+    Example(fd.apply_penalty_multi_scores, IDS, LOGITS, *[REAL] * 4, EOS, LENGTH, LENGTH, EOS),
+    Example(fd.apply_token_mask, LOGITS, BITMASK),
+    Example(fd.apply_token_mask, LOGITS, BITMASK, integers(0, 1, 1), variant="indices"),
+    Example(fd.gather_logprobs, LOGITS, 3, integers(0, VOCAB, B)),
+]
+
+# These return column-major scales, which only eager mode keeps.
+STRIDED = [
+    Example(pf.quantize_fp8, normal(B, 200)),
+    Example(pf.swiglu_fp8, normal(B, 4, 512, **BF16), COUNTS, ue8m0=True, zero_padding=True),
+    Example(pf.dispatch, integers(0, 256, B, 16, dtype="uint8"), integers(0, 4, B, 2), 4, 4,
+            x_scale=uniform(B, 2), zero_padding=True, variant="scaled"),
+    Example(fd.per_token_quant_padding, normal(B, 256, **BF16), 128),
+    Example(fd.masked_per_token_quant, normal(B, 4, 256, **FP16), FULL_COUNTS, 128),
+    Example(fd.fused_mask_swiglu_fp8_quant, normal(B, 4, 512, **BF16), FULL_COUNTS, 128, True),
+    Example(fd.prefill_permute_to_masked_gemm, normal(B, 8, **BF16), uniform(B, 2),
+            integers(0, 1, B, 2), 1, 2),
+]
+
+# Not among EXAMPLES: the last output of each is a new draw at every call.
+FLAT = uniform(B, VOCAB, low=1 / VOCAB, high=1 / VOCAB)
+UNSEEDED = [
+    Example(lambda logits: pf.sample(logits, top_p=0.9).token_ids, FLAT, variant="sample"),
+    Example(lambda logits, seeds: pf.sample(logits, seed=seeds).token_ids, FLAT,
+            integers(-1, 0, B), variant="sample_with_seeds_of_minus_one"),
+    Example(pf.top_p_sampling, FLAT, REAL),
+    Example(fd.rejection_top_p_sampling, FLAT, REAL),
+    Example(fd.top_k_top_p_sampling, FLAT, REAL),
+    Example(pf.make_dropout_mask, [512], 0.5),
+]
+# fmt: on
+
+SAVABLE = FUNCTIONAL + IN_PLACE
+EXAMPLES = SAVABLE + STRIDED
+DIFFERENTIABLE = [e for e in EXAMPLES if any(spec.differentiable for spec in e.inputs)]
