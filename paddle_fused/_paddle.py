@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -36,11 +37,14 @@ _ATTRIBUTE_TYPES: dict[str, Callable[[Any], Any]] = {
     "std::vector<int64_t>": lambda values: [_int64(value) for value in values],
 }
 
+_opaque_functions: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 def opaque(function: Function) -> Function:
     """Has `to_static` call a function as it is, without translating its Python."""
-    marker = getattr(paddle.jit, "marker", None)
-    return (marker.unified if hasattr(marker, "unified") else paddle.jit.not_to_static)(function)
+    _opaque_functions.add(function)
+    unified = getattr(getattr(paddle.jit, "marker", None), "unified", None)
+    return (unified or paddle.jit.not_to_static)(function)
 
 
 def keep_untranslated(members: Iterable[object]) -> None:
@@ -51,7 +55,8 @@ def keep_untranslated(members: Iterable[object]) -> None:
     """
     functions = [member for member in members if inspect.isfunction(member)]
     for function in functions:
-        paddle.jit.not_to_static(function)
+        if function not in _opaque_functions:  # this would replace their stronger mark
+            paddle.jit.not_to_static(function)
     files = {__file__, *(function.__code__.co_filename for function in functions)}
     paddle.base.core.eval_frame_skip_file_prefix(tuple(files))
 
