@@ -1,5 +1,39 @@
-"""Reference implementations, and checks of an installed build against them."""
+"""Reference implementations, and checks of an installed build against them.
 
+`OpChecks` is a mixin for tests of your own shapes. `python -m unittest paddle_fused.testing` runs
+it on shapes that reach every kernel, on the CPU and on the GPU if there is one.
+"""
+
+from __future__ import annotations
+
+import unittest
+
+from ._activation_checks import ActivationChecks
+from ._moe_checks import MoEChecks
+from ._sampling_checks import SamplingChecks
 from .tensors import round_to, to_numpy, to_tensor
 
-__all__ = ["round_to", "to_numpy", "to_tensor"]
+__all__ = ["OpChecks", "round_to", "to_numpy", "to_tensor"]
+
+
+class OpChecks(ActivationChecks, MoEChecks, SamplingChecks):
+    """A mixin for `unittest.TestCase` that compares the ops with their float64 references.
+
+    Each `check_<op>` makes random inputs of the given size, runs the op and its gradient on the
+    current device, and raises `AssertionError` on a difference that rounding does not explain.
+    Further options are the op's own, with NumPy arrays in place of tensors. The attribute `seed`
+    chooses the inputs. No check runs a kernel of Paddle's.
+
+    >>> class OurShapes(OpChecks, unittest.TestCase):
+    ...     def test_decode(self):
+    ...         self.check_group_swiglu_with_masked([8, 16, 1536], dtype="bfloat16")
+    ...         self.check_sample([4, 32000], top_k=50, top_p=0.9)
+    >>> OurShapes().test_decode()
+    """
+
+
+def load_tests(loader: unittest.TestLoader, *_: object) -> unittest.TestSuite:
+    """The hook by which unittest finds the checks of an installed build."""
+    from ._suite import OnCpu, OnGpu
+
+    return unittest.TestSuite(map(loader.loadTestsFromTestCase, (OnCpu, OnGpu)))

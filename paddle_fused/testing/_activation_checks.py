@@ -1,0 +1,228 @@
+"""Checks of the gated activations, FP8 quantisation and dropout masks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import ArrayLike
+
+import paddle_fused
+
+from . import activation, dropout, quant
+from ._compare import EPSILON, Checks, assert_equal, assert_rounded, gradients, require
+from .activation import Floats
+from .tensors import round_to, to_numpy, to_tensor
+
+_BOUND = 4  # of the inputs
+_STEP = 1e-6  # of finite differences
+
+# About 16 float32 roundings: 4 to 8 in exp or erfc, and one for each other step.
+_ERROR = 16 * EPSILON
+
+
+class _Rows:
+    """Moves the live rows of a masked tensor, so that a large capacity costs little time here."""
+
+    def __init__(self, shape: Sequence[int], counts: ArrayLike | None) -> None:
+        self.counts = None if counts is None else to_tensor(counts, "int32")
+        self.live = None if counts is None else activation.live_rows(counts, shape[1])
+        self.shape = list(shape) if self.live is None else [self.live.sum(), shape[2]]
+
+    def tensor(self, values: Floats, dtype: str) -> paddle.Tensor:
+        """The other rows hold NaN, which no op may let through."""
+        if self.live is None:
+            return to_tensor(values, dtype)
+        nan = to_tensor([np.nan], dtype).numpy()
+        stored = np.full((*self.live.shape, values.shape[-1]), nan)
+        stored[self.live] = to_tensor(values, dtype).numpy()
+        return paddle.to_tensor(stored)
+
+    def read(self, what: str, tensor: paddle.Tensor, zero_padding: bool) -> Floats:
+        if self.live is None:
+            return to_numpy(tensor)
+        stored = tensor.numpy()
+        if zero_padding:
+            require(f"{what} is zero past the counts", self.live | ~stored.any(axis=-1))
+        return to_numpy(paddle.to_tensor(stored[self.live]))
+
+
+class ActivationChecks(Checks):
+    def check_swiglu(
+        self, shape: Sequence[int], *, dtype: str = "bfloat16", pair: bool = False, **options: Any
+    ) -> None:
+        """`shape` is that of x, and with `pair` that of y too."""
+        self._check_gated("swiglu", shape, dtype, pair, **options)
+
+    def check_geglu(
+        self, shape: Sequence[int], *, dtype: str = "bfloat16", pair: bool = False, **options: Any
+    ) -> None:
+        """`shape` is that of x, and with `pair` that of y too."""
+        self._check_gated("geglu", shape, dtype, pair, **options)
+
+    def check_glu(self, shape: Sequence[int], *, dtype: str = "bfloat16", **options: Any) -> None:
+        self._check_gated("glu", shape, dtype, False, **options)
+
+    def check_group_swiglu_with_masked(
+        self,
+        shape: Sequence[int],
+        counts: ArrayLike | None = None,
+        *,
+        dtype: str = "bfloat16",
+        **options: Any,
+    ) -> None:
+        """`shape` is `[E, M, 2H]`. By default the first expert is full and others have few rows."""
+        if counts is None:
+            few = self._random().integers(0, min(shape[1], 8) + 1, shape[0])
+            counts = np.where(np.arange(shape[0]) == 0, shape[1], few)
+        self._check_gated("group_swiglu_with_masked", shape, dtype, False, counts, **options)
+
+    def _check_gated(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: str,
+        pair: bool,
+        counts: ArrayLike | None = None,
+        zero_padding: bool = False,
+        **options: Any,
+    ) -> None:
+        random, rows = self._random(), _Rows(shape, counts)
+        axis = options.get("axis", -1) if counts is None else -1
+        half = list(rows.shape)
+        half[axis] //= 1 if pair else 2
+
+        def operand() -> Floats:
+            values = round_to(random.uniform(-_BOUND, _BOUND, half), dtype)
+            on_kink = abs(abs(values) - (options.get("limit") or np.inf)) < 2 * _STEP
+            return np.where(on_kink, 0, values)
+
+        def join(g: Floats, u: Floats) -> list[Floats]:
+            if options.get("interleaved"):
+                return [np.stack([g, u], -1).reshape(rows.shape)]
+            return [g, u] if pair else [np.concatenate([g, u], axis)]
+
+        def reference(g: Floats, u: Floats) -> Floats:
+            if name == "glu":
+                return activation.glu(*join(g, u), axis)
+            return (activation.geglu if name == "geglu" else activation.swiglu)(
+                *join(g, u), **options
+            )
+
+        g, u = operand(), operand()
+        inputs = [rows.tensor(values, dtype) for values in join(g, u)]
+        for tensor in inputs:
+            tensor.stop_gradient = False
+        keyword = "token_nums_per_expert" if name == "group_swiglu_with_masked" else "counts"
+        out = getattr(paddle_fused, name)(
+            *inputs, **{keyword: rows.counts}, zero_padding=zero_padding, **options
+        )
+        expected = reference(g, u)
+        actual = rows.read(name, out, zero_padding)
+        assert_rounded(name, actual, expected, dtype, _ERROR * (abs(expected) + 1))
+
+        # The terms of a derivative can cancel, and each is as large as an input.
+        d_out = round_to(random.uniform(-1, 1, half), dtype)
+        slopes = [
+            d_out * (reference(g + dg, u + du) - reference(g - dg, u - du)) / (2 * _STEP)
+            for dg, du in [(_STEP, 0), (0, _STEP)]
+        ]
+        what = f"the gradient of {name}"
+        for grad, slope in zip(paddle.grad(out, inputs, rows.tensor(d_out, dtype)), join(*slopes)):
+            actual = rows.read(what, grad, zero_padding=True)
+            assert_rounded(what, actual, slope, dtype, _ERROR * (abs(slope) + _BOUND))
+
+    def check_quantize_fp8(
+        self,
+        shape: Sequence[int],
+        counts: ArrayLike | None = None,
+        *,
+        dtype: str = "bfloat16",
+        ue8m0: bool = False,
+        zero_padding: bool = False,
+    ) -> None:
+        """Bytes and scales must be exact, and the scales column-major."""
+        rows, random = _Rows(shape, counts), self._random()
+        sizes = np.exp2(random.uniform(-10, 8, (*rows.shape[:-1], shape[-1] // 128 + 1)))
+        sizes = np.repeat(sizes, 128, -1)[..., : shape[-1]]  # so that a misplaced scale shows
+        values = round_to(random.uniform(-1, 1, rows.shape) * sizes, dtype)
+        outputs = paddle_fused.quantize_fp8(
+            rows.tensor(values, dtype), rows.counts, ue8m0=ue8m0, zero_padding=zero_padding
+        )
+        _assert_quantized("quantize_fp8", outputs, values, rows, ue8m0, zero_padding)
+
+    def check_swiglu_fp8(
+        self,
+        shape: Sequence[int],
+        counts: ArrayLike | None = None,
+        *,
+        dtype: str = "bfloat16",
+        ue8m0: bool = False,
+        zero_padding: bool = False,
+        **options: Any,
+    ) -> None:
+        """The result must be the exact quantisation of that of `swiglu`, which is checked too."""
+        rows = _Rows(shape, counts)
+        values = round_to(self._random().uniform(-_BOUND, _BOUND, rows.shape), dtype)
+        x = rows.tensor(values, dtype)
+        hidden = rows.read("swiglu", paddle_fused.swiglu(x, counts=rows.counts, **options), False)
+        expected = activation.swiglu(values, **options)
+        assert_rounded("swiglu", hidden, expected, dtype, _ERROR * (abs(expected) + 1))
+        outputs = paddle_fused.swiglu_fp8(
+            x, rows.counts, ue8m0=ue8m0, zero_padding=zero_padding, **options
+        )
+        _assert_quantized("swiglu_fp8", outputs, hidden, rows, ue8m0, zero_padding)
+
+    def check_apply_dropout_mask(
+        self,
+        shape: Sequence[int],
+        keep_prob: float = 0.9,
+        *,
+        dtype: str = "bfloat16",
+        **options: Any,
+    ) -> None:
+        random = self._random()
+        entries = options.get("mask_offset", 0) + math.prod(options.get("full_shape") or shape)
+        mask: Any = random.random(entries) < keep_prob
+        if options.get("packed"):
+            mask = np.packbits(mask, bitorder="little")
+        values, d_out = round_to(random.uniform(-_BOUND, _BOUND, (2, *shape)), dtype)
+
+        x = to_tensor(values, dtype, stop_gradient=False)
+        out = paddle_fused.apply_dropout_mask(x, to_tensor(mask, "uint8"), keep_prob, **options)
+        for what, actual, source in [
+            ("apply_dropout_mask", to_numpy(out), values),
+            ("the gradient of apply_dropout_mask", gradients(out, [x], d_out, dtype)[0], d_out),
+        ]:
+            expected = dropout.apply_dropout_mask(source, mask, keep_prob, **options)
+            assert_rounded(what, actual, expected, dtype, 0.0)
+
+    def check_make_dropout_mask(
+        self, shape: Sequence[int], keep_prob: float = 0.9, *, offset: int = 0
+    ) -> None:
+        mask = paddle_fused.make_dropout_mask(shape, keep_prob, seed=self.seed, offset=offset)
+        expected = dropout.make_dropout_mask(shape, keep_prob, seed=self.seed, offset=offset)
+        assert_equal("make_dropout_mask", to_numpy(mask), expected)
+
+
+def _assert_quantized(
+    name: str,
+    outputs: Sequence[paddle.Tensor],
+    values: Floats,
+    rows: _Rows,
+    ue8m0: bool,
+    zero_padding: bool,
+) -> None:
+    q, scale = map(to_numpy, outputs)
+    expected_q, expected_scale = quant.quantize_fp8(values, ue8m0=ue8m0)
+    if rows.live is not None:
+        if zero_padding:
+            zero = ~(q.any(axis=-1) | scale.any(axis=-1))
+            require(f"{name} is zero past the counts", rows.live | zero)
+        q, scale, expected_scale = q[rows.live], scale[rows.live], expected_scale[: len(values)]
+    assert_equal(f"the bytes of {name}", q, expected_q)
+    assert_equal(f"the scales of {name}", scale, expected_scale)
+    require(f"the scales of {name} are column-major", not scale.size or outputs[1].strides[-2] == 1)
