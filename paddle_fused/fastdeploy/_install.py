@@ -4,69 +4,81 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._paddle import opaque
-from ._swaps import OP_MODULE, SWAPS, Swap
-
-_ABSENT = object()
+from ._swaps import OP_MODULE, SWAPS, TENSOR_CLASSES, Swap
 
 
-def _bindings_of(values: dict[int, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """The module name, namespace and name of each global whose id is in `values`."""
-    for module_name, module in list(sys.modules.items()):
-        # Past __getattribute__, which would load a lazy module.
-        if issubclass(type(module), ModuleType) and module_name.split(".")[0] != "paddle_fused":
-            namespace = object.__getattribute__(module, "__dict__")
-            yield from (
-                (module_name, namespace, name)
-                for name, value in list(namespace.items())
-                if id(value) in values
-            )
+class _Binding(NamedTuple):
+    path: str
+    holder: Any
+    name: str
+    value: Any
 
 
-def _stand_in(swap: Swap, original: Any) -> Callable[..., Any]:
+def _holders() -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """The name, self and members of all that may hold a copy of a function."""
+    for name, tensor_class in TENSOR_CLASSES.items():
+        yield name, tensor_class, dict(vars(tensor_class))
+    for name, module in list(sys.modules.items()):
+        # FastDeploy may put a plain object in place of its op module.
+        foreign = issubclass(type(module), ModuleType) and name.split(".")[0] != "paddle_fused"
+        if foreign or (name in SWAPS and module):
+            # Past __getattribute__, which would load a lazy module.
+            yield name, module, dict(object.__getattribute__(module, "__dict__"))
+
+
+def _bindings_of(ids: Container[int]) -> Iterator[_Binding]:
+    for holder_name, holder, members in _holders():
+        for name, value in members.items():
+            if id(value) in ids:
+                yield _Binding(f"{holder_name}.{name}", holder, name, value)
+
+
+def _replacement(swap: Swap, original: Any) -> Callable[..., Any]:
     """A function of its own, so that `undo` can tell its copies from a user's import of ours."""
+    ours, needs_original = swap.ours, swap.needs_original
 
-    @functools.wraps(swap.ours)
-    def stand_in(*arguments: Any, **named: Any) -> Any:
-        declined = swap.needs_original and swap.needs_original(*arguments, **named)
-        return (original if declined else swap.ours)(*arguments, **named)
+    @functools.wraps(ours)
+    def replacement(*arguments: Any, **named: Any) -> Any:
+        declined = needs_original and needs_original(*arguments, **named)
+        return (original if declined else ours)(*arguments, **named)
 
-    return opaque(stand_in)
+    return opaque(replacement)
 
 
 class _AfterImport:
-    """An import hook that passes each module of `SWAPS` to a callback, once its code has run."""
+    """An import hook that passes the name of each module of `SWAPS` on, once its code has run."""
 
-    def __init__(self, callback: Callable[[ModuleType], None]) -> None:
+    def __init__(self, callback: Callable[[str], None]) -> None:
         self._callback = callback
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in SWAPS:
             return None
-        specs = (
-            finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self
-        )
-        spec = next(filter(None, specs), None)
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = (finder for finder in later if hasattr(finder, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader, self._callback)  # type: ignore[assignment]
         return spec
 
 
 class _Loader:
-    def __init__(self, loader: Any, callback: Callable[[ModuleType], None]) -> None:
+    def __init__(self, loader: Any, callback: Callable[[str], None]) -> None:
         self._loader, self._callback = loader, callback
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
-    def exec_module(self, module: ModuleType) -> None:
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._callback(module)
+        self._callback(module.__name__)
 
 
 class Installation:
@@ -79,22 +91,21 @@ class Installation:
 
     def __init__(self) -> None:
         self.replaced: dict[str, Any] = {}
-        self._originals: dict[
-            int, tuple[Any, Any]
-        ] = {}  # by the stand-in's id: it, and the original
+        # By the replacement's id. Holding the replacement keeps that id from being reused.
+        self._swapped: dict[int, tuple[Any, Any]] = {}
         self._hook = _AfterImport(self._swap_in)
 
     def undo(self) -> None:
         """Restores the originals, also where a module copied ours after `install`."""
         if self._hook in sys.meta_path:
             sys.meta_path.remove(self._hook)
-        for _, namespace, name in _bindings_of(self._originals):
-            original = self._originals[id(namespace[name])][1]
-            if original is not _ABSENT:
-                namespace[name] = original
-            elif namespace["__name__"] == OP_MODULE:  # other holders have nothing to go back to
-                del namespace[name]
-        self._originals.clear()
+        for binding in _bindings_of(self._swapped):
+            original = self._swapped[id(binding.value)][1]
+            if original is not None:
+                setattr(binding.holder, binding.name, original)
+            elif binding.holder is sys.modules.get(OP_MODULE):  # copies have nothing to go back to
+                delattr(binding.holder, binding.name)
+        self._swapped.clear()
 
     def __enter__(self) -> Installation:
         return self
@@ -102,39 +113,40 @@ class Installation:
     def __exit__(self, *error: object) -> None:
         self.undo()
 
-    def _swap_in(self, module: ModuleType) -> None:
-        stand_ins = {}
-        for swap in SWAPS[module.__name__]:
-            original = vars(module).get(swap.name, _ABSENT)
-            if id(original) in self._originals or (
-                original is _ABSENT and module.__name__ != OP_MODULE
-            ):
+    def _swap_in(self, module_name: str) -> None:
+        module = sys.modules.get(module_name)
+        if module is None:
+            return
+        replacements = {}
+        for swap in SWAPS[module_name]:
+            original = vars(module).get(swap.name)
+            if id(original) in self._swapped or (original is None and module_name != OP_MODULE):
                 continue
-            stand_in = _stand_in(swap, original)
-            self._originals[id(stand_in)] = stand_in, original
-            if callable(original):
-                stand_ins[id(original)] = stand_in
+            replacement = _replacement(swap, original)
+            self._swapped[id(replacement)] = replacement, original
+            if original is None:
+                self.replaced[f"{module_name}.{swap.name}"] = None
+                setattr(module, swap.name, replacement)
             else:
-                self.replaced[f"{module.__name__}.{swap.name}"] = None
-                setattr(module, swap.name, stand_in)
+                replacements[id(original)] = replacement
 
-        for module_name, namespace, name in _bindings_of(stand_ins):
-            self.replaced[f"{module_name}.{name}"] = namespace[name]
-            namespace[name] = stand_ins[id(namespace[name])]
+        for binding in _bindings_of(replacements):
+            self.replaced[binding.path] = binding.value
+            setattr(binding.holder, binding.name, replacements[id(binding.value)])
 
 
 def install() -> Installation:
     """Swaps our ops in where FastDeploy and Paddle look them up, before or after their import.
 
-    Copies made by `from ... import` are rebound too. Call it in every worker process.
-    A second call returns the installation that is in force.
+    Globals copied by `from ... import` are rebound too, but not references kept in objects or
+    closures. Call it in every worker process. A second call returns the installation in force.
     """
     global _current
     if _current._hook not in sys.meta_path:
         _current = Installation()
         sys.meta_path.insert(0, _current._hook)
-        for name in filter(sys.modules.get, SWAPS):
-            _current._swap_in(sys.modules[name])
+        for name in SWAPS:
+            _current._swap_in(name)
     return _current
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor
 
 from .. import activation, sampling
@@ -30,14 +31,22 @@ def _is_double_or_sharded(x: Tensor, y: Tensor | None = None, name: str | None =
     return "64" in str(x.dtype) or (in_dynamic_mode() and x.is_dist())
 
 
-_GET_MOE_SCORES_ARGUMENTS = (
-    "gating_output n_group topk_group top_k routed_scaling_factor e_score_correction_bias renormalize"
-).split()
+_SCORING_ARGUMENTS = [
+    *("gating_output", "n_group", "topk_group", "top_k", "routed_scaling_factor"),
+    *("e_score_correction_bias", "renormalize"),
+]
 
 
-def _uses_later_options(*arguments: Any, **named: Any) -> bool:
-    later = {name: value for name, value in named.items() if name not in _GET_MOE_SCORES_ARGUMENTS}
-    return _moe.sets_later_options(arguments[len(_GET_MOE_SCORES_ARGUMENTS) :], later)
+def _depends_on_revision(*arguments: Any, **named: Any) -> bool:
+    """Without `renormalize`, early revisions of `get_moe_scores` do and later ones do not."""
+    if len(arguments) < len(_SCORING_ARGUMENTS) and "renormalize" not in named:
+        return True
+    later = {name: value for name, value in named.items() if name not in _SCORING_ARGUMENTS}
+    return _moe.sets_later_options(arguments[len(_SCORING_ARGUMENTS) :], later)
+
+
+def _uses_keywords(*arguments: Any, **named: Any) -> bool:
+    return bool(named)  # each revision has its own names
 
 
 _LAYERS = "fastdeploy.model_executor.layers"
@@ -64,14 +73,21 @@ SWAPS: dict[str, list[Swap]] = {
         _sampling.rejection_top_p_sampling,
         _sampling.top_k_renorm_probs,
     ),
-    f"{_LAYERS}.moe.moe": [Swap("get_moe_scores", _moe.get_moe_scores, _uses_later_options)],
-    f"{_LAYERS}.sample.ops.apply_penalty_multi_scores": _by_name(
-        _logits.apply_penalty_multi_scores
-    ),
+    f"{_LAYERS}.moe.moe": [Swap("get_moe_scores", _moe.get_moe_scores, _depends_on_revision)],
+    f"{_LAYERS}.sample.ops.apply_penalty_multi_scores": [
+        Swap("apply_penalty_multi_scores", _logits.apply_penalty_multi_scores, _uses_keywords)
+    ],
     f"{_LAYERS}.sample.ops.top_k_top_p_sampling": _by_name(
         _sampling.min_p_sampling, _sampling.top_k_top_p_sampling
     ),
     "paddle.tensor": _by_name(sampling.top_p_sampling),
     "paddle.nn.functional": _SWIGLU,
     "paddle.incubate.nn.functional": _SWIGLU,
+}
+
+# Paddle copies its tensor functions into these, as methods.
+TENSOR_CLASSES = {
+    "paddle.Tensor": Tensor,
+    "paddle.pir.Value": paddle.pir.Value,
+    "paddle.static.Variable": paddle.static.Variable,
 }

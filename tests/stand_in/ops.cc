@@ -1,0 +1,46 @@
+// A second op library. It registers FastDeploy's names, and calls paddle_fused from C++.
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/core/dense_tensor.h"
+#include "paddle_fused.h"
+
+namespace {
+
+using Tensors = std::vector<paddle::Tensor>;
+
+Tensors refuse(const paddle::Tensor&) { PD_THROW("the stand-in's own kernel ran"); }
+
+// Paddle tidies the inputs of an op, so the faults that a C++ caller can make are made here.
+Tensors expert_ffn(const paddle::Tensor& x, const paddle::Tensor& counts, std::string fault) {
+  auto view = std::make_shared<phi::DenseTensor>(static_cast<phi::DenseTensor&>(*x.impl()));
+  if (fault == "strided") view->set_strides({x.shape()[1] * x.shape()[2], 1, x.shape()[1]});
+  if (fault == "no memory") view->clear();
+  const paddle::Tensor input = fault == "undefined" ? paddle::Tensor() : paddle::Tensor(view);
+  return {paddle_fused::GroupSwigluWithMasked(input, counts)};
+}
+
+}  // namespace
+
+PD_BUILD_OP(static_op_moe_expert_ffn)
+    .Inputs({"x", "counts"})
+    .Attrs({"fault: std::string"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(expert_ffn));
+
+#define UPSTREAM_OP(name) \
+  PD_BUILD_OP(static_op_##name).Inputs({"x"}).Outputs({"out"}).SetKernelFn(PD_KERNEL(refuse))
+
+// swigluoai is left out, as it is from older builds.
+UPSTREAM_OP(depermute_prefill_combine);
+UPSTREAM_OP(fused_mask_swiglu_fp8_quant);
+UPSTREAM_OP(gelu_tanh);
+UPSTREAM_OP(get_token_penalty_multi_scores);
+UPSTREAM_OP(group_swiglu_with_masked);
+UPSTREAM_OP(masked_per_token_quant);
+UPSTREAM_OP(min_p_sampling);
+UPSTREAM_OP(moe_topk_select);
+UPSTREAM_OP(noaux_tc);
+UPSTREAM_OP(per_token_quant);
+UPSTREAM_OP(per_token_quant_padding);
+UPSTREAM_OP(prefill_permute_to_masked_gemm);
+UPSTREAM_OP(rejection_top_p_sampling);
+UPSTREAM_OP(top_k_renorm_probs);

@@ -1,0 +1,316 @@
+"""`fastdeploy.install` and the C++ entry, against Paddle and the stand-in for FastDeploy."""
+
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+
+import numpy as np
+import paddle
+import pytest
+from paddle.incubate.nn import functional as incubate
+from processes import ROOT, python_path, run
+
+import paddle_fused
+from paddle_fused import fastdeploy as ours
+from paddle_fused.testing import to_numpy, to_tensor
+
+pytestmark = [
+    pytest.mark.host,
+    pytest.mark.paddle_kernels,
+    pytest.mark.filterwarnings("ignore:(?s).*swiglu.*is deprecated"),
+]
+
+STAND_IN = ROOT / "tests/stand_in"
+OPS = "fastdeploy.model_executor.ops.gpu"
+LAYERS = "fastdeploy.model_executor.layers"
+MOE, BACKEND = f"{LAYERS}.moe.moe", f"{LAYERS}.moe.fused_moe_deepgemm_backend"
+WRAPPERS, SAMPLER = f"{LAYERS}.sample.ops", f"{LAYERS}.sample.sampler"
+MODULES = [OPS, MOE, BACKEND, WRAPPERS, SAMPLER]
+SWIGLU_OF_1_AND_2 = 1.462117
+OWN_KERNEL = "the stand-in's own kernel ran"
+
+load = importlib.import_module
+
+
+@pytest.fixture(scope="module")
+def op_library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stand_in")
+    command = STAND_IN / "setup_ops.py", "build_ext", "--build-lib", folder / "lib"
+    run(sys.executable, *command, cwd=folder, PYTHONPATH=python_path())
+    (library,) = folder.glob("lib/**/*.so")
+    return library
+
+
+@pytest.fixture
+def stand_in(op_library, monkeypatch):
+    """Makes the stand-in importable, with none of its modules imported yet."""
+    monkeypatch.syspath_prepend(STAND_IN)
+    monkeypatch.setenv("STAND_IN_LIBRARY", str(op_library))
+    yield
+    for name in [name for name in sys.modules if name.split(".")[0] == "fastdeploy"]:
+        del sys.modules[name]
+
+
+@pytest.fixture(params=[0, 1, len(MODULES)], ids=["before_imports", "between", "after_imports"])
+def installation(request, stand_in):
+    for name in MODULES[: request.param]:
+        load(name)
+    with ours.install() as installation:
+        for name in MODULES:
+            load(name)
+        yield installation
+
+
+def functions():
+    """Every function that the stand-in's modules hold, by its path."""
+    return {
+        f"{module_name}.{name}": value
+        for module_name, module in list(sys.modules.items())
+        if module_name.split(".")[0] == "fastdeploy"
+        for name, value in vars(module).items()
+        if callable(value) and not name.startswith("_")
+    }
+
+
+def is_ours(function):
+    return getattr(function, "__module__", "").startswith("paddle_fused")
+
+
+def run_layer():
+    x = to_tensor([[1] * 4 + [2] * 4, [1] * 4 + [4] * 4])
+    return to_numpy(load(BACKEND).apply(x, to_tensor([[0, 1], [1, 0]]), to_tensor([0, 0])))
+
+
+def run_sampler():
+    probs = to_tensor([[0.3, 0.3, 0.4]] * 20)
+    return to_numpy(load(SAMPLER).sample(probs, to_tensor([0.9] * 20), to_tensor([1] * 20)))
+
+
+def test_the_server_runs_on_our_kernels_until_undo(installation):
+    np.testing.assert_allclose(run_layer(), np.outer([1, 2], [SWIGLU_OF_1_AND_2] * 4), rtol=1e-6)
+    assert run_sampler().tolist() == [[2]] * 20
+    installation.undo()
+    for step in (run_layer, run_sampler):
+        with pytest.raises(OSError, match=OWN_KERNEL):
+            step()
+
+
+def test_every_copy_is_ours_and_nothing_else_is(installation):
+    kept = {path.rpartition(".")[2] for path, value in functions().items() if not is_ours(value)}
+    assert kept == {
+        *("apply", "sample", "moe_expert_ffn", "static_op_moe_expert_ffn"),
+        "load_op_meta_info_and_register_op",
+    }
+    for path, function in functions().items():
+        name = path.rpartition(".")[2].removeprefix("static_op_")
+        if is_ours(function) and name != "draw":
+            assert function.__wrapped__ is getattr(ours, name), path
+
+
+def test_undo_leaves_nothing_of_ours(installation):
+    installation.undo()
+    assert not any(map(is_ours, functions().values()))
+    assert not hasattr(load(OPS), "swigluoai")
+    assert load(MOE).noaux_tc is load(OPS).noaux_tc is load(OPS).static_op_noaux_tc
+    assert not any(is_ours(type(load(name).__loader__)) for name in MODULES)
+    assert not any(is_ours(type(finder)) for finder in sys.meta_path)
+
+
+def test_install_returns_exactly_what_it_replaced(stand_in):
+    for name in MODULES:
+        load(name)
+    before = functions()
+    with ours.install() as installation:
+        changed = {path: before.get(path) for path, now in functions().items() if is_ours(now)}
+    reported = installation.replaced
+    assert {path: reported[path] for path in reported if path.startswith("fastdeploy.")} == changed
+    assert reported[f"{OPS}.swigluoai"] is None
+    assert reported["paddle.tensor.top_p_sampling"] is paddle.tensor.top_p_sampling
+    assert functions() == before
+
+
+def test_install_imports_nothing_and_its_report_grows(stand_in):
+    with ours.install() as installation:
+        assert "fastdeploy" not in sys.modules
+        original = load(OPS).fastdeploy_ops.static_op_moe_expert_ffn
+        assert installation.replaced[f"{OPS}.noaux_tc"].__code__ is original.__code__
+    assert not is_ours(load(SAMPLER).draw)
+
+
+def test_a_second_install_is_the_first_and_an_old_undo_is_harmless():
+    with ours.install() as first:
+        assert ours.install() is first
+    with ours.install() as second:
+        first.undo()
+        assert second is not first and is_ours(paddle.tensor.top_p_sampling)
+    assert not is_ours(paddle.tensor.top_p_sampling)
+
+
+def test_undo_spares_a_users_own_import_and_later_patch(stand_in, monkeypatch):
+    user = ModuleType("user")
+    monkeypatch.setitem(sys.modules, "user", user)
+    with ours.install():
+        user.direct, user.added = ours.noaux_tc, load(OPS).swigluoai
+        load(OPS).gelu_tanh = print
+    assert user.direct is ours.noaux_tc and is_ours(user.added)
+    assert load(OPS).gelu_tanh is print
+
+
+def test_a_reloaded_module_is_swapped_again(installation):
+    assert is_ours(importlib.reload(load(MOE)).get_moe_scores)
+
+
+def test_install_does_not_wake_a_lazy_module(tmp_path, monkeypatch):
+    (tmp_path / "sleeper.py").write_text("raise RuntimeError('woken')")
+    spec = importlib.util.spec_from_file_location("sleeper", tmp_path / "sleeper.py")
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "sleeper", importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(sys.modules["sleeper"])
+        patch.setitem(sys.modules, "blocked", None)
+        ours.install().undo()
+        with pytest.raises(RuntimeError, match="woken"):
+            vars(sys.modules["sleeper"])
+
+
+def test_an_op_module_that_answers_none_to_everything_gains_our_ops(monkeypatch):
+    tolerant = type("Tolerant", (), {"__getattr__": lambda self, name: None})()
+    monkeypatch.setitem(sys.modules, OPS, tolerant)
+    with ours.install():
+        assert tolerant.noaux_tc.__wrapped__ is ours.noaux_tc
+    assert tolerant.noaux_tc is None
+
+
+def test_a_missing_module_is_still_reported_as_missing(stand_in, monkeypatch):
+    monkeypatch.setattr(load("fastdeploy.model_executor.ops"), "__path__", [])
+    with ours.install(), pytest.raises(ModuleNotFoundError, match=OPS):
+        load(OPS)
+
+
+@pytest.mark.parametrize(
+    "options, named, weight, outputs",
+    [
+        ((), {}, 1, 3),  # the revision's own default
+        ((False,), {}, 0.5, 3),
+        ((), {"renormalize": False}, 0.5, 3),
+        ((True, [0, 1]), {}, 1, 4),
+        ((True,), {"ranks": [0, 1]}, 1, 4),
+    ],
+)
+def test_routing_that_depends_on_the_revision_is_left_to_it(
+    stand_in, options, named, weight, outputs
+):
+    arguments = to_tensor([[0, -1]]), 1, 1, 1, 1.0, to_tensor([0, 0])
+    with ours.install():
+        routing = load(MOE).get_moe_scores(*arguments, *options, **named)
+    assert len(routing) == outputs and to_numpy(routing[1]).item() == weight
+
+
+def test_penalties_may_be_passed_by_the_revisions_keywords(stand_in):
+    floats = map(to_tensor, ([[4, 4, 4]], [2], [0], [0], [1]))
+    bad, length, least, eos = (to_tensor([value], "int64") for value in (-1, 1, 0, 2))
+    arguments = to_tensor([[1]], "int64"), *floats, bad, length, least
+    with ours.install():
+        logits = load(WRAPPERS).apply_penalty_multi_scores(*arguments, eos_token_ids=eos)
+    assert to_numpy(logits).tolist() == [[4, 2, 4]]
+
+
+SAMPLERS = {
+    "function": lambda x, ps: paddle.tensor.top_p_sampling(x, ps)[1],
+    "defining_module": lambda x, ps: paddle.tensor.search.top_p_sampling(x=x, ps=ps)[1],
+    "method": lambda x, ps: x.top_p_sampling(ps)[1],
+}
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
+def test_paddles_top_p_sampling_runs_on_the_cpu_only_while_installed(sampler):
+    arguments = to_tensor([[0.1, 0.6, 0.3]]), to_tensor([0.5])
+    with ours.install():
+        assert to_numpy(sampler(*arguments)).tolist() == [[1]]
+    with pytest.raises(RuntimeError, match="top_p_sampling"):
+        sampler(*arguments)
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_the_swap_holds_under_to_static(full_graph):
+    def step(x, ps):
+        probs = incubate.swiglu(x)
+        return paddle.tensor.top_p_sampling(probs, ps)[1], probs.top_p_sampling(ps)[1]
+
+    with ours.install():
+        static = paddle.jit.to_static(step, full_graph=full_graph)
+        ids = static(to_tensor([[1, 1, 1, 0.1, 0.9, 0.3]]), to_tensor([0.5]))
+    assert [to_numpy(each).item() for each in ids] == [1, 1]
+
+
+@pytest.mark.parametrize("module", [incubate, paddle.nn.functional], ids=["incubate", "functional"])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_paddles_swiglu_keeps_its_forms_and_gradient(module, dtype):
+    if not hasattr(module, "swiglu"):
+        pytest.skip("this Paddle has no swiglu there")
+    x, y = (to_tensor([value], dtype, stop_gradient=False) for value in (1, 2))
+    with ours.install():  # Paddle's own CPU kernel lacks float16, and ours float64
+        assert is_ours(module.swiglu)
+        halves, two = module.swiglu(to_tensor([1, 2], dtype)), module.swiglu(x=x, y=y, name="out")
+    assert not is_ours(module.swiglu) and halves.dtype == two.dtype == x.dtype
+    results = [to_numpy(each).item() for each in (halves, two, *paddle.grad(two, [x, y]))]
+    expected = [SWIGLU_OF_1_AND_2, SWIGLU_OF_1_AND_2, 1.855341, 0.731059]
+    np.testing.assert_allclose(results, expected, rtol=max(np.finfo(dtype).eps, 1e-6))
+
+
+@pytest.mark.parametrize("dtype, counts_dtype", [("bfloat16", "int64"), ("float32", "int32")])
+def test_the_cpp_entry_equals_the_python_op(stand_in, dtype, counts_dtype):
+    x = to_tensor(np.random.default_rng(0).normal(size=(3, 4, 22)), dtype)
+    counts = to_tensor([[4], [0], [2]], counts_dtype)
+    got = load(OPS).moe_expert_ffn(x, counts, "")
+    assert got.dtype == x.dtype and got.shape == [3, 4, 11]
+    live = np.arange(4) < to_numpy(counts)
+    expected = paddle_fused.group_swiglu_with_masked(x, counts)
+    np.testing.assert_array_equal(to_numpy(got)[live], to_numpy(expected)[live])
+
+
+@pytest.mark.parametrize(
+    "shape, dtype, fault, error, message",
+    [
+        ([2, 3, 5], "float32", "", ValueError, "even"),
+        ([3, 3, 4], "float32", "", ValueError, "counts"),
+        ([2, 4], "float32", "", ValueError, r"\[2, 4\]"),
+        ([2, 3, 4], "int32", "", TypeError, "int32"),
+        ([2, 3, 4], "float32", "strided", ValueError, "contiguous"),
+        ([2, 3, 4], "float32", "undefined", ValueError, "contiguous"),
+        ([2, 3, 4], "float32", "no memory", ValueError, "holds no data"),
+    ],
+)
+def test_the_cpp_entry_refuses_bad_input(stand_in, shape, dtype, fault, error, message):
+    with pytest.raises(error, match=message):
+        load(OPS).moe_expert_ffn(
+            to_tensor(np.ones(shape), dtype), to_tensor([1, 1], "int32"), fault
+        )
+
+
+# Every test above loads our library first. Here it comes in as a dependency of the other.
+THEIR_LIBRARY_FIRST = f"""
+import sys, paddle
+import {OPS} as ops
+x, counts = paddle.to_tensor([[[1.0, 2.0]]]), paddle.to_tensor([1])
+results = [ops.moe_expert_ffn(x, counts, "")]
+assert "paddle_fused" not in sys.modules
+
+import paddle_fused.fastdeploy
+paddle_fused.fastdeploy.install()
+results.append(ops.group_swiglu_with_masked(x, counts))
+
+x.stop_gradient = False
+results.append(paddle.grad(ops.group_swiglu_with_masked(x, counts), x)[0][0, 0, 0])
+paddle.enable_static()
+static = paddle_fused.swiglu(paddle.static.data("x", [2]))
+results += paddle.static.Executor("cpu").run(feed=dict(x=x.numpy()[0, 0]), fetch_list=[static])
+print("results:", *(format(result.item(), ".5f") for result in results))
+"""
+
+
+def test_their_library_may_be_loaded_first(stand_in, tmp_path):
+    command = sys.executable, "-c", THEIR_LIBRARY_FIRST
+    output = run(*command, cwd=tmp_path, PYTHONPATH=python_path(STAND_IN))
+    assert "results: 1.46212 1.46212 1.85534 1.46212" in output
