@@ -21,20 +21,29 @@ struct Chunk {
   int64_t input_offset() const { return flat_row() * params.row_stride + column * step(); }
   int64_t output_offset() const { return flat_row() * params.width + column; }
 
-  void load(float* g, float* u) const {
-    cpu::widen(params.g, params.dtype, input_offset(), count, g, step());
-    if (!params.u) return void(std::fill_n(u, count, 1.0f));
-    cpu::widen(params.u, params.dtype, input_offset(), count, u, step());
+  // Contiguous float32 is read where it lies. Other types are widened, and an absent u is 1.
+  const float* load(const void* tensor, float* buffer) const {
+    if (tensor && params.dtype == DType::kFloat && !params.interleaved) {
+      return static_cast<const float*>(tensor) + input_offset();
+    }
+    if (tensor) {
+      cpu::widen(tensor, params.dtype, input_offset(), count, buffer, step());
+    } else {
+      std::fill_n(buffer, count, 1.0f);
+    }
+    return buffer;
   }
 
   void activate(float* out) const {
     if (!live) return void(std::fill_n(out, count, 0.0f));
-    float g[kChunk], u[kChunk];
-    load(g, u);
+    float buffers[2][kChunk];
+    const float* g = load(params.g, buffers[0]);
     if (params.gate.activation == Activation::kIdentity) return void(std::copy_n(g, count, out));
+    const float* u = load(params.u, buffers[1]);
     cpu::vectorized([&] {
-      dispatch_gate(params.gate.activation, [&, gate = params.gate, end = count](auto kind) {
-#pragma omp simd
+      dispatch_gate(params.gate.activation, [=, gate = params.gate, end = count](auto kind) {
+      // GCC 12 vectorises this loop under `ivdep`, but not under `omp simd`.
+#pragma GCC ivdep
         for (int i = 0; i < end; ++i) out[i] = gate.forward<decltype(kind)::value>(g[i], u[i]);
       });
     });
@@ -42,19 +51,24 @@ struct Chunk {
 };
 
 void forward(const Chunk& chunk) {
+  const GatedParams& params = chunk.params;
+  if (params.dtype == DType::kFloat) {
+    return chunk.activate(static_cast<float*>(params.out) + chunk.output_offset());
+  }
   float out[kChunk];
   chunk.activate(out);
-  cpu::narrow(out, chunk.count, chunk.params.out, chunk.params.dtype, chunk.output_offset());
+  cpu::narrow(out, chunk.count, params.out, params.dtype, chunk.output_offset());
 }
 
 void backward(const Chunk& chunk) {
   const GatedParams& params = chunk.params;
-  float g[kChunk], u[kChunk], d_out[kChunk], d_g[kChunk], d_u[kChunk];
+  float buffers[2][kChunk], d_out[kChunk], d_g[kChunk], d_u[kChunk];
   if (chunk.live) {
-    chunk.load(g, u);
+    const float *g = chunk.load(params.g, buffers[0]), *u = chunk.load(params.u, buffers[1]);
     cpu::widen(params.d_out, params.dtype, chunk.output_offset(), chunk.count, d_out);
     cpu::vectorized([&] {
-      dispatch_gate(params.gate.activation, [&, gate = params.gate, end = chunk.count](auto kind) {
+      dispatch_gate(params.gate.activation, [&, g, u, gate = params.gate,
+                                             end = chunk.count](auto kind) {
 #pragma GCC ivdep
         for (int i = 0; i < end; ++i) {
           const GateGradient gradient = gate.backward<decltype(kind)::value>(g[i], u[i], d_out[i]);
