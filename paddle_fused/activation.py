@@ -32,6 +32,9 @@ def _gate(
     return activation, axis, beta, limit, up_bias, interleaved
 
 
+_SWIGLU = _gate()  # made once, as host time counts in a decode step
+
+
 def _gated(
     x: Tensor, y: Tensor | None, counts: Tensor | None, gate: tuple[Any, ...], zero_padding: bool
 ) -> Tensor:
@@ -110,4 +113,5 @@ def group_swiglu_with_masked(
     """
     if token_nums_per_expert is None:
         raise TypeError("group_swiglu_with_masked: token_nums_per_expert must be a paddle.Tensor")
-    return _gated(input, None, token_nums_per_expert, _gate(**swiglu_options), zero_padding)
+    gate = _gate(**swiglu_options) if swiglu_options else _SWIGLU
+    return _gated(input, None, token_nums_per_expert, gate, zero_padding)

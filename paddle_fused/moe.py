@@ -102,15 +102,18 @@ def dispatch(
     """
     if capacity is not None and capacity < 0:
         raise ValueError(f"dispatch: capacity must not be negative, got {capacity}")
-    attributes = num_experts, -1 if capacity is None else capacity, first_expert, zero_padding
+    capacity = -1 if capacity is None else capacity
     if x_scale is not None:
         require_strides("dispatch")
         rows, slots, counts, offsets, dropped, scales = run(
-            "dispatch_scaled", x, expert_ids, x_scale, *attributes, "native"
-        )
+            "dispatch_scaled", x, expert_ids, x_scale,
+            num_experts, capacity, first_expert, zero_padding, "native",
+        )  # fmt: skip
         return Dispatched(rows, scales, slots, counts, offsets, dropped)
 
-    rows, slots, counts, offsets, dropped = run("dispatch", x, expert_ids, *attributes)
+    rows, slots, counts, offsets, dropped = run(
+        "dispatch", x, expert_ids, num_experts, capacity, first_expert, zero_padding
+    )
     if not rows.stop_gradient:
         for integers in slots, counts, offsets, dropped:
             integers.stop_gradient = True

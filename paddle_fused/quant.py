@@ -7,9 +7,11 @@ from typing import Any
 from paddle import Tensor
 
 from ._paddle import require_strides, run
-from .activation import _gate
+from .activation import _SWIGLU, _gate
 
 __all__ = ["quantize_fp8", "swiglu_fp8"]
+
+_IDENTITY = _gate("identity")
 
 
 def _quantize(
@@ -58,7 +60,7 @@ def quantize_fp8(
     >>> q.shape, scale.shape, scale.strides
     ([1, 200], [4, 2], [1, 4])
     """
-    return _quantize("quantize_fp8", x, counts, _gate("identity"), ue8m0, zero_padding)
+    return _quantize("quantize_fp8", x, counts, _IDENTITY, ue8m0, zero_padding)
 
 
 def swiglu_fp8(
@@ -70,4 +72,5 @@ def swiglu_fp8(
     **swiglu_options: Any,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_fp8(swiglu(x))` in one pass, and equal to it bit for bit."""
-    return _quantize("swiglu_fp8", x, counts, _gate(**swiglu_options), ue8m0, zero_padding)
+    gate = _gate(**swiglu_options) if swiglu_options else _SWIGLU
+    return _quantize("swiglu_fp8", x, counts, gate, ue8m0, zero_padding)

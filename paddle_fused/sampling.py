@@ -57,34 +57,43 @@ class Sampled(NamedTuple):
     top_logprobs: Tensor | None = None
 
 
-def _split(*options: Any) -> tuple[Sequence[Any], Sequence[Any]]:
-    """Each option as an op input and as its attribute; 1 is a valid stand-in for any of them."""
-    if _PLAIN_NUMBERS.issuperset(map(type, options)):
-        return (None,) * len(options), options
-    tensors = [option if is_tensor(option) else None for option in options]
-    return tensors, [option if tensor is None else 1 for option, tensor in zip(options, tensors)]
+def _split(option: Any) -> tuple[Any, Any]:
+    """An option as an op input and as its attribute; 1 is a valid stand-in for any of them."""
+    kind = type(option)  # this runs for each option of each call, so common types come first
+    if kind is Tensor or (kind is not float and kind is not int and is_tensor(option)):
+        return option, 1
+    return None, option
 
 
 def _wrapped(value: Any) -> Any:
     """A seed or offset modulo 2^64. The op refuses, by name, one that is no integer."""
+    if type(value) is int and -1 <= value < 2**63:
+        return value
     try:
         return wrap_int64(value)
     except TypeError:
         return value
 
 
-_PLAIN_NUMBERS = frozenset({int, float})
 _NO_PENALTIES = (None,) * 7, (0, 1.0, 0.0, 0.0, 0)
 
 
 def _penalty_arguments(penalties: Penalties) -> tuple[Sequence[Any], Sequence[Any]]:
-    if not isinstance(penalties, Penalties):
+    # to_static may hand a named tuple on as a plain one.
+    if not isinstance(penalties, tuple) or len(penalties) != len(Penalties._fields):
         raise TypeError(
             f"penalties must be a paddle_fused.Penalties, got {type(penalties).__name__}"
         )
-    token_ids, *numbers, eos_ids = penalties
-    tensors, scalars = _split(*numbers)
-    return (token_ids, *tensors, eos_ids), scalars
+    token_ids, prompt_len, repetition, frequency, presence, min_new, eos_ids = penalties
+    prompt_lens, prompt_len = _split(prompt_len)
+    repetitions, repetition = _split(repetition)
+    frequencies, frequency = _split(frequency)
+    presences, presence = _split(presence)
+    min_news, min_new = _split(min_new)
+    return (
+        (token_ids, prompt_lens, repetitions, frequencies, presences, min_news, eos_ids),
+        (prompt_len, repetition, frequency, presence, min_new),
+    )
 
 
 def sample(
@@ -131,22 +140,28 @@ def sample(
     >>> sample(logits, top_k=1).token_ids.tolist()
     [1, 0]
     """
-    inputs, scalars = _split(temperature, top_k, top_p, min_p)
+    temperatures, temperature = _split(temperature)
+    top_ks, top_k = _split(top_k)
+    top_ps, top_p = _split(top_p)
+    min_ps, min_p = _split(min_p)
     penalty_inputs, penalty_scalars = (
         _NO_PENALTIES if penalties is None else _penalty_arguments(penalties)
     )
     bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
-    (seeds, offsets), (one_seed, one_offset) = _split(-1 if seed is None else seed, offset)
-    one_seed, one_offset = _wrapped(one_seed), _wrapped(one_offset)
+    seeds, seed = (None, -1) if seed is None else _split(seed)
+    offsets, offset = _split(offset)
+    seed, offset = _wrapped(seed), _wrapped(offset)
     if num_logprobs is not None and num_logprobs < 0:
         raise ValueError(f"sample: num_logprobs must not be negative, got {num_logprobs}")
 
     outputs = run(
         "sample" if num_logprobs is None else "sample_with_logprobs",
-        logits, *inputs, *penalty_inputs, bias_ids, bias_values, banned_ids, token_bitmask,
-        seeds, offsets, nonce() if seeds is not None or one_seed == -1 else None,
-        *scalars, *penalty_scalars, top_p_mode, -1 if vocab_size is None else vocab_size,
-        one_seed, one_offset, -1 if num_logprobs is None else num_logprobs, logprobs_mode,
+        logits, temperatures, top_ks, top_ps, min_ps, *penalty_inputs,
+        bias_ids, bias_values, banned_ids, token_bitmask,
+        seeds, offsets, nonce() if seeds is not None or seed == -1 else None,
+        temperature, top_k, top_p, min_p, *penalty_scalars,
+        top_p_mode, -1 if vocab_size is None else vocab_size,
+        seed, offset, -1 if num_logprobs is None else num_logprobs, logprobs_mode,
     )  # fmt: skip
     return Sampled(*outputs)
 
@@ -170,15 +185,20 @@ def sampling_probs(
     >>> sampling_probs(paddle.zeros([1, 4]), top_p=0.5).tolist()
     [[0.5, 0.5, 0.0, 0.0]]
     """
-    inputs, scalars = _split(temperature, top_k, top_p, min_p)
+    temperatures, temperature = _split(temperature)
+    top_ks, top_k = _split(top_k)
+    top_ps, top_p = _split(top_p)
+    min_ps, min_p = _split(min_p)
     penalty_inputs, penalty_scalars = (
         _NO_PENALTIES if penalties is None else _penalty_arguments(penalties)
     )
     bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
     return run(
         "sampling_probs",
-        logits, *inputs, *penalty_inputs, bias_ids, bias_values, banned_ids, token_bitmask,
-        *scalars, *penalty_scalars, top_p_mode, -1 if vocab_size is None else vocab_size,
+        logits, temperatures, top_ks, top_ps, min_ps, *penalty_inputs,
+        bias_ids, bias_values, banned_ids, token_bitmask,
+        temperature, top_k, top_p, min_p, *penalty_scalars,
+        top_p_mode, -1 if vocab_size is None else vocab_size,
     )[0]  # fmt: skip
 
 
@@ -249,4 +269,4 @@ def top_p_sampling(
     outputs = _sample_probs(
         x, ps, rule, threshold=threshold, seeds=topp_seed, seed=seed, num_top=k if return_top else 0
     )
-    return tuple(outputs if return_top else outputs[:2])
+    return tuple(outputs) if return_top else (outputs[0], outputs[1])

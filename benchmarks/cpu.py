@@ -1,0 +1,134 @@
+"""The CPU kernels in float32, beside the same maths from Paddle's own ops.
+
+Results are checked first. Contenders take turns, and each reports its best call.
+`PADDLE_FUSED_NUM_THREADS=1` limits ours to one thread, which is what these ops of Paddle's use.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import timeit
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.nn import functional
+
+import paddle_fused
+from paddle_fused._library import library
+from paddle_fused.testing import activation, sampling
+
+from .rows import VOCAB, real_rows
+
+SWIGLU_TARGET, TOP_P_TARGET = 2, 10
+TOP_P = 0.9
+BATCHES = (1, 8, 64)
+
+# Experts, capacity, width, live rows.
+MASKED = {
+    "DeepSeek-V3, decode": (32, 128, 2048, 1024),
+    "Qwen3-30B, decode": (128, 64, 768, 1024),
+    "ERNIE-21B, decode": (64, 64, 1536, 768),
+    "Qwen3-30B, every row live": (128, 64, 768, 8192),
+}
+
+
+def best_milliseconds(calls: Sequence[Callable[[], Any]], runs: int) -> list[float]:
+    times = [[min(timeit.repeat(call, number=1, repeat=2)) for call in calls] for _ in range(runs)]
+    return list(1e3 * np.min(times, axis=0))
+
+
+def print_row(name: str, ours: float, *peers: float, target: int) -> None:
+    ratio = min(peers) / ours
+    times = " | ".join(f"{time:.3f}" for time in (ours, *peers))
+    print(f"| {name} | {times} | {ratio:.1f}x | {'yes' if ratio >= target else 'no'} |", flush=True)
+
+
+def composed_swiglu(x: paddle.Tensor) -> paddle.Tensor:
+    g, u = paddle.chunk(x, 2, axis=-1)
+    return functional.silu(g) * u
+
+
+def time_swiglu(experts: int, capacity: int, width: int, num_live: int, runs: int) -> list[float]:
+    random = np.random.default_rng(0)
+    chosen = random.permutation(experts * capacity)[:num_live] // capacity
+    sizes = np.bincount(chosen, minlength=experts)
+    live = activation.live_rows(sizes, capacity)
+    values = random.standard_normal((experts, capacity, 2 * width), np.float32)
+    x, counts = paddle.to_tensor(values), paddle.to_tensor(sizes)
+
+    def ours() -> paddle.Tensor:
+        return paddle_fused.group_swiglu_with_masked(x, counts)
+
+    def all_rows() -> paddle.Tensor:
+        return composed_swiglu(x)
+
+    def by_expert() -> paddle.Tensor:
+        out = paddle.empty([experts, capacity, width])
+        for expert, size in enumerate(counts.tolist()):
+            if size:
+                out[expert, :size] = composed_swiglu(x[expert, :size])
+        return out
+
+    calls, expected = [ours, all_rows, by_expert], activation.swiglu(values[live])
+    for call in calls:
+        np.testing.assert_allclose(call().numpy()[live], expected, rtol=1e-5, atol=1e-6)
+    return best_milliseconds(calls, runs)
+
+
+def sorted_top_p(probs: paddle.Tensor, ps: paddle.Tensor) -> paddle.Tensor:
+    """The truncated rule: the first token, best first, whose running sum reaches `u * p`."""
+    order = paddle.argsort(probs, descending=True)
+    running = paddle.take_along_axis(probs, order, 1).cumsum(1)
+    return paddle.take_along_axis(
+        order, paddle.searchsorted(running, paddle.rand(ps.shape) * ps), 1
+    )
+
+
+def time_top_p(batch: int, runs: int) -> list[float]:
+    probs = functional.softmax(paddle.to_tensor(np.resize(real_rows(), (batch, VOCAB))))
+    ps = paddle.full([batch, 1], TOP_P)
+    calls = [lambda: paddle_fused.top_p_sampling(probs, ps)[1], lambda: sorted_top_p(probs, ps)]
+
+    # Paddle's sort may order tied tokens differently, so the nucleus is judged by value.
+    values = probs.numpy()
+    nucleus = sampling.top_p_sampling_probs(values, TOP_P + 1e-4) > 0
+    least = np.where(nucleus, values, np.inf).min(axis=1, keepdims=True)
+    for call in calls:
+        assert (np.take_along_axis(values, call().numpy(), 1) >= least).all()
+    return best_milliseconds(calls, runs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    runs = parser.parse_args().runs
+    paddle.set_device("cpu")
+    paddle.seed(0)
+    threads = os.environ.get("PADDLE_FUSED_NUM_THREADS", "unset")
+    print(
+        f"Paddle {paddle.__version__}, {library.cpu_kernels} kernels, "
+        f"{len(os.sched_getaffinity(0))} cores, PADDLE_FUSED_NUM_THREADS {threads}; milliseconds"
+    )
+
+    print(
+        "\n| Masked SwiGLU | Ours | Paddle, all rows | Paddle, live rows by expert "
+        f"| Gain over the best | {SWIGLU_TARGET}x met |\n|---|--:|--:|--:|--:|---|"
+    )
+    for name, (experts, capacity, width, num_live) in MASKED.items():
+        times = time_swiglu(experts, capacity, width, num_live, runs)
+        label = f"{name}: {num_live} rows of [{experts}, {capacity}, {2 * width}]"
+        print_row(label, *times, target=SWIGLU_TARGET)
+
+    print(
+        f"\n| top_p_sampling, p = {TOP_P}, real rows | Ours | Paddle, by sorting "
+        f"| Gain | {TOP_P_TARGET}x met |\n|---|--:|--:|--:|---|"
+    )
+    for batch in BATCHES:
+        print_row(f"[{batch}, {VOCAB}]", *time_top_p(batch, runs), target=TOP_P_TARGET)
+
+
+if __name__ == "__main__":
+    main()
