@@ -107,7 +107,7 @@ class ActivationChecks(Checks):
 
         def reference(g: Floats, u: Floats) -> Floats:
             if name == "glu":
-                return activation.glu(*join(g, u), axis)
+                return activation.glu(join(g, u)[0], axis)
             return (activation.geglu if name == "geglu" else activation.swiglu)(
                 *join(g, u), **options
             )
@@ -193,12 +193,11 @@ class ActivationChecks(Checks):
 
         x = to_tensor(values, dtype, stop_gradient=False)
         out = paddle_fused.apply_dropout_mask(x, to_tensor(mask, "uint8"), keep_prob, **options)
-        for what, actual, source in [
-            ("apply_dropout_mask", to_numpy(out), values),
-            ("the gradient of apply_dropout_mask", gradients(out, [x], d_out, dtype)[0], d_out),
-        ]:
-            expected = dropout.apply_dropout_mask(source, mask, keep_prob, **options)
-            assert_rounded(what, actual, expected, dtype, 0.0)
+        expected = dropout.apply_dropout_mask(values, mask, keep_prob, **options)
+        assert_rounded("apply_dropout_mask", to_numpy(out), expected, dtype, 0.0)
+        (grad,) = gradients(out, [x], d_out, dtype)
+        expected = dropout.apply_dropout_mask(d_out, mask, keep_prob, **options)
+        assert_rounded("the gradient of apply_dropout_mask", grad, expected, dtype, 0.0)
 
     def check_make_dropout_mask(
         self, shape: Sequence[int], keep_prob: float = 0.9, *, offset: int = 0

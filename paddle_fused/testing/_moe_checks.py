@@ -53,7 +53,7 @@ class MoEChecks(Checks):
         error = _WEIGHT_ERROR * abs(expected)
         assert_rounded("the weights of route", to_numpy(weights), expected, "float32", error)
 
-        # Along one random direction for each token, as every logit in turn would take E times longer.
+        # Along one random direction for each token: every logit in turn takes E times as long.
         d_weights = round_to(random.uniform(-1, 1, ids.shape), "float32")
         direction, step = random.choice([-1.0, 1.0], shape), 1e-5
         change = weigh(logits + step * direction) - weigh(logits - step * direction)

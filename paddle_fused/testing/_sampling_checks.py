@@ -1,4 +1,4 @@
-"""Checks of the samplers: which tokens they keep, how often they draw each, and what they report."""
+"""Checks of the samplers: what they keep, how often they draw each token, and what they report."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class SamplingChecks(Checks):
 
         first = draw(0)
         ids = to_numpy(first.token_ids)
-        assert_equal("the valid flags of sample", to_numpy(first.valid), wide.any(axis=1))
+        assert_equal("the valid flags of sample", to_numpy(first.valid), wide.sum(axis=1) > 0)
         self._check_draws("sample", lambda step: to_numpy(draw(step).token_ids), wide, draws)
         if num_logprobs is None:
             return
@@ -127,7 +127,7 @@ class SamplingChecks(Checks):
         ids = np.stack([draw(step) for step in range(max(-(-count // len(probs)), 1))], axis=1)
         assert_equal(f"{name} under the same seed", draw(0), ids[:, 0])
         require(f"{name} draws ids in range", (0 <= ids) & (ids < probs.shape[1]))
-        live = probs.any(axis=1)
+        live = probs.sum(axis=1) > 0
         chances = np.take_along_axis(probs, ids, 1)
         require(f"{name} draws only kept tokens", np.where(live[:, None], chances > 0, ids == 0))
         probs, ids, chances = probs[live], ids[live], chances[live]
