@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,14 @@ from tools import recipe  # noqa: E402
 
 try:
     import paddle
+    from paddle.utils import cpp_extension
 except ModuleNotFoundError as error:
-    raise SystemExit(f"Install Paddle first; paddle_fused is built against it. ({error})") from None
+    raise SystemExit(
+        f"paddle_fused is built against your Paddle, which did not import: {error}. Install it "
+        "first. If it is installed, turn off build isolation (--no-build-isolation)."
+    ) from None
 
 BACKEND = recipe.paddle_backend()
-if BACKEND == "cuda":
-    os.environ["CUDA_HOME"] = str(recipe.cuda_home())  # cpp_extension reads it on import
-
-from paddle.utils import cpp_extension  # noqa: E402
 
 
 def relative(paths: list[Path]) -> list[str]:
@@ -36,10 +36,13 @@ def extension() -> setuptools.Extension:
     includes = [str(recipe.OPS), str(recipe.PUBLIC_HEADERS)]
     if BACKEND == "cuda":
         home = recipe.cuda_home()
+        os.environ["CUDA_HOME"] = str(home)  # Paddle would look for libraries beside a wrapper
         flags["nvcc"] = recipe.NVCC_FLAGS + recipe.gencode_flags(recipe.cuda_architectures(home))
         includes += recipe.cuda_includes(home)
     elif BACKEND == "rocm":
+        os.environ.setdefault("HIP_PLATFORM", "amd")  # or hipcc hands over to any nvcc on PATH
         flags["hipcc"] = recipe.HIPCC_FLAGS + recipe.hip_target_flags()
+        flags["cxx"].append("-D__HIP_PLATFORM_AMD__")  # Paddle defines only the name before ROCm 6
 
     kind = cpp_extension.CppExtension if BACKEND == "cpu" else cpp_extension.CUDAExtension
     built = kind(
@@ -57,23 +60,21 @@ class Build(cpp_extension.BuildExtension):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, no_python_abi_suffix=False, **options)
 
-    def finalize_options(self) -> None:
-        super().finalize_options()
-        self.build_temp: str = os.path.abspath(self.build_temp)  # or objects land in the wheel
-
     def run(self) -> None:
-        # Paddle ignores compile errors, so an old object would hide one. Starting afresh also
-        # covers a change of header, Paddle or GPU target.
-        shutil.rmtree(self.build_temp, ignore_errors=True)
-        self.force = True
+        # Paddle ignores compile errors, so an old object would hide one, and it leaves objects and
+        # notes among the files to install. So build afresh elsewhere, and keep only the library.
+        # That also covers a change of header, Paddle or GPU target.
+        library = self.get_ext_filename(self.extensions[0].name)
+        staging: str = self.build_lib  # type: ignore[has-type]
+        with tempfile.TemporaryDirectory() as scratch:
+            self.build_lib = self.build_temp = scratch
+            build_ext.run(self)  # Paddle's own `run` would replace our __init__.py with a stub
+            self.build_lib = staging
 
-        # Paddle's own `run` would replace our __init__.py with a stub.
-        build_ext.run(self)
-        for folder in (self.build_lib, recipe.ROOT):
-            Path(folder, "paddle_fused/version.txt").unlink(missing_ok=True)
-
-        # Python started in the checkout imports that copy of the package, not the installed one.
-        self.copy_extensions_to_source()
+            # Python started in the checkout imports that copy of the package, so it needs one too.
+            for folder in (staging, recipe.ROOT):
+                self.mkpath(str(Path(folder, library).parent))
+                self.copy_file(str(Path(scratch, library)), str(Path(folder, library)))
 
 
 class Install(install):

@@ -20,6 +20,9 @@ HOST_FLAGS = [
 NVCC_FLAGS = ["-std=c++17", "-O3"]
 HIPCC_FLAGS = ["-std=c++17", "-O3", "-fno-strict-aliasing", "--gpu-max-threads-per-block=1024"]
 
+# Ours, FastDeploy's and Paddle's. The first that is not empty counts.
+ARCHITECTURE_SETTINGS = ["PADDLE_FUSED_CUDA_ARCHS", "FD_BUILDING_ARCS", "PADDLE_CUDA_ARCH_LIST"]
+
 
 def sources(pattern: str) -> list[Path]:
     return sorted(OPS.rglob(pattern))
@@ -36,9 +39,7 @@ def paddle_backend() -> str:
 def defines(with_kernels: bool) -> list[str]:
     import paddle
 
-    major = (
-        2 if paddle.__version__.startswith("2.") else 3
-    )  # development builds call themselves 0.0.0
+    major = 2 if paddle.__version__.startswith("2.") else 3  # development builds say 0.0.0
     return [
         "-DPADDLE_NO_PYTHON",
         f"-DPF_PADDLE_MAJOR={major}",
@@ -50,6 +51,8 @@ def defines(with_kernels: bool) -> list[str]:
 def cuda_home() -> Path:
     """The toolkit's folder. The nvcc on PATH may be a wrapper far from it, so ask nvcc."""
     if chosen := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        if not Path(chosen, "bin/nvcc").exists():
+            raise SystemExit(f"There is no bin/nvcc in {chosen}. Set CUDA_HOME to a CUDA toolkit.")
         return Path(chosen)
     search = os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
     nvcc = shutil.which("nvcc", path=search)
@@ -74,7 +77,8 @@ def cuda_architectures(home: Path) -> list[int]:
     known = sorted({int(number) for number in re.findall(r"sm_(\d+)", listing.stdout)})
     known = [number for number in known if number >= 70]
 
-    asked = os.environ.get("PADDLE_FUSED_CUDA_ARCHS") or os.environ.get("FD_BUILDING_ARCS")
+    settings = (os.environ.get(name, "").strip("[] ") for name in ARCHITECTURE_SETTINGS)
+    asked = next(filter(None, settings), "")
     if asked and asked != "all":
         wanted = {int(number) for number in re.findall(r"\d+", asked.replace(".", ""))}
         if not wanted or not wanted <= set(known):

@@ -1,7 +1,6 @@
 """Copies `noaux_tc` on import. Its `get_moe_scores` renormalises by default, as early ones did."""
 
 import paddle
-
 from fastdeploy.model_executor.ops.gpu import noaux_tc
 
 
