@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from ._paddle import run
+from ._paddle import opaque, run
 
 __all__ = ["geglu", "glu", "group_swiglu_with_masked", "swiglu"]
 
@@ -35,6 +35,7 @@ def _gate(
 _SWIGLU = _gate()  # made once, as host time counts in a decode step
 
 
+@opaque  # SOT would break its graph at `is None` on a tensor
 def _gated(
     x: Tensor, y: Tensor | None, counts: Tensor | None, gate: tuple[Any, ...], zero_padding: bool
 ) -> Tensor:
@@ -93,6 +94,7 @@ def glu(
     return _gated(x, None, counts, _gate("glu", axis), zero_padding)
 
 
+@opaque
 def group_swiglu_with_masked(
     input: Tensor,
     token_nums_per_expert: Tensor,

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from ._paddle import in_dynamic_mode, nonce, run, wrap_int64
+from ._paddle import in_dynamic_mode, nonce, opaque, run, wrap_int64
 
 __all__ = ["apply_dropout_mask", "make_dropout_mask"]
 
 
+@opaque  # SOT would break its graph at `is None` on a tensor
 def apply_dropout_mask(
     x: Tensor,
     mask: Tensor | None,
