@@ -15,6 +15,10 @@ from setuptools.command.install import install
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 from tools import recipe  # noqa: E402
 
+# An older one would ignore pyproject.toml, and install the library without the package.
+if int(setuptools.__version__.split(".")[0]) < 64:
+    raise SystemExit("This needs setuptools 64 or later: run `pip install -U setuptools`.")
+
 try:
     import paddle
     from paddle.utils import cpp_extension

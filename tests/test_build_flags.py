@@ -3,10 +3,12 @@
 import importlib.util
 import os
 import re
+import runpy
 import sys
 
 import paddle
 import pytest
+import setuptools
 from processes import ROOT, copy_checkout, run
 
 from paddle_fused import _library
@@ -123,6 +125,13 @@ def test_a_gpu_paddle_without_nvcc_stops_the_build(toolkit, monkeypatch):
         recipe.cuda_home()
     monkeypatch.setenv("CUDA_HOME", str(toolkit))
     assert recipe.cuda_home() == toolkit
+
+
+def test_a_setuptools_that_would_install_half_the_package_is_refused(monkeypatch):
+    monkeypatch.setattr(setuptools, "__version__", "58.1.0")
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    with pytest.raises(SystemExit, match="pip install -U setuptools"):
+        runpy.run_path(str(ROOT / "setup_ops.py"))
 
 
 def commands_of_a_build(backend, toolkit, **settings):

@@ -17,13 +17,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.host]
 TINY_SOURCE = """
 #include <Python.h>
 #include "value.h"
+namespace paddle::pybind { bool PyCheckTensor(PyObject*); }  // keeps Paddle in the link
 #define QUOTE_TOKENS(tokens) #tokens
 #define QUOTE(macro) QUOTE_TOKENS(macro)
 PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, "_C", "paddle_fused was built for Paddle " QUOTE(PF_PADDLE_BUILD), -1};
 PyMODINIT_FUNC PyInit__C() {
   PyObject* module = PyModule_Create(&definition);
-  PyModule_AddIntConstant(module, "call", 0);
+  PyModule_AddIntConstant(module, "call", paddle::pybind::PyCheckTensor(Py_None));
   PyModule_AddIntConstant(module, "value", kValue);
   return module;
 }
@@ -97,6 +98,7 @@ def test_setup_ops_installs_with_each_setuptools(environment, tiny, setuptools):
 
 @pytest.mark.parametrize("install", [SETUP_OPS, (*PIP, ".")], ids=["setup_ops", "pip"])
 def test_a_header_edit_rebuilds_and_a_failed_compile_fails(environment, tiny, install):
+    environment.python(*PIP, "setuptools>=64")
     for value in (1, 2):
         set_value(tiny, value)
         environment.python(*install, cwd=tiny)
@@ -138,7 +140,7 @@ def test_the_real_sdist_gives_a_wheel_that_works_in_another_environment(environm
     checkout = copy_checkout(tmp_path / "checkout")
     files = {str(path.relative_to(checkout)) for path in checkout.rglob("*") if path.is_file()}
     (checkout / "paddle_fused/_C.stale.so").touch()
-    environment.python(*PIP[:3], "build")
+    environment.python("-m", "pip", "install", "build", "setuptools>=64")
     environment.python("-m", "build", "--sdist", "--no-isolation", "-x", cwd=checkout)
     (sdist,) = checkout.glob("dist/*.tar.gz")
     with tarfile.open(sdist) as archive:

@@ -103,7 +103,10 @@ def gencode_flags(architectures: list[int]) -> list[str]:
 
 
 def hip_target_flags() -> list[str]:
-    """Targets beyond the three that Paddle always adds."""
+    """The targets that the user set. Without any, hipcc builds for the visible cards.
+
+    Paddle adds gfx906, gfx926 and gfx928 with a spelling that AMD's own hipcc ignores.
+    """
     return [
         f"--offload-arch={name}"
         for name in re.findall(r"gfx\w+", os.environ.get("PADDLE_FUSED_HIP_ARCHS", ""))
