@@ -50,7 +50,7 @@ $(VENV)/ready: requirements-dev.txt
 	touch $@
 
 $(VENV)/linters: $(VENV)/ready requirements-lint.txt
-	$(VENV)/bin/pip install -q -r requirements-lint.txt
+	$(VENV)/bin/pip install -q --ignore-installed -r requirements-lint.txt
 	touch $@
 
 $(VENV)/installed: $(VENV)/ready $(SOURCES) setup_ops.py pyproject.toml tools/recipe.py

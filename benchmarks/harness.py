@@ -11,6 +11,7 @@ import importlib
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -22,6 +23,7 @@ from .native import Native
 
 CALLS = 20
 ROTATION_BYTES = 200_000_000
+REPLAY_MILLISECONDS = 20
 
 Times = dict[str, float]
 Contender = Callable[[int], Any]  # takes the number of an input set
@@ -121,7 +123,7 @@ def _median_replay(replay: Callable[[], None], stream: torch.cuda.Stream) -> flo
         torch.cuda.synchronize()
         return [start.elapsed_time(end) for start, end in zip(events, events[1:])]
 
-    count = max(3, min(41, int(30 / replays(1)[0])))  # about 30 ms
+    count = max(3, min(41, int(REPLAY_MILLISECONDS / replays(1)[0])))
     return statistics.median(replays(count)) * 1000 / CALLS
 
 
@@ -150,6 +152,7 @@ def time_torch(contender: Contender, sets: int) -> float:
         return _median_replay(graph.replay, stream)
 
 
+@cache
 def time_stream(native: Native, read_bytes: int, write_bytes: int) -> float:
     """The best of three block sizes of a kernel that only reads and writes these bytes."""
     sets = num_sets(read_bytes)

@@ -1,5 +1,6 @@
 """Fused PaddlePaddle ops for the MoE and sampling paths of LLM inference."""
 
+from ._paddle import keep_untranslated as _keep_untranslated
 from .activation import geglu, glu, group_swiglu_with_masked, swiglu
 from .dropout import apply_dropout_mask, make_dropout_mask
 from .layer import MoELayer
@@ -29,3 +30,5 @@ __all__ = [
     "swiglu_fp8",
     "top_p_sampling",
 ]
+
+_keep_untranslated(globals()[name] for name in __all__)

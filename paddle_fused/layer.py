@@ -40,7 +40,8 @@ def _paddle_gemm(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
 
     # With no rows at all, one empty product keeps this rank in the backward pass.
     busy = [expert for expert, size in enumerate(sizes) if size] or [0]
-    return paddle.concat([paddle.matmul(parts[expert], weights[expert]) for expert in busy])
+    products = [paddle.matmul(parts[expert], weights[expert]) for expert in busy]
+    return paddle.concat(products) if len(products) > 1 else products[0]
 
 
 def _new_weight(layer: paddle.nn.Layer, shape: list[int], attr: Any, dtype: str) -> Tensor:

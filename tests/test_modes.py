@@ -111,6 +111,8 @@ def layer():
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory, layer):
     """Saves every graph, and runs them all in one new process: `{key: (path, results)}`."""
+    if paddle.__version__.startswith("3.0."):
+        pytest.skip("this Paddle's Predictor cannot load a program without parameters")
     paddle.set_device("cpu")
     folder, paths, jobs = tmp_path_factory.mktemp("saved"), {}, {}
 
@@ -161,7 +163,8 @@ def test_static_shapes_and_dtypes_are_those_of_the_results(example):
 @each(EXAMPLES)
 def test_sot_gives_the_same_values_and_strides(example, sot, monkeypatch):
     expected = example.call(*example.tensors())
-    if example in DIFFERENTIABLE:  # these sit inside a model, and must not break its graph
+    # These sit inside a model, and must not break its graph where Paddle lets us say so.
+    if example in DIFFERENTIABLE and hasattr(paddle.jit, "marker"):
         monkeypatch.setattr(_paddle, "_call_directly", lambda op, _: pytest.fail(f"eager {op}"))
     outputs = sot(example)(example.tensors())
     assert_same(read(outputs), read(expected))

@@ -67,7 +67,7 @@ def cuda() -> Backend:
 def hip() -> Backend:
     targets = [f"--offload-arch={name}" for name in HIP_TARGETS]
     return Backend(
-        ["HIP_PLATFORM=amd", "hipcc", "-fPIC", *recipe.HIPCC_FLAGS, *targets],
+        ["HIP_PLATFORM=amd", "hipcc", "-fPIC", "-save-temps=obj", *recipe.HIPCC_FLAGS, *targets],
         ["-DPADDLE_WITH_HIP", "-D__HIP_PLATFORM_AMD__", f"-isystem{recipe.ROOT / 'tools/stubs'}"],
         ["-lamdhip64"],
     )

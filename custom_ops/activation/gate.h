@@ -29,7 +29,7 @@ struct Gate {
   template <Activation kKind>
   PF_HD float forward(float g, float u) const {
     if constexpr (kKind == Activation::kIdentity) return g;
-    if constexpr (kKind == Activation::kGeglu) return u * (g * normal_cdf(g));
+    if constexpr (kKind == Activation::kGeglu) return u * (g * normal_cdf(g, bell(g)));
     if constexpr (kKind == Activation::kSwigluClamped) {
       g = g > limit ? limit : g;
       u = limited(u) + up_bias;
@@ -46,7 +46,7 @@ struct Gate {
           backward<Activation::kSwiglu>(g > limit ? limit : g, limited(u) + up_bias, d_out);
       return {g > limit ? 0.0f : inside.d_g, fabsf(u) > limit ? 0.0f : inside.d_u};
     } else if constexpr (kKind == Activation::kGeglu) {
-      const float cdf = normal_cdf(g), density = 0.398942280f * exp(-0.5f * g * g);
+      const float cdf = normal_cdf(g, bell(g)), density = 0.398942280f * bell(g);
       return {d_out * u * (cdf + g * density), d_out * (g * cdf)};
     } else {
       // From e^-|z|, so that neither the sigmoid nor its slope overflows or cancels.
@@ -63,7 +63,24 @@ struct Gate {
   // (1 + tanh(t)) / 2 is sigmoid(2t), which keeps its precision where tanh nears -1.
   static constexpr float kTanhScale = 2 * 0.7978845608f, kTanhCubic = 0.044715f;
 
-  PF_HD static float normal_cdf(float x) { return 0.5f * erfcf(-0.707106781f * x); }
+  PF_HD static float bell(float x) { return exp(-0.5f * x * x); }
+
+  // The tail is the bell curve times a smooth factor, fitted to 4e-7 of its value. That shares the
+  // exponential with the density, and vectorises where erfc does not.
+  PF_HD static float normal_cdf(float x, float bell) {
+    const float t = reciprocal(1.0f + 0.3f * fabsf(x));
+    float factor = 0.00491593359f;
+    factor = factor * t + 0.0132868057f;
+    factor = factor * t - 0.114111014f;
+    factor = factor * t + 0.160699114f;
+    factor = factor * t - 0.0246470347f;
+    factor = factor * t + 0.117239289f;
+    factor = factor * t + 0.102551036f;
+    factor = factor * t + 0.120418847f;
+    factor = factor * t + 0.119647071f;
+    const float tail = bell * (factor * t);
+    return x < 0 ? tail : 1.0f - tail;
+  }
 
   // Unlike clamp, this keeps NaN.
   PF_HD float limited(float x) const { return x > limit ? limit : x < -limit ? -limit : x; }

@@ -1,155 +1,26 @@
-// One kernel for every gated activation. A thread takes a few columns of one row; template
-// parameters say which rows there are, which columns those are, and what happens to them.
-#include "activation/columns.cuh"
-#include "activation/rows.cuh"
+// One kernel for every gated activation. Template parameters say which chunks there are, and what
+// a warp does with one.
+#include "activation/steps.cuh"
 
 namespace pf {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
-// What a thread holds between its loads and its stores.
-template <class Columns>
-struct Item {
-  using T = typename Columns::Element;
-  static constexpr int kCount = Columns::kCount;
-
-  const GatedParams& params;
-  Columns columns;
-  RowPosition position;
-  int64_t index_in_row;
-  bool writes;
-
-  PF_DEVICE int64_t row() const { return position.expert * params.rows.capacity + position.row; }
-
-  PF_DEVICE void load(float* g, float* u) const {
-    const int64_t offset = row() * params.row_stride;
-    const T* g_row = static_cast<const T*>(params.g) + offset;
-    if (params.u) {
-      columns.load_both(g_row, static_cast<const T*>(params.u) + offset, params.interleaved, g, u);
-    } else {
-      columns.load(g_row, g);
-      PF_UNROLL
-      for (int i = 0; i < kCount; ++i) u[i] = 1.0f;
-    }
-  }
-};
-
-template <class ColumnsT>
-struct Forward {
-  using Columns = ColumnsT;
-  using T = typename Columns::Element;
-  static constexpr int kCount = Columns::kCount, kItemsPerGroup = 1, kBlocksPerSm = 5;
-
-  PF_DEVICE static void run(const Item<Columns>& item) {
-    const GatedParams& params = item.params;
-    if (!item.writes) return;
-
-    float g[kCount], u[kCount], out[kCount] = {};
-    if (item.position.live) {
-      item.load(g, u);
-      dispatch_gate(params.gate.activation, [&](auto kind) {
-        PF_UNROLL
-        for (int i = 0; i < kCount; ++i)
-          out[i] = params.gate.forward<decltype(kind)::value>(g[i], u[i]);
-      });
-    }
-    item.columns.store(static_cast<T*>(params.out) + item.row() * params.width, out);
-  }
-};
-
-template <class ColumnsT>
-struct Backward {
-  using Columns = ColumnsT;
-  using T = typename Columns::Element;
-  static constexpr int kCount = Columns::kCount, kItemsPerGroup = 1, kBlocksPerSm = 4;
-
-  PF_DEVICE static void run(const Item<Columns>& item) {
-    const GatedParams& params = item.params;
-    if (!item.writes) return;
-
-    float g[kCount], u[kCount], d_out[kCount], d_g[kCount] = {}, d_u[kCount] = {};
-    if (item.position.live) {
-      item.columns.load(static_cast<const T*>(params.d_out) + item.row() * params.width, d_out);
-      item.load(g, u);
-      dispatch_gate(params.gate.activation, [&](auto kind) {
-        PF_UNROLL
-        for (int i = 0; i < kCount; ++i) {
-          const GateGradient gradient =
-              params.gate.backward<decltype(kind)::value>(g[i], u[i], d_out[i]);
-          d_g[i] = gradient.d_g, d_u[i] = gradient.d_u;
-        }
-      });
-    }
-
-    const int64_t offset = item.row() * params.row_stride;
-    T* d_g_row = static_cast<T*>(params.d_g) + offset;
-    if (!params.d_u) return item.columns.store(d_g_row, d_g);
-    item.columns.store_both(d_g_row, static_cast<T*>(params.d_u) + offset, params.interleaved, d_g,
-                            d_u);
-  }
-};
-
-// Eight lanes own a block of 128 values and store 16 bytes each.
-template <class T>
-struct Quantize {
-  static constexpr int kCount = 16, kItemsPerGroup = kQuantBlock / kCount, kBlocksPerSm = 4;
-  using Columns = AdjacentColumns<T, kCount, true>;
-
-  PF_DEVICE static void run(const Item<Columns>& item) {
-    const GatedParams& params = item.params;
-
-    float g[kCount], u[kCount], out[kCount] = {};
-    if (item.position.live && item.columns.has(0)) {
-      item.load(g, u);
-      dispatch_quantized_gate(params.gate.activation, [&](auto kind) {
-        constexpr Activation kKind = decltype(kind)::value;
-        PF_UNROLL
-        for (int i = 0; i < kCount; ++i) out[i] = params.gate.forward<kKind>(g[i], u[i]);
-        // Rounding to T here makes the fused op equal to the two separate ones.
-        if (kKind != Activation::kIdentity) Pack<T, kCount>::round(out).widen(out);
-      });
-    }
-
-    // Columns past the end were read as 0, which every gate maps to 0 or, at worst, NaN.
-    float largest = 0.0f;
-    PF_UNROLL
-    for (int i = 0; i < kCount; ++i) largest = max(fabsf(out[i]), largest);
-    const BlockScale scale =
-        params.quantizer.scale_for(group_reduce(largest, kItemsPerGroup, Max{}));
-    if (!item.writes) return;
-
-    PF_UNROLL
-    for (int i = 0; i < kCount; ++i) out[i] = scale.apply(out[i]);
-    item.columns.store(static_cast<Fp8*>(params.out) + item.row() * params.width, out);
-    if (lane_idx() % kItemsPerGroup == 0) {
-      const uint64_t block = static_cast<uint64_t>(item.index_in_row) / kItemsPerGroup;
-      params.quantizer.store(item.position.expert, item.position.row, block,
-                             item.position.live ? scale.bits : 0);
-    }
-  }
-};
-
-template <class Step, class RowSet>
-PF_KERNEL(kThreads, Step::kBlocksPerSm)
-gated_kernel(const GatedParams params, const IndexDivisor items_per_row,
-             const IndexDivisor capacity) {
-  await_previous_kernel();
-  const RowSet rows(params.rows, capacity);
-  const int64_t num_items = rows.size() * items_per_row.value();
-
-  // Whole warps stay in the loop, because quantising shuffles.
-  for (int64_t index = grid_thread_idx(); index - lane_idx() < num_items;
-       index += num_grid_threads()) {
-    const auto [row, index_in_row] = items_per_row.divide(index);
-    const bool exists = index < num_items;
-    const RowPosition position = exists ? rows[row] : RowPosition{};
-    const typename Step::Columns columns(params, index_in_row, items_per_row.value());
-    Step::run({params, columns, position, index_in_row,
-               position.live || (exists && params.rows.zero_padding)});
+template <class Step, class Chunks>
+PF_KERNEL(2 * kThreads, Step::kThreadsPerSm / (2 * kThreads))
+gated_kernel(const GatedParams params, const Chunking chunking,
+             const typename Step::Layout layout) {
+  // Without counts, a step works out its addresses first, and waits only before its loads.
+  if (params.rows.counts) await_previous_kernel(params, chunking);
+  const Chunks chunks(params.rows, chunking);
+  for (uint32_t index = blockIdx.x * num_warps() + warp_idx(); index < chunks.size();
+       index += gridDim.x * num_warps()) {
+    Step(params, chunking, layout, chunks[index]).run();
   }
 
-  if (Step::kItemsPerGroup > 1 && params.quantizer.spare_rows) {
+  if (params.quantizer.spare_rows) {
+    await_previous_kernel();
     const int64_t num_columns = params.rows.num_experts * params.quantizer.num_words();
     for (int64_t column = grid_thread_idx(); column < num_columns; column += num_grid_threads()) {
       params.quantizer.clear_spare_rows(column, params.rows.capacity);
@@ -158,23 +29,37 @@ gated_kernel(const GatedParams params, const IndexDivisor items_per_row,
 }
 
 template <class Step>
-void launch_gated(const GatedParams& params, Stream stream) {
+void launch_gated(GatedParams params, int length, Stream stream) {
+  using Live = LiveChunks<Step::kUnits>;
   const Rows& rows = params.rows;
-  const IndexDivisor capacity(rows.capacity);
-  const IndexDivisor items_per_row(
-      round_up(ceil_div(params.width, Step::kCount), Step::kItemsPerGroup));
-  const int64_t blocks =
-      blocks_for(rows.num_experts * rows.capacity * items_per_row.value(), kThreads);
+  const int64_t units_per_row = Step::units_per_row(params.width);
+  const int64_t chunks_per_expert = ceil_div(rows.capacity * units_per_row, Step::kUnits);
+  const int64_t num_chunks = rows.num_experts * chunks_per_expert;
+  if (num_chunks > INT32_MAX) throw std::length_error("the input is too large for one launch");
+  const Chunking chunking{IndexDivisor(units_per_row), IndexDivisor(chunks_per_expert)};
+  const typename Step::Layout layout(params);
 
-  // Only the device knows how many rows are live, so one resident wave of blocks shares them.
-  if constexpr (!std::is_same_v<Step, Backward<typename Step::Columns>>) {
-    if (LiveRows::suits(rows)) {
-      const int64_t wave = min<int64_t>(blocks, runtime::sm_count() * Step::kBlocksPerSm);
-      return launch(gated_kernel<Step, LiveRows>, {wave, kThreads, LiveRows::shared_bytes(rows)},
-                    stream, params, items_per_row, capacity);
+  // The second load of an interleaved pair starts where the first ends.
+  if (params.interleaved) {
+    const int bytes = length * size_of(params.dtype);
+    params.u = static_cast<const char*>(params.g) + bytes;
+    if (params.d_g) params.d_u = static_cast<char*>(params.d_g) + bytes;
+  }
+
+  // Only the device knows how many rows are live, so two waves of blocks share them. More would
+  // cost small calls their launch time. Many experts want more threads to sum their counts.
+  if constexpr (Step::kSkipsPadding) {
+    if (Live::suits(rows, chunking)) {
+      const int threads = rows.num_experts > kThreads ? 2 * kThreads : kThreads;
+      const int64_t blocks = min<int64_t>(blocks_for(num_chunks * kWarpSize, threads),
+                                          2 * runtime::sm_count() * Step::kThreadsPerSm / threads);
+      return launch(gated_kernel<Step, Live>, {blocks, threads, Live::shared_bytes(rows)}, stream,
+                    params, chunking, layout);
     }
   }
-  launch(gated_kernel<Step, AllRows>, {blocks, kThreads}, stream, params, items_per_row, capacity);
+  launch(gated_kernel<Step, AllChunks<Step::kUnits>>,
+         {blocks_for(num_chunks * kWarpSize, kThreads), kThreads}, stream, params, chunking,
+         layout);
 }
 
 // Both halves, every row and every tensor must start on a vector boundary.
@@ -185,21 +70,32 @@ bool allows_vectors(const GatedParams& params) {
          (params.interleaved || (aligned(params.u) && aligned(params.d_u)));
 }
 
-template <template <class> class Step, class T>
-void launch_with_best_columns(const GatedParams& params, Stream stream) {
-  if (allows_vectors(params)) return launch_gated<Step<VectorColumns<T>>>(params, stream);
-  launch_gated<Step<StridedColumns<T>>>(params, stream);
+template <class Values>
+void launch_pass(const GatedParams& params, Stream stream) {
+  using T = typename Values::Element;
+  constexpr int kLength = Values::kLength;
+
+  // A small input is done sooner with half the work for each of twice the threads.
+  if constexpr (kLength > 1) {
+    const int64_t vectors_per_sm =
+        params.rows.capacity * params.width / kLength / runtime::sm_count();
+    if (params.pass == Pass::kForward && !params.rows.counts && vectors_per_sm <= 2048)
+      return launch_gated<Forward<Values, 1>>(params, kLength, stream);
+  }
+  if (params.pass == Pass::kForward) launch_gated<Forward<Values>>(params, kLength, stream);
+  if (params.pass == Pass::kBackward) launch_gated<Backward<Values>>(params, kLength, stream);
+  if (params.pass == Pass::kQuantize)
+    launch_gated<Quantize<T, kLength == 1>>(params, kVectorLength<T>, stream);
 }
 
 }  // namespace
 
 void run_gpu(const GatedParams& params, Stream stream) {
-  if (params.width == 0) return;
+  if (params.width == 0 || params.rows.capacity == 0 || params.rows.num_experts == 0) return;
   dispatch_float_on_host(params.dtype, [&](auto type) {
     using T = decltype(type);
-    if (params.pass == Pass::kForward) launch_with_best_columns<Forward, T>(params, stream);
-    if (params.pass == Pass::kBackward) launch_with_best_columns<Backward, T>(params, stream);
-    if (params.pass == Pass::kQuantize) launch_gated<Quantize<T>>(params, stream);
+    allows_vectors(params) ? launch_pass<Vector<T>>(params, stream)
+                           : launch_pass<Single<T>>(params, stream);
   });
 }
 

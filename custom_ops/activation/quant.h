@@ -11,10 +11,9 @@ constexpr int kScalesPerWord = 4;  // UE8M0
 // The scale of one block, and the map from its values to FP8's range.
 struct BlockScale {
   uint32_t bits;  // of the fp32 scale; a UE8M0 scale is their exponent field
-  float gain;
-  FloatDivisor divisor;
+  float gain, range;
 
-  PF_HD float apply(float value) const { return value * gain / divisor; }
+  PF_HD float apply(float value) const { return value * gain / FloatDivisor(range); }
 };
 
 struct Quantizer {
@@ -34,12 +33,11 @@ struct Quantizer {
     const float range = max(largest_magnitude, 1e-10f) * range_factor;
     const float scale = range / FloatDivisor(kLargestFp8);
     const float shift = range > 0x1p100f ? 0x1p-32f : 1.0f;  // exact; keeps 448 * value finite
-    if (!ue8m0)
-      return {bit_cast<uint32_t>(scale), kLargestFp8 * shift, FloatDivisor(range * shift)};
+    if (!ue8m0) return {bit_cast<uint32_t>(scale), kLargestFp8 * shift, range * shift};
 
     const uint32_t power =
         (bit_cast<uint32_t>(max(scale, 1e-10f) + ue8m0_offset) + 0x7fffff) & 0x7f800000;
-    return {power, 1.0f, FloatDivisor(bit_cast<float>(power))};
+    return {power, 1.0f, bit_cast<float>(power)};
   }
 
   PF_HD void store(int64_t expert, int64_t row, int64_t block, uint32_t scale_bits) const {

@@ -204,7 +204,9 @@ paddle::Tensor Call::allocate(const OutputSpec& spec) const {
   for (int axis = 0; axis < spec.strides.rank(); ++axis) {
     reach = max(reach, spec.shape[axis] * spec.strides[axis]);
   }
-  const Shape storage = reach > 0 && spec.shape.numel() > 0 ? Shape{reach} : spec.shape;
+  // Paddle 2 takes an output without storage for one that was never set.
+  const bool is_empty = spec.shape.numel() == 0;
+  const Shape storage = is_empty ? Shape{1} : reach > 0 ? Shape{reach} : spec.shape;
   require<MemoryError>(
       storage.numel() >= 0 &&
           !__builtin_mul_overflow(storage.numel(), 2 * size_of(spec.dtype), &bytes),
@@ -220,13 +222,13 @@ paddle::Tensor Call::allocate(const OutputSpec& spec) const {
 
 #ifdef PF_WITH_KERNELS
   // Under the emulator, memory that no kernel wrote reads as NaN, or as -1.
-  if (device::runs_on_host_memory() && storage.numel() > 0) {
+  if (device::runs_on_host_memory()) {
     std::memset(tensor.data(), 0xff, storage.numel() * size_of(spec.dtype));
   }
 #endif
 
-  if (reach > 0 && spec.shape.numel() > 0) {
-    dense(tensor).Resize(phi::DDim(spec.shape.begin(), spec.shape.rank()));
+  if (is_empty || reach > 0) dense(tensor).Resize(phi::DDim(spec.shape.begin(), spec.shape.rank()));
+  if (!is_empty && reach > 0) {
     dense(tensor).set_strides(phi::DDim(spec.strides.begin(), spec.strides.rank()));
   }
   return tensor;

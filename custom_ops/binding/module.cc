@@ -33,10 +33,18 @@ bool wants_gradient(PyObject* tensor) {
   return stops == Py_False;
 }
 
+// Before Python 3.10, PyLong_AsLongLong alone would truncate a float.
+int64_t to_integer(PyObject* object) {
+  PyObject* index = PyNumber_Index(object);
+  const int64_t value = index ? PyLong_AsLongLong(index) : -1;
+  Py_XDECREF(index);
+  return value;
+}
+
 // Paddle's names for attribute types end in distinct ways.
 Attribute to_attribute(PyObject* object, std::string_view declaration) {
   const std::string_view ending = declaration.substr(declaration.size() - 2);
-  if (ending == "_t") return int64_t{PyLong_AsLongLong(object)};
+  if (ending == "_t") return to_integer(object);
   if (ending == "ol") return PyObject_IsTrue(object) > 0;
   if (ending == "at") return static_cast<float>(PyFloat_AsDouble(object));
   if (ending == "ng") {
@@ -45,7 +53,7 @@ Attribute to_attribute(PyObject* object, std::string_view declaration) {
   }
   std::vector<int64_t> values;
   for (Py_ssize_t i = 0; !PyErr_Occurred() && i < PyList_Size(object); ++i) {
-    values.push_back(PyLong_AsLongLong(PyList_GetItem(object, i)));
+    values.push_back(to_integer(PyList_GetItem(object, i)));
   }
   return values;
 }

@@ -16,8 +16,22 @@ PF_DEVICE int num_warps() { return blockDim.x / kWarpSize; }
 PF_DEVICE int64_t grid_thread_idx() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 PF_DEVICE int64_t num_grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
 
-PF_DEVICE int count_lanes(LaneMask mask) { return __popcll(mask); }
-PF_DEVICE int first_lane(LaneMask mask) { return count_lanes(~mask & (mask - 1)); }
+PF_DEVICE int count_lanes(LaneMask mask) { return kWarpSize > 32 ? __popcll(mask) : __popc(mask); }
+
+// The same as `visit(index, load(index))`, with kLoads loads in flight.
+template <int kLoads, class Load, class Visit>
+PF_DEVICE void for_each_loaded(int first, int last, int step, Load load, Visit visit) {
+  for_each_spread(first, last, kLoads * step, [&](int base) {
+    decltype(load(base)) loaded[kLoads];
+    PF_UNROLL
+    for (int i = 0; i < kLoads; ++i)
+      loaded[i] = load(base + i * step < last ? base + i * step : base);
+    PF_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      if (base + i * step < last) visit(base + i * step, loaded[i]);
+    }
+  });
+}
 
 template <class T, class Exchange>
 PF_DEVICE T exchange_words(T value, Exchange exchange) {
@@ -39,12 +53,14 @@ PF_DEVICE T shuffle_xor(T value, int mask) {
   return exchange_words(value, [=](uint32_t word) { return shuffle_xor_word(word, mask); });
 }
 
-// Reduces over each aligned group of `lanes` lanes, a power of two. All of them get the result.
+// Reduces over each aligned group of `lanes` lanes, rounded up to a power of two. All get the
+// result.
 template <class T, class Op>
 PF_DEVICE T group_reduce(T value, int lanes, Op op) {
   PF_UNROLL
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance < lanes) value = op(value, shuffle_xor(value, distance));
+    if (distance >= lanes) break;
+    value = op(value, shuffle_xor(value, distance));
   }
   return value;
 }
@@ -90,6 +106,21 @@ PF_DEVICE Prefix<T> warp_scan(T value) {
   return prefix;
 }
 
+// The last of `count` <= kWarpSize^3 indices that `holds`, which must be true of index 0 and then
+// of a prefix.
+template <class Holds>
+PF_DEVICE int warp_search(int count, Holds holds) {
+  int found = 0;
+  const auto step = [&](int span) {
+    const int probe = found + lane_idx() * span;
+    found += (count_lanes(ballot(probe < count && holds(probe))) - 1) * span;
+  };
+  if (count > kWarpSize * kWarpSize) step(kWarpSize * kWarpSize);
+  if (count > kWarpSize) step(kWarpSize);
+  step(1);
+  return found;
+}
+
 template <class A, class B>
 struct Pair {
   A first;
@@ -133,9 +164,10 @@ class Block {
             warp_reduce(posted(0, num_warps(), T{}), Sum{})};
   }
 
-  // Hands a value of up to 16 bytes from the one thread that `owns` it to all.
+  // Hands a value from the one thread that `owns` it to all.
   template <class T>
   PF_DEVICE T broadcast(T value, bool owns) {
+    static_assert(sizeof(T) <= sizeof slots_->at[0]);
     T* slot = reinterpret_cast<T*>(slots_->at[turn_]);
     if (owns) *slot = value;
     meet();

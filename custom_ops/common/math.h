@@ -17,7 +17,7 @@ template <class To, class From>
 PF_HD To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  __builtin_memcpy(&to, &from, sizeof to);
+  __builtin_memcpy(static_cast<void*>(&to), &from, sizeof to);
   return to;
 }
 
@@ -62,6 +62,13 @@ struct Min {
 template <class T>
 PF_HD T clamp(T x, T low, T high) {
   return min(max(x, low), high);
+}
+
+// A thread's share of a loop. It is a few turns long, so unrolling would only add set-up code.
+template <class Visit>
+PF_HD void for_each_spread(int first, int last, int step, Visit visit) {
+  PF_UNROLL_BY(1)
+  for (int index = first; index < last; index += step) visit(index);
 }
 
 template <class T>
@@ -121,30 +128,39 @@ PF_HD float exp(float x) {
 #endif
 }
 
-// 2^x for x <= 0, exact at 0, with results under 2^-126 free to be 0.
+// 2^x for x <= 0, exact at 0 and NaN for NaN, with results under 2^-126 free to be 0.
 PF_HD float exp2_fast(float x) {
 #if PF_PTX
   return ptx::exp2(x);
 #elif PF_AMDGCN
   return exp2f(x);
 #else
-  x = max(x, -127.0f);
+  x = x < -127.0f ? -127.0f : x;
   const float rounded = x + detail::kRounder;
   return detail::scaled_exp((x - (rounded - detail::kRounder)) * kLn2, rounded);
 #endif
 }
 
-// Division by a normal float under 2^126; anything larger counts as infinity. On NVIDIA one
-// correction step gives IEEE's quotient without its slow-path branch, and shares the reciprocal.
+// 1 / x to 1 ulp, for a normal x under 2^126; anything larger counts as infinity.
+PF_HD float reciprocal(float x) {
+#if PF_PTX
+  return ptx::reciprocal(x);
+#else
+  return 1 / x;
+#endif
+}
+
+// Division by such a float, where no finite value overflows. On NVIDIA one correction step gives
+// IEEE's quotient without its slow-path branch, and shares the reciprocal.
 class FloatDivisor {
  public:
   PF_HD explicit FloatDivisor(float divisor) : divisor_(divisor) {}
 
   PF_HD friend float operator/(float x, FloatDivisor by) {
 #if PF_PTX
-    const float reciprocal = ptx::reciprocal(by.divisor_), rough = x * reciprocal;
-    const float refined = fmaf(-fmaf(by.divisor_, rough, -x), reciprocal, rough);
-    return fabsf(refined) > 0 ? refined : rough;  // the correction loses infinities and -0
+    const float inverse = reciprocal(by.divisor_), rough = x * inverse;
+    const float excess = min(fmaf(by.divisor_, rough, -x), kLargestFloat);  // infinities give NaN
+    return fmaf(-excess, inverse, rough);
 #else
     return x / by.divisor_;
 #endif
@@ -152,6 +168,21 @@ class FloatDivisor {
 
  private:
   float divisor_;
+};
+
+// Multiplies by a positive quotient held to 43 bits, in two instructions. For a 16-bit input the
+// result, once narrowed, is that of a true division, ties included.
+class Ratio {
+ public:
+  // The high part is rounded down, so that infinities and -0 pass through both parts alike.
+  PF_HD Ratio(float numerator, float denominator)
+      : high_(numerator * reciprocal(denominator) * (1 - 0x1p-21f)),
+        low_(max(fmaf(-high_, denominator, numerator) * reciprocal(denominator), 0.0f)) {}
+
+  PF_HD friend float operator*(float x, Ratio by) { return fmaf(x, by.high_, x * by.low_); }
+
+ private:
+  float high_, low_;
 };
 
 // Division of a non-negative 64-bit index by a size that the host knows.

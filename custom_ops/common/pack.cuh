@@ -14,7 +14,9 @@ constexpr int kVectorLength = kVectorBytes / sizeof(T);
 
 template <class T, int N>
 struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack {
-  static constexpr int kPerWord = 4 / sizeof(T), kBits = 8 * sizeof(T), kWords = N / kPerWord;
+  using Element = T;
+  static constexpr int kLength = N, kPerWord = 4 / sizeof(T), kBits = 8 * sizeof(T),
+                       kWords = N / kPerWord;
   uint32_t words[kWords];
 
   PF_DEVICE static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
@@ -49,6 +51,35 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
     PF_UNROLL
     for (int i = 0; i < kWords; ++i) pack.words[i] = round_word(values + i * kPerWord);
     return pack;
+  }
+
+  PF_DEVICE static Pack all(float value) {
+    float values[N];
+    PF_UNROLL
+    for (float& each : values) each = value;
+    return round(values);
+  }
+
+  PF_DEVICE Pack or_zeros(bool keep) const {
+    Pack pack;
+    PF_UNROLL
+    for (int i = 0; i < kWords; ++i) pack.words[i] = keep ? words[i] : 0;
+    return pack;
+  }
+
+  // Of the 2N values in `a` and then `b`, leaves the even ones in `a` and the odd ones in `b`.
+  PF_DEVICE static void unzip(Pack& a, Pack& b) {
+    const Pack both[] = {a, b};
+    a = b = {};
+    PF_UNROLL
+    for (int i = 0; i < 2 * N; ++i) (i % 2 ? b : a).insert(i / 2, both[i / N].element(i % N));
+  }
+
+  PF_DEVICE static void zip(Pack& a, Pack& b) {
+    const Pack both[] = {a, b};
+    a = b = {};
+    PF_UNROLL
+    for (int i = 0; i < 2 * N; ++i) (i < N ? a : b).insert(i % N, both[i % 2].element(i / 2));
   }
 
   PF_DEVICE float operator[](int i) const {
@@ -97,5 +128,50 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
 
 template <class T>
 using Vector = Pack<T, kVectorLength<T>>;
+
+// Values on their way from memory, in fp32, fp16 or bf16. Nothing waits for them until they are
+// visited, so several loads of unknown type can be in flight.
+template <template <class> class Stored>
+class AnyFloat {
+ public:
+  // `load(stored, T{})` fills a Stored<T>.
+  template <class Load>
+  PF_DEVICE void fill(DType dtype, Load load) {
+    dispatch_float(dtype, [&](auto type) {
+      Stored<decltype(type)> stored;
+      load(stored, type);
+      __builtin_memcpy(words_, &stored, sizeof stored);
+    });
+  }
+
+  template <class Visit>
+  PF_DEVICE void visit(DType dtype, Visit visit) const {
+    dispatch_float(dtype, [&](auto type) {
+      Stored<decltype(type)> stored;
+      __builtin_memcpy(&stored, words_, sizeof stored);
+      visit(stored);
+    });
+  }
+
+ private:
+  uint32_t words_[sizeof(Stored<float>) / 4];
+};
+
+// One value with the interface of a Pack, for data at any alignment.
+template <class T>
+struct Single {
+  using Element = T;
+  static constexpr int kLength = 1;
+  T value;
+
+  PF_DEVICE static Single load(const T* from) { return {*from}; }
+  PF_DEVICE void store(T* to) const { *to = value; }
+  PF_DEVICE static Single round(const float* values) { return {from_float<T>(*values)}; }
+  PF_DEVICE static Single all(float value) { return round(&value); }
+  PF_DEVICE Single or_zeros(bool keep) const { return {keep ? value : T{}}; }
+  PF_DEVICE static void unzip(Single&, Single&) {}
+  PF_DEVICE static void zip(Single&, Single&) {}
+  PF_DEVICE float operator[](int) const { return to_float(value); }
+};
 
 }  // namespace pf

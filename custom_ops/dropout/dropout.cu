@@ -17,6 +17,7 @@ apply_mask_kernel(const ApplyMaskParams params) {
   await_previous_kernel();
   const int64_t start = int64_t{blockIdx.x} * kVectorsPerThread * kStep + thread_idx() * kLength;
 
+  const Ratio boost(1.0f, params.keep_prob);
   Vector<T> x[kVectorsPerThread];
   uint32_t keep[kVectorsPerThread];
   PF_UNROLL
@@ -35,7 +36,10 @@ apply_mask_kernel(const ApplyMaskParams params) {
     const int64_t first = start + part * kStep;
     float out[kLength];
     PF_UNROLL
-    for (int i = 0; i < kLength; ++i) out[i] = params.apply(x[part][i], keep[part] >> i & 1);
+    for (int i = 0; i < kLength; ++i) {
+      const bool kept = keep[part] >> i & 1;
+      out[i] = sizeof(T) == 2 ? (kept ? x[part][i] * boost : 0.0f) : params.apply(x[part][i], kept);
+    }
     Vector<T>::round(out).store_some(static_cast<T*>(params.out) + first, params.numel - first);
   }
 }

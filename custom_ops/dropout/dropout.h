@@ -81,9 +81,7 @@ struct ApplyMaskParams {
   }
 
   // A select and not a product, so that a dropped infinity or NaN gives 0.
-  PF_HD float apply(float value, bool keep) const {
-    return keep ? value / FloatDivisor(keep_prob) : 0.0f;
-  }
+  PF_HD float apply(float value, bool keep) const { return keep ? value / keep_prob : 0.0f; }
 };
 
 struct MakeMaskParams {

@@ -9,10 +9,11 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <class T, bool kAligned>
-PF_KERNEL(kThreads, 3)
+template <class T, int kBatch>
+PF_KERNEL(kThreads, 5)
 combine_kernel(const CombineParams params, const IndexDivisor items_per_row) {
-  constexpr int kLength = kVectorLength<T>, kBatch = kAligned ? 8 : 1;
+  constexpr int kLength = kVectorLength<T>;
+  constexpr bool kAligned = kBatch > 1;
   await_previous_kernel();
   const auto [token, item] = items_per_row.divide(grid_thread_idx());
   if (token >= params.num_tokens) return;
@@ -80,7 +81,7 @@ void run_gpu(const CombineParams& params, Stream stream) {
     using T = decltype(type);
     const int64_t items_per_row = ceil_div(params.width, kVectorLength<T>);
     const bool aligned = params.width % kVectorLength<T> == 0 && is_aligned(params.x, kVectorBytes);
-    launch(aligned ? combine_kernel<T, true> : combine_kernel<T, false>,
+    launch(aligned ? combine_kernel<T, 4> : combine_kernel<T, 1>,
            {ceil_div(params.num_tokens * items_per_row, kThreads), kThreads}, stream, params,
            IndexDivisor(items_per_row));
   };

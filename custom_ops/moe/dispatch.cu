@@ -10,6 +10,7 @@ namespace pf {
 namespace {
 
 constexpr int kThreads = 512, kBlocksPerSm = 2;
+constexpr int64_t kBytesPerBlock = 224 * 1024;
 constexpr int kBatch = 128;  // slots placed at a time
 
 struct Shared {
@@ -114,7 +115,7 @@ dispatch_kernel(const DispatchParams params, const uint32_t num_slices) {
                  per_slice = round_up(ceil_div(row_units, num_slices), 8);
   const uint32_t first_unit = min(slice * per_slice, row_units),
                  num_units = min(per_slice, row_units - first_unit);
-  await_previous_kernel();
+  await_previous_kernel(params);
 
   const bool wants_totals = params.dropless() || blockIdx.x == 0;
   const auto expert_of = [&](int64_t slot) {
@@ -148,13 +149,28 @@ dispatch_kernel(const DispatchParams params, const uint32_t num_slices) {
     const int first_token = static_cast<uint32_t>(batch) / params.top_k;
     const uint32_t num_tokens =
         static_cast<uint32_t>(batch + size - 1) / params.top_k - first_token + 1;
-    for (uint32_t item = thread_idx(); item < num_tokens * num_units; item += kThreads) {
-      const int64_t token = first_token + item / num_units, column = first_unit + item % num_units;
-      const Unit unit = static_cast<const Unit*>(params.x)[token * row_units + column];
-      const int own = token * params.top_k - batch;
-      for (int i = max(own, 0); i < min(own + params.top_k, size); ++i) {
-        if (shared.rows[i] >= 0)
-          static_cast<Unit*>(params.out)[int64_t{shared.rows[i]} * row_units + column] = unit;
+    constexpr int kLoads = 4;
+    for (uint32_t base = thread_idx(); base < num_tokens * num_units; base += kLoads * kThreads) {
+      Unit units[kLoads];
+      uint32_t tokens[kLoads], columns[kLoads];
+      PF_UNROLL
+      for (int load = 0; load < kLoads; ++load) {
+        const uint32_t item = base + load * kThreads;
+        tokens[load] = first_token + item / num_units,
+        columns[load] = first_unit + item % num_units;
+        if (item < num_tokens * num_units)
+          units[load] = static_cast<const Unit*>(
+              params.x)[uint64_t{tokens[load]} * row_units + columns[load]];
+      }
+      PF_UNROLL
+      for (int load = 0; load < kLoads; ++load) {
+        if (base + load * kThreads >= num_tokens * num_units) break;
+        const int own = tokens[load] * params.top_k - batch;
+        Unit* column = static_cast<Unit*>(params.out) + columns[load];
+        for (int i = max(own, 0); i < min(own + params.top_k, size); ++i) {
+          if (const int row = shared.rows[i]; row >= 0)
+            column[uint64_t{row_units} * static_cast<uint32_t>(row)] = units[load];
+        }
       }
     }
     for (int item = slice * kThreads + thread_idx(); item < size * params.scales.count;
@@ -170,9 +186,12 @@ dispatch_kernel(const DispatchParams params, const uint32_t num_slices) {
 
 template <class Unit>
 void launch_dispatch(const DispatchParams& params, Stream stream) {
-  const int wave = runtime::sm_count() * kBlocksPerSm;
-  const int teams = clamp(params.num_tokens, 1, wave);
-  const uint32_t slices = clamp<int64_t>(params.row_bytes / sizeof(Unit) / 128, 1, wave / teams);
+  // Every block counts slots before it copies, so only large inputs get more than one an SM.
+  const int64_t bytes_per_sm = params.num_slots() * params.row_bytes / runtime::sm_count();
+  const int blocks =
+      runtime::sm_count() * clamp<int64_t>(ceil_div(bytes_per_sm, kBytesPerBlock), 1, 8);
+  const int teams = clamp(params.num_tokens, 1, blocks);
+  const uint32_t slices = clamp<int64_t>(params.row_bytes / sizeof(Unit) / 128, 1, blocks / teams);
   const size_t bytes = sizeof(Shared) + 2 * params.num_experts * sizeof(uint32_t);
   launch(dispatch_kernel<Unit>, {teams * slices, kThreads, bytes}, stream, params, slices);
 }

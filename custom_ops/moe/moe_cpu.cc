@@ -3,8 +3,9 @@
 #include <vector>
 
 #include "common/cpu_convert.h"
+#include "moe/choose.h"
 #include "moe/permute.h"
-#include "moe/route.h"
+#include "moe/router.h"
 
 namespace pf {
 namespace {
@@ -53,12 +54,13 @@ void assign_rows(const DispatchParams& params) {
 }  // namespace
 
 void run_cpu(const RouteParams& params) {
+  using Router = TokenRouter<OneThread, ChooseInMemory<OneThread>>;
   cpu::parallel_for(params.num_tokens, int64_t{params.num_experts} * params.top_k,
                     [&](int64_t first, int64_t last) {
-                      std::vector<uint32_t> workspace(params.workspace_words());
+                      std::vector<uint32_t> workspace(Router::workspace_words(params));
                       cpu::vectorized([&] {
                         for (int64_t token = first; token < last; ++token)
-                          TokenRouter<OneThread>(params, token, workspace.data()).run();
+                          Router(params, token, workspace.data()).run();
                       });
                     });
 }

@@ -76,6 +76,7 @@ void reserve_edits(Call& call, Scores& scores) {
   scratch.edit_capacity = min(scores.edits.num_slots(), scores.vocab);
   scratch.edit_starts = call.scratch<uint32_t>(scores.num_rows * (scores.num_tiles() + 1));
   scratch.edits = call.scratch<Edit>(scores.num_rows * scratch.edit_capacity);
+  scratch.edited_scores = call.scratch<float>(scores.num_rows * scratch.edit_capacity);
   if (scores.edits.bias.width)
     scratch.bias_slots = call.scratch<uint32_t>(scores.num_rows * scratch.edit_capacity);
 }

@@ -1,5 +1,5 @@
-// Turns each row's id lists into its edits, in token order, with the start of each tile's share.
-// A bitmap of the tokens named gives each its place; integer atomics then merge repeats.
+// Turns each row's id lists into edited scores, in token order, with the start of each tile's
+// share. A bitmap of the tokens named gives each its place; integer atomics then merge repeats.
 #include "common/launch.cuh"
 #include "sampling/tile.cuh"
 
@@ -32,10 +32,12 @@ index_edits_kernel(const Scores scores) {
   const int64_t row = blockIdx.x;
   uint32_t* starts = scratch.edit_starts + row * (scores.num_tiles() + 1);
   Edit* edits = scratch.edits + row * scratch.edit_capacity;
+  float* edited = scratch.edited_scores + row * scratch.edit_capacity;
   uint32_t* bias_slots =
       scratch.bias_slots ? scratch.bias_slots + row * scratch.edit_capacity : nullptr;
-  await_previous_kernel();
+  await_previous_kernel(scores);
 
+  const Edits::Penalties penalties = scores.edits.penalties(row);
   uint32_t num_edits = 0;
   for (int first_tile = 0; first_tile < scores.num_tiles(); first_tile += kWindowTiles) {
     const int num_tiles = min(+kWindowTiles, scores.num_tiles() - first_tile);
@@ -85,9 +87,19 @@ index_edits_kernel(const Scores scores) {
           atomicOr(&edits[entry], token % kTile | (is_flag ? kind : 0));
           if (kind == kGeneratedOnce) atomicAdd(&edits[entry], kind);
           if (kind == 0) atomicMax(&bias_slots[entry], static_cast<uint32_t>(slot + 1));
+          edited[entry] = scores.input(row, token);
         });
   }
   if (thread_idx() == 0) starts[scores.num_tiles()] = num_edits;
+  __syncthreads();
+
+  for_each_loaded<4>(
+      thread_idx(), num_edits, num_threads(),
+      [&](int entry) { return Pair<Edit, float>{edits[entry], edited[entry]}; },
+      [&](int entry, Pair<Edit, float> loaded) {
+        edited[entry] = scores.edits.apply(row, penalties, loaded.second, loaded.first,
+                                           bias_slots ? bias_slots[entry] : 0);
+      });
 }
 
 }  // namespace

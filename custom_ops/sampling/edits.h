@@ -78,18 +78,25 @@ struct Edits {
     walk(banned, banned_lens[row], [](int) { return kBanned; });
   }
 
+  struct Penalties {
+    float repetition, frequency, presence;
+  };
+
+  PF_HD Penalties penalties(int64_t row) const {
+    return {repetition[row], frequency[row], presence[row]};
+  }
+
   // `bias_slot` is one past the last slot of the bias list that names the token, or 0.
-  PF_HD float apply(int64_t row, float score, Edit edit, uint32_t bias_slot) const {
+  PF_HD float apply(int64_t row, const Penalties& by, float score, Edit edit,
+                    uint32_t bias_slot) const {
     if (edit & kBanned) return bit_cast<float>(kBannedScoreBits);
     if (bias_slot) score += bias_values[row * bias.row_stride + bias_slot - 1];
     if (edit & kHeldEos) score = held_eos_score;
 
     const uint32_t count = edit / kGeneratedOnce;
-    if (count || (edit & kInPrompt)) {
-      const float penalty = repetition[row];
-      score = score < 0 ? score * penalty : score / penalty;
-    }
-    return count ? score - count * frequency[row] - presence[row] : score;
+    if (count || (edit & kInPrompt))
+      score = score < 0 ? score * by.repetition : score / by.repetition;
+    return count ? score - count * by.frequency - by.presence : score;
   }
 };
 

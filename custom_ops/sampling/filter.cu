@@ -1,17 +1,18 @@
 // Writes filtered rows. When rows are few, several blocks each find the same cut and write a slice
 // of the row, which is quicker than a further launch.
+#include "sampling/row_filter.h"
 #include "sampling/select.cuh"
 
 namespace pf {
 namespace {
 
-PF_KERNEL(512, 2)
+PF_KERNEL(kMaxRowThreads, 1)
 filter_kernel(const FilterParams params, const uint32_t slices) {
   const Scores& scores = params.scores;
   const uint32_t row_idx = blockIdx.x / slices, slice = blockIdx.x - row_idx * slices;
   const Request request = params.filters.request(scores, row_idx);
-  SelectingRow row(scores, row_idx);
-  await_previous_kernel();
+  SelectingRow<false> row(scores, row_idx);
+  await_previous_kernel(params);
   const RowFilter filter(row, params, request);
 
   const int num_out_tiles = ceil_div(scores.width, kTile);
@@ -21,6 +22,7 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
     Tile tile{index, {}};
     if (ballot(any_kept)) tile = row.load(min(index, row.num_tiles() - 1));
     tile.index = index;
+    tile.sanitize(request.scale);
 
     PF_UNROLL
     for (int run = 0; run < kRuns; ++run) {
@@ -44,7 +46,7 @@ void run_gpu(const FilterParams& params, Stream stream) {
 
   // A row whose tiles stay in global memory is updated there, and so cannot be shared.
   const int64_t most_slices = scores.scratch.tile_lists ? 1 : ceil_div(scores.num_tiles(), 64);
-  const uint32_t slices = clamp<int64_t>(2 * runtime::sm_count() / scores.num_rows, 1, most_slices);
+  const uint32_t slices = clamp<int64_t>(runtime::sm_count() / scores.num_rows, 1, most_slices);
   launch(filter_kernel, row_launch_shape(scores, scores.num_rows * slices), stream, params, slices);
 }
 

@@ -23,13 +23,14 @@ PF_HD uint32_t token_of(Key key) { return ~static_cast<uint32_t>(key); }
 
 // A cut unpacked, to test scores without building their keys.
 struct Cut {
-  float score;
+  float score, above;  // the next float up
   uint32_t token;
 
-  PF_HD explicit Cut(Key key) : score(score_of(key)), token(token_of(key)) {}
+  PF_HD explicit Cut(Key key)
+      : score(score_of(key)), above(from_ordered((key >> 32) + 1)), token(token_of(key)) {}
 
   PF_HD bool keeps(float other_score, uint32_t other_token) const {
-    return (other_score > score) | ((other_score == score) & (other_token <= token));
+    return other_score >= (other_token <= token ? score : above);
   }
 };
 
@@ -38,7 +39,6 @@ struct Cut {
 using Mass = uint64_t;
 
 constexpr float kMassUnit = 0x1p40f;
-constexpr Mass kNoLimit = ~Mass{0};
 
 PF_HD Mass to_mass(float weight) { return static_cast<Mass>(weight * kMassUnit); }
 PF_HD float to_weight(Mass mass) { return static_cast<float>(mass) * (1 / kMassUnit); }
@@ -54,10 +54,11 @@ struct Scale {
 
   PF_HD float masked() const { return linear ? 0.0f : -kInfinity; }
 
-  // NaN counts as masked. Probabilities stop low enough for their sum to stay finite.
-  PF_HD float sanitize(float x) const {
-    return clamp(x, masked(), linear ? 0x1p100f : kLargestFloat);
-  }
+  // Probabilities stop low enough for their sum to stay finite.
+  PF_HD float largest() const { return linear ? 0x1p100f : kLargestFloat; }
+
+  // NaN counts as masked.
+  PF_HD float sanitize(float x) const { return clamp(x, masked(), largest()); }
 };
 
 // The weight of a score, relative to a best score.

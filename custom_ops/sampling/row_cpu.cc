@@ -22,10 +22,11 @@ void apply_edits(const Scores& scores, int64_t row, float* values) {
     num_generated += kind == kGeneratedOnce;
   });
 
+  const Edits::Penalties penalties = scores.edits.penalties(row);
   const Edit in_force = scores.edits.holds_eos(row, num_generated) ? ~Edit{0} : ~kHeldEos;
   for (const auto& [token, merged] : by_token) {
     values[token] =
-        scores.edits.apply(row, values[token], merged.edit & in_force, merged.bias_slot);
+        scores.edits.apply(row, penalties, values[token], merged.edit & in_force, merged.bias_slot);
   }
 }
 
@@ -63,8 +64,7 @@ CpuRow::CpuRow(const Scores& scores)
 void CpuRow::open(Scale scale, bool raw) {
   load_scores(scores_, row_, raw, values_.data());
   scale_ = scale;
-  cut_ = kKeepAll;
-  total_ = 0;
+  cut_ = kNoKey;
   best_score_ = scale.masked();
   cpu::vectorized([&, scale] {
     for (size_t tile = 0; tile < tiles_.size(); ++tile) {
@@ -73,30 +73,39 @@ void CpuRow::open(Scale scale, bool raw) {
       tiles_[tile].best = cpu::max_of(kTile, [&](int i) { return values[i]; });
       best_score_ = max(best_score_, tiles_[tile].best);
     }
-    weights_ = Weights(scale, best_score_);
-    for (size_t tile = 0; tile < tiles_.size(); ++tile) {
-      tiles_[tile].weight = weigh(&values_[tile * kTile], tile * kTile, weights_, Cut(kKeepAll));
-      total_ += to_mass(tiles_[tile].weight);
-    }
   });
+  weights_ = Weights(scale, best_score_);
 }
 
-Mass CpuRow::narrow(Key key, const Question&) {
-  cut_ = max(cut_, key);
+float CpuRow::weight_from(Key cut, int tile) const {
+  if (tiles_[tile].upper_key(tile) < cut) return 0;
+  return weigh(&values_[tile * kTile], tile * kTile, weights_, Cut(cut));
+}
+
+Mass CpuRow::narrow(Key cut) {
   Mass mass = 0;
   cpu::vectorized([&] {
-    for (size_t index = 0; index < tiles_.size(); ++index) {
-      TileSummary& tile = tiles_[index];
-      const bool any_kept = tile.upper_key(index) >= cut_;
-      tile.weight =
-          any_kept ? weigh(&values_[index * kTile], index * kTile, weights_, Cut(cut_)) : 0;
-      mass += to_mass(tile.weight);
+    for (size_t tile = 0; tile < tiles_.size(); ++tile) {
+      if (cut > cut_) tiles_[tile].weight = weight_from(cut, tile);
+      mass += to_mass(tiles_[tile].weight);
     }
   });
+  cut_ = max(cut_, cut);
   return mass;
 }
 
-Key CpuRow::draw(Bits128 bits) const {
+bool CpuRow::weighs_under(Key cut, Mass limit, Key) const {
+  Mass mass = 0;
+  cpu::vectorized([&] {
+    for (size_t tile = 0; tile < tiles_.size() && mass < limit; ++tile)
+      mass += to_mass(weight_from(cut, tile));
+  });
+  return mass < limit;
+}
+
+Key CpuRow::draw(int index) const {
+  const Bits128 bits = random_(2 * index);
+
   // The item, or -1, at the fraction `random` of a running sum.
   const auto pick = [](int count, uint64_t random, auto mass_at) {
     Mass total = 0;

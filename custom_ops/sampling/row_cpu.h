@@ -13,12 +13,15 @@ void load_scores(const Scores& scores, int64_t row, bool raw, float* values);
 
 class CpuRow {
  public:
+  static constexpr bool kSorted = false;
+
   explicit CpuRow(const Scores& scores);
 
   void move_to(int64_t row) { row_ = row; }
   bool leads() const { return true; }
   const Weights& weights() const { return weights_; }
-  Mass total() const { return total_; }
+  void seed(const Random& random) { random_ = random; }
+  Bits128 bits(int index) const { return random_(index); }
   float best_score() const { return best_score_; }
   const float* values() const { return values_.data(); }
 
@@ -28,8 +31,14 @@ class CpuRow {
   int count_from(Key cut);
   Key kth_best(int k, Key bottom);
   Boundary boundary(Mass limit);
-  Mass narrow(Key cut, const Question& question);
-  Key draw(Bits128 bits) const;
+  Mass narrow(Key cut);
+  bool weighs_under(Key cut, Mass limit, Key dropped) const;
+  Key draw(int index) const;
+
+  template <bool kShared, class Finish>
+  auto within_best(int, Finish finish) {
+    return finish(*this);
+  }
 
   template <class Emit>
   void for_best(int count, Emit emit) {
@@ -38,6 +47,7 @@ class CpuRow {
   }
 
  private:
+  float weight_from(Key cut, int tile) const;
   void collect(Key cut);
   void collect_best(int k, Key bottom);
   void sort_best(int count);
@@ -50,7 +60,7 @@ class CpuRow {
   Scale scale_{};
   Weights weights_{};
   float best_score_ = 0;
-  Mass total_ = 0;
+  Random random_{};
   Key cut_ = kKeepAll;
 };
 

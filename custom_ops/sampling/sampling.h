@@ -13,6 +13,7 @@ struct SamplingScratch {
   uint16_t* tile_lists = nullptr;        // [B, tiles], if a row's tiles exceed shared memory
   uint32_t* edit_starts = nullptr;       // [B, tiles + 1], into a row's `edits`
   Edit* edits = nullptr;                 // [B, edit_capacity], in token order
+  float* edited_scores = nullptr;        // beside `edits`
   uint32_t* bias_slots = nullptr;        // beside `edits`, if there is a bias
   int edit_capacity = 0;
   uint64_t* replay = nullptr;  // under graph capture: a number that differs at each replay
@@ -101,6 +102,7 @@ struct Filters {
 struct Random {
   uint64_t key, offset;
   uint32_t stream;
+  bool unseeded;
 
   PF_HD Bits128 operator()(uint32_t round) const {
     return philox(key, {offset, uint64_t{stream} << 32 | round});
@@ -113,11 +115,12 @@ struct Seeds {
   uint64_t fresh = 0;  // from Paddle's generator
 
   // A row with a seed of its own knows nothing of its place in the batch.
-  PF_HD Random for_row(int64_t row, const uint64_t* replay) const {
+  PF_HD Random for_row(int64_t row) const {
     const int64_t key = seed[row];
     const auto stream = static_cast<uint32_t>(row + 1);
-    if (key == -1 && minus_one_is_unseeded) return {fresh, replay ? *replay : 0, stream};
-    return {static_cast<uint64_t>(key), static_cast<uint64_t>(offset[row]), seed.rows ? 0 : stream};
+    if (key == -1 && minus_one_is_unseeded) return {fresh, 0, stream, true};
+    return {static_cast<uint64_t>(key), static_cast<uint64_t>(offset[row]), seed.rows ? 0 : stream,
+            false};
   }
 };
 

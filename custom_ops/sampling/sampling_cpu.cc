@@ -3,6 +3,8 @@
 
 #include "common/cpu_convert.h"
 #include "sampling/row_cpu.h"
+#include "sampling/row_filter.h"
+#include "sampling/sample_row.h"
 
 namespace pf {
 namespace {
@@ -23,9 +25,7 @@ void for_each_row(const Scores& scores, const Filters& filters, Visit visit) {
 void run_cpu(const DrawParams& params) {
   for_each_row(params.scores, params.filters,
                [&](CpuRow& row, int64_t row_idx, const Request& request) {
-                 if (params.report == Report::kNothing)
-                   return sample_row<false>(row, params, row_idx, request);
-                 sample_row<true>(row, params, row_idx, request);
+                 sample_row<true>(row, params, row_idx, request, params.seeds.for_row(row_idx));
                });
 }
 

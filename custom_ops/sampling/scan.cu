@@ -12,40 +12,47 @@ constexpr int kGroups = kThreads / kTileLanes;
 // take their variety from here.
 __device__ unsigned long long num_replays;
 
+PF_DEVICE void count_replay_once(uint64_t* replay) {
+  if (replay && grid_thread_idx() == 0) *replay = atomicAdd(&num_replays, 1);
+}
+
+PF_KERNEL(kWarpSize, 1)
+count_replay_kernel(uint64_t* replay) {
+  await_previous_kernel();
+  count_replay_once(replay);
+}
+
 // kPlain leaves out edits, masks and the raw summary, and with them a third of the registers.
-template <class T, int kTilesPerGroup, bool kPlain>
-PF_KERNEL(kThreads, kPlain ? 6 : 4)
+template <class T, bool kPlain>
+PF_KERNEL(kThreads, kPlain ? 6 : 5)
 scan_kernel(const Scores scores, const Filters filters, const uint32_t blocks_per_row) {
   const SamplingScratch& scratch = scores.scratch;
   const uint32_t row = blockIdx.x / blocks_per_row;
   const int num_tiles = scores.num_tiles();
-  const int first = (blockIdx.x - row * blocks_per_row) * kGroups * kTilesPerGroup + group_idx();
-  await_previous_kernel();
+  const int index = (blockIdx.x - row * blocks_per_row) * kGroups + group_idx();
+  const T* data = static_cast<const T*>(scores.data) + int64_t{row} * scores.width;
+  await_previous_kernel(scores, filters);
 
   // Groups past the end repeat the last tile, because their warp needs them for its shuffles.
-  StoredTile<T> stored[kTilesPerGroup];
-  PF_UNROLL
-  for (int i = 0; i < kTilesPerGroup; ++i)
-    stored[i].load(scores, row, min(first + i * kGroups, num_tiles - 1));
+  const int loaded = min(index, num_tiles - 1);
+  StoredTile<T> stored;
+  TileChanges changes;
+  stored.load(data, scores.vocab, loaded);
+  if constexpr (!kPlain) changes.load(scores, row, loaded);
   const Scale scale = Filters::scale_at(scores, filters.temperature_of(row));
 
-  PF_UNROLL
-  for (int i = 0; i < kTilesPerGroup; ++i) {
-    const int index = first + i * kGroups;
-    const auto summarize = [&](Tile tile, Scale at, TileSummary* summaries) {
-      tile.sanitize(at);
-      const TileSummary summary = tile.summarize(at);
-      if (tile_lane() == 0 && index < num_tiles)
-        summaries[int64_t{row} * num_tiles + index] = summary;
-    };
-    Tile tile = Tile::widen(stored[i], min(index, num_tiles - 1));
-    if constexpr (!kPlain) {
-      if (scratch.raw_summaries) summarize(tile, Scale::of(false, 1.0f), scratch.raw_summaries);
-      tile.adjust(scores, row, reinterpret_cast<float*>(shared_memory()));
-    }
-    summarize(tile, scale, scratch.summaries);
+  Tile tile = Tile::widen(stored, loaded);
+  const auto summarize = [&](Scale at, TileSummary* summaries) {
+    const TileSummary summary = tile.summarize(at);
+    if (tile_lane() == 0 && index < num_tiles)
+      summaries[int64_t{row} * num_tiles + index] = summary;
+  };
+  if constexpr (!kPlain) {
+    if (scratch.raw_summaries) summarize(Scale::of(false, 1.0f), scratch.raw_summaries);
+    tile.adjust(scores, row, changes, reinterpret_cast<float*>(shared_memory()));
   }
-  if (scratch.replay && grid_thread_idx() == 0) *scratch.replay = atomicAdd(&num_replays, 1);
+  summarize(scale, scratch.summaries);
+  count_replay_once(scratch.replay);
 }
 
 template <class T>
@@ -59,9 +66,12 @@ rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
   if (row < 0 || row >= scores.num_rows) return;
 
   StoredTile<T> stored;
-  stored.load(scores, row, min(index, scores.num_tiles() - 1));
-  Tile tile = Tile::widen(stored, min(index, scores.num_tiles() - 1));
-  tile.adjust(scores, row, reinterpret_cast<float*>(shared_memory()));
+  TileChanges changes;
+  const int loaded = min(index, scores.num_tiles() - 1);
+  stored.load(static_cast<const T*>(scores.data) + row * scores.width, scores.vocab, loaded);
+  changes.load(scores, row, loaded);
+  Tile tile = Tile::widen(stored, loaded);
+  tile.adjust(scores, row, changes, reinterpret_cast<float*>(shared_memory()));
   if (index >= scores.num_tiles()) return;
 
   // Most calls change few tokens, so only runs that differ are written.
@@ -81,23 +91,20 @@ rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
   }
 }
 
-template <class T, int kTilesPerGroup>
-void launch_scan(const Scores& scores, const Filters& filters, Stream stream) {
-  const bool plain = !scores.edits.any() && !scores.bitmask && !scores.scratch.raw_summaries;
-  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kGroups * kTilesPerGroup);
-  launch(plain ? scan_kernel<T, kTilesPerGroup, true> : scan_kernel<T, kTilesPerGroup, false>,
-         {scores.num_rows * blocks_per_row, kThreads, staging_bytes(scores, kThreads)}, stream,
-         scores, filters, blocks_per_row);
-}
-
 }  // namespace
+
+void count_replay(uint64_t* replay, Stream stream) {
+  if (replay) launch(count_replay_kernel, {1, kWarpSize}, stream, replay);
+}
 
 void scan_tiles(const Scores& scores, const Filters& filters, Stream stream) {
   index_edits(scores, stream);
+  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kGroups);
   dispatch_float_on_host(scores.dtype, [&](auto type) {
     using T = decltype(type);
-    launch_scan<T, sizeof(float) / sizeof(T)>(scores, filters,
-                                              stream);  // 64 bytes a thread in flight
+    launch(is_plain(scores) ? scan_kernel<T, true> : scan_kernel<T, false>,
+           {scores.num_rows * blocks_per_row, kThreads, staging_bytes(scores, kThreads)}, stream,
+           scores, filters, blocks_per_row);
   });
 }
 

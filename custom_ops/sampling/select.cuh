@@ -1,62 +1,80 @@
-// Selection without sorting: find the token at which a running count or mass reaches a target.
+// Selection without sorting the row: find the token at which a count or a mass reaches a target.
 //
-// A pass visits the tokens in a window of keys. If they fit a shortlist, comparing all pairs ends
-// the search. If not, a histogram shrinks the window a thousandfold. The first window comes from
-// the tile summaries, so that for small k one pass over about k tiles is enough.
+// A pass collects the tokens in a window of keys. If they fit a shortlist, comparing all pairs
+// sorts them. If not, a histogram shrinks the window. The first window comes from the tile
+// summaries, so for small k one pass over about k tiles is enough.
 #pragma once
 
 #include "common/launch.cuh"
-#include "sampling/proposal.cuh"
+#include "sampling/shortlist.cuh"
+#include "sampling/tile_row.cuh"
 
 namespace pf {
 
-class SelectingRow : public Proposal {
- public:
-  static constexpr int kShortlist = 256, kBinBits = 10, kBins = 1 << kBinBits;
+template <bool kPlain>
+class SelectingRow : public TileRow<kPlain> {
+  using Base = TileRow<kPlain>;
+  using Base::best_tile_, Base::block_, Base::header_, Base::scores_, Base::weights_;
+  static constexpr int kCapacity = Shortlist::kCapacity, kBinBits = 9, kBins = 1 << kBinBits;
 
   struct alignas(16) Workspace {
-    Key keys[kShortlist];
-    uint32_t bins[2][kBins];  // low and high words: shared atomics are fast only at 32 bits
+    Key keys[kCapacity];
+    union {
+      Shortlist::Storage shortlist;
+      uint32_t bins[2][kBins];  // low and high words: shared atomics are fast only at 32 bits
+    };
+    Key floor;
     uint32_t num_keys;
   };
 
+ public:
+  using Base::leads, Base::num_tiles, Base::upper_key;
+
   PF_HD static size_t shared_bytes(const Scores& scores, int threads) {
-    return sizeof(Workspace) + Proposal::shared_bytes(scores, threads);
+    return sizeof(Workspace) + Base::shared_bytes(scores, threads);
   }
 
-  PF_DEVICE SelectingRow(const Scores& scores, int64_t row)
-      : Proposal(scores, row, shared_memory() + sizeof(Workspace)) {}
+  PF_DEVICE SelectingRow(const Scores& scores, int64_t row, bool scans = false)
+      : Base(scores, row, scans, shared_memory() + sizeof(Workspace)) {}
 
   PF_DEVICE Key kth_best(int k, Key bottom) {
     return select(ByCount{}, k, max(guess_floor(k, bottom), bottom), bottom).token;
   }
 
   PF_DEVICE Boundary boundary(Mass limit) {
-    const Key bottom = first_key(weights_.linear ? 0.0f : -kInfinity) + 1;
-    return select(ByMass{weights_}, limit, max(guess_floor(kShortlist / 2, bottom), bottom),
-                  bottom);
+    return select(ByMass{weights_}, limit, max(guess_floor(kCapacity / 4, bottom()), bottom()),
+                  bottom());
   }
 
-  // A shortlist at a time. Each takes what lies between the last cut and the next.
+  // Returns `finish(row)`, for a shortlist if the best k tokens fit one. Whether they do depends on
+  // the row alone. Unless kShared, only the first warp gets the result.
+  template <bool kShared, class Finish>
+  PF_DEVICE auto within_best(int k, Finish finish) {
+    if (0 < k && k <= kCapacity) {
+      if (const int size = sort_best(k, best_tile_, bottom(), weights_.linear);
+          0 < size && size <= kCapacity) {
+        decltype(finish(*this)) result{};
+        Shortlist shortlist(workspace().shortlist, size, weights_, header_->bits);
+        if (warp_idx() == 0) result = finish(shortlist);
+        return kShared ? block_.broadcast(result, leads()) : result;
+      }
+    }
+    return finish(*this);
+  }
+
+  // A shortlist at a time. Each takes what lies behind the last.
   template <class Emit>
   PF_DEVICE void for_best(int count, Emit emit) {
-    Key high = best_tile_;
-    for (int done = 0; done < count; done += kShortlist) {
-      const int wanted = min(count - done, +kShortlist);
-      Key low = guess_floor(done + wanted, kKeepAll);
-      int size = 0;
-      for (int attempt = 0; attempt < 2 && (size < wanted || size > kShortlist); ++attempt) {
-        if (attempt) low = max(select(ByCount{}, done + wanted, low, kKeepAll).token, +kKeepAll);
-        size = collect(low, high, [](Key) {});
-      }
-      Key last = kNoKey;
-      for_each_ranked(min(size, +kShortlist), ByCount{}, [&](Key key, Mass rank) {
-        if (rank < static_cast<Mass>(wanted) &&
-            token_of(key) < static_cast<uint32_t>(scores_.vocab))
-          emit(done + rank, key);
-        if (rank + 1 == static_cast<Mass>(wanted)) last = key;
+    const Key* sorted = workspace().shortlist.sorted;
+    PF_UNROLL_BY(1)
+    for (int done = 0; done < count; done += kCapacity) {
+      const int wanted = min(count - done, +kCapacity);
+      const int size = sort_best(done + wanted, done ? sorted[kCapacity - 1] - 1 : best_tile_,
+                                 kKeepAll, false, done);
+      for_each_spread(thread_idx(), min(size, wanted), num_threads(), [&](int rank) {
+        if (token_of(sorted[rank]) < static_cast<uint32_t>(scores_.vocab))
+          emit(done + rank, sorted[rank]);
       });
-      if (done + wanted < count) high = block_.reduce(last, Max{}) - 1;
     }
   }
 
@@ -72,136 +90,185 @@ class SelectingRow : public Proposal {
 
   PF_DEVICE static Workspace& workspace() { return *reinterpret_cast<Workspace*>(shared_memory()); }
 
+  // The last key that is not masked.
+  PF_DEVICE Key bottom() const { return first_key(weights_.linear ? 0.0f : -kInfinity) + 1; }
+
+  // Sorts the best k tokens, and perhaps a few more, but for the `skipped` ones over `high`.
+  // Returns their number, which only ties can push past the capacity.
+  PF_DEVICE int sort_best(int k, Key high, Key bottom, bool with_ties, int skipped = 0) {
+    const auto widened = [&](Key cut) {
+      return max(with_ties ? last_key(score_of(cut)) : cut, bottom);
+    };
+    const Key guess = widened(guess_floor(k, bottom));
+    int size = collect(guess, high, [](Key) {});
+    if (size > kCapacity || (size < k - skipped && guess > bottom)) {
+      size = collect(widened(max(select(ByCount{}, k, guess, bottom).token, bottom)), high,
+                     [](Key) {});
+    }
+    if (size <= kCapacity) sort(size);
+    return size;
+  }
+
   // A key with k tokens at or above it, if k fits the shortlist. Deal the tiles into hands: each
   // holds a token as good as its best tile, so the k-th best hand will do. For larger k, guess.
   PF_DEVICE Key guess_floor(int k, Key bottom) {
-    if (k > num_tiles())
-      return k > kShortlist && num_tiles() > kShortlist ? worst_tile(bottom) : kKeepAll;
-    if (k > kShortlist) return worst_tile(bottom);
+    if (k > min(num_tiles(), +kCapacity))
+      return num_tiles() > kCapacity ? worst_tile(bottom) : kKeepAll;
 
-    const int num_hands = min(clamp(round_up(2 * k, 32), 64, +kShortlist), num_tiles());
-    const int lanes = lanes_per_key(num_hands);
+    const int num_hands = min(min(round_up<uint32_t>(2 * k, 32), uint32_t{kCapacity}),
+                              static_cast<uint32_t>(num_tiles()));
     __syncthreads();
-    for (int first = 0; first < num_hands * lanes; first += num_threads()) {
-      const int hand = (first + thread_idx()) / lanes, part = thread_idx() % lanes;
+    for_each_shared(num_hands, [&](int hand, int part, int lanes) {
       Key best = kNoKey;
-      for (int tile = hand + part * num_hands; tile < num_tiles(); tile += lanes * num_hands)
-        best = max(best, upper_key(tile));
+      for_each_spread(hand + part * num_hands, num_tiles(), lanes * num_hands,
+                      [&](int tile) { best = max(best, upper_key(tile)); });
       best = group_reduce(best, lanes, Max{});
       if (part == 0 && hand < num_hands) workspace().keys[hand] = best;
-    }
+    });
     __syncthreads();
-    return reach_in_shortlist(num_hands, ByCount{}, k).token - (kTile - 1);
+    for_each_ranked(num_hands, [&](Key key, int rank) {
+      if (rank == k - 1) workspace().floor = key - (kTile - 1);
+    });
+    __syncthreads();
+    return workspace().floor;
   }
 
   PF_DEVICE Key worst_tile(Key bottom) {
     Key inverted = ~best_tile_;
-    for (int tile = thread_idx(); tile < num_tiles(); tile += num_threads()) {
+    for_each_spread(thread_idx(), num_tiles(), num_threads(), [&](int tile) {
       if (upper_key(tile) >= bottom) inverted = max(inverted, ~upper_key(tile));
-    }
+    });
     return ~block_.reduce(inverted, Max{}) - (kTile - 1);
   }
 
-  // Tries [guess, best] first, and then what is left down to `bottom`.
+  // Tries [guess, best] first, and then what is left down to `bottom`. It borrows the running sum
+  // of the tiles, so a draw must narrow again.
   template <class Measure>
   PF_DEVICE Boundary select(Measure measure, Mass target, Key guess, Key bottom) {
     constexpr bool kWide = sizeof(measure(0)) > sizeof(uint32_t);
-    constexpr int kMaxPasses = 1 + ceil_div(64, kBinBits);
+    constexpr int kMaxPasses = 2 + ceil_div(64, kBinBits);
     auto& bins = workspace().bins;
+    const auto bin_mass = [&](int bin) {
+      return (kWide ? Mass{bins[1][bin]} << 32 : 0) | bins[0][bin];
+    };
+    const RunningSum sums(&header_->sums, kBins);
     Key low = guess, high = best_tile_;
     Mass above = 0;  // the measure of the keys over `high`
+    this->summed_ = false;
 
+    PF_UNROLL_BY(1)
     for (int pass = 0; pass < kMaxPasses && low <= high; ++pass) {
       const int shift = max(64 - __clzll(high - low) - kBinBits, 0);
-      for (int bin = thread_idx(); bin < (kWide ? 2 : 1) * kBins; bin += num_threads())
-        bins[bin / kBins][bin % kBins] = 0;
+      __syncthreads();
+      for_each_spread(thread_idx(), kBins, num_threads(),
+                      [&](int bin) { bins[0][bin] = bins[1][bin] = 0; });
       const int size = collect(low, high, [&](Key key) {
         const uint32_t bin = (high - key) >> shift;
         const Mass amount = measure(key);
         const uint32_t low_word = amount, sum = atomicAdd(&bins[0][bin], low_word) + low_word;
         if (kWide) atomicAdd(&bins[1][bin], static_cast<uint32_t>(amount >> 32) + (sum < low_word));
       });
-      if (size <= kShortlist) {
-        const Boundary reached = reach_in_shortlist(size, measure, target - above);
-        if (reached.token != kNoKey) return {reached.token, above + reached.ahead};
-      }
 
-      const Found found = find(
-          kBins, [&](int bin) { return (kWide ? Mass{bins[1][bin]} << 32 : 0) | bins[0][bin]; },
-          [&](Mass) { return target - above - 1; });
-      above += found.before;
-      if (found.index < 0) {
+      if (const Mass total = sums.build(block_, bin_mass); above + total < target) {
+        above += total;
         high = low - 1;
         low = bottom;
-      } else {
+      } else if (size > kCapacity) {
+        const RunningSum::Found found = sums.locate(target - above - 1, bin_mass);
+        above += found.before;
         high -= Key(found.index) << shift;
         low = high - min(high - low, (Key{1} << shift) - 1);
+      } else {
+        sort(size);
+        if (!kWide) return {workspace().shortlist.sorted[target - above - 1], target - 1};
+        Boundary reached{};
+        if (warp_idx() == 0) {
+          Shortlist shortlist(workspace().shortlist, size, weights_, nullptr);
+          shortlist.narrow(kKeepAll);
+          reached = shortlist.boundary(target - above);
+        }
+        return block_.broadcast(Boundary{reached.token, above + reached.ahead}, leads());
       }
     }
     return {kNoKey, above};
   }
 
-  // Puts the tokens in [low, high] on the shortlist. Returns their number, or more than fit.
+  // Gathers the tokens in [low, high], in no order. Returns their number, or more than fit.
   template <class Visit>
   PF_DEVICE int collect(Key low, Key high, Visit also) {
     Workspace& shared = workspace();
     __syncthreads();
     if (leads()) shared.num_keys = 0;
-    bool full = false;
-    for_each_token(low, high, [&](Key key) {
-      also(key);
-      if (full) return;
-      const uint32_t slot = atomicAdd(&shared.num_keys, 1u);
-      full = slot >= kShortlist;
-      if (!full) shared.keys[slot] = key;
+    uint32_t slot = 0;
+    this->for_each_tile_from(low, [&](const Tile& tile, uint32_t kept) {
+      if (kept && high != best_tile_) {
+        const Cut ahead(high + 1);
+        PF_UNROLL
+        for (int i = 0; i < kPerLane; ++i)
+          kept &= ahead.keeps(tile.scores[i], tile.token(i)) ? ~(1u << i) : ~0u;
+      }
+      if (!kept) return;
+      if (slot <= kCapacity) slot = atomicAdd(&shared.num_keys, __popc(kept));
+      PF_UNROLL
+      for (int i = 0; i < kPerLane; ++i) {
+        const Key key = make_key(tile.scores[i], tile.token(i));
+        if (kept >> i & 1) also(key);
+        if (kept >> i & 1 && slot < kCapacity) shared.keys[slot] = key;
+        slot += kept >> i & 1;
+      }
     });
     __syncthreads();
     return shared.num_keys;
   }
 
-  // How many lanes, a power of two, can share the work on each of `size` keys.
-  PF_DEVICE static int lanes_per_key(int size) {
-    int lanes = 1;
-    while (lanes < 8 && 2 * lanes * size <= num_threads()) lanes *= 2;
-    return lanes;
+  PF_DEVICE static void sort(int size) {
+    for_each_ranked(size, [](Key key, int rank) { workspace().shortlist.sorted[rank] = key; });
+    __syncthreads();
   }
 
-  // Calls `visit(key, the measure of the keys ahead of it)` once for each key on the shortlist.
-  template <class Measure, class Visit>
-  PF_DEVICE static void for_each_ranked(int size, Measure measure, Visit visit) {
-    const Key* keys = workspace().keys;
-    const int lanes = lanes_per_key(size), part = thread_idx() & (lanes - 1);
-    for (int first = warp_idx() * kWarpSize; first < size * lanes; first += num_threads()) {
-      const int slot = (first + lane_idx()) >> __popc(lanes - 1);
-      const Key key = keys[min(slot, size - 1)];
-      decltype(measure(key)) ahead = 0;
-      PF_UNROLL_BY(4)
-      for (int other = part; other < size; other += lanes)
-        ahead += keys[other] > key ? measure(keys[other]) : 0;
-      ahead = group_reduce(ahead, lanes, Sum{});
-      if (part == 0 && slot < size) visit(key, ahead);
-    }
-  }
-
-  template <class Measure>
-  PF_DEVICE Boundary reach_in_shortlist(int size, Measure measure, Mass target) {
-    Boundary own{kNoKey, 0};
-    for_each_ranked(size, measure, [&](Key key, Mass ahead) {
-      if (ahead < target && target <= ahead + measure(key)) own = {key, ahead};
+  // Calls `visit(item, part, lanes)` in whole warps, with as many lanes on each item as there are.
+  template <class Visit>
+  PF_DEVICE static void for_each_shared(int size, Visit visit) {
+    const int shift = 8 * size <= num_threads()   ? 3
+                      : 4 * size <= num_threads() ? 2
+                                                  : 2 * size <= num_threads();
+    for_each_spread(warp_idx() * kWarpSize, size << shift, num_threads(), [&](int first) {
+      visit((first + lane_idx()) >> shift, lane_idx() & ((1 << shift) - 1), 1 << shift);
     });
-    const auto both = block_.reduce_both(own.token, own.ahead, Max{});
-    return {both.first, both.second};
+  }
+
+  // Calls `visit(key, rank)` once for each of the first `size` gathered keys.
+  template <class Visit>
+  PF_DEVICE static void for_each_ranked(int size, Visit visit) {
+    struct alignas(16) Four {
+      Key at[4];
+    };
+    const Key* keys = workspace().keys;
+    for_each_shared(size, [&](int slot, int part, int lanes) {
+      const Key key = keys[min(slot, size - 1)];
+      uint32_t rank = 0;
+      PF_UNROLL_BY(2)
+      for (int four = part; four < size >> 2; four += lanes) {
+        const Four others = reinterpret_cast<const Four*>(keys)[four];
+        PF_UNROLL
+        for (const Key other : others.at) rank += other > key;
+      }
+      for_each_spread((size & ~3) + part, size, lanes,
+                      [&](int other) { rank += keys[other] > key; });
+      rank = group_reduce(rank, lanes, Sum{});
+      if (part == 0 && slot < size) visit(key, rank);
+    });
   }
 };
 
 // One block finishes a row. Few rows want many threads each; many rows want to be resident at once.
 inline LaunchShape row_launch_shape(const Scores& scores, int64_t blocks) {
   const int64_t per_sm = ceil_div(blocks, runtime::sm_count());
-  int threads = per_sm <= 2 ? 512 : per_sm <= 4 ? 256 : 128;
+  int threads = per_sm <= 1 ? kMaxRowThreads : per_sm <= 2 ? 256 : 128;
   threads = tune("THREADS", threads);
   threads = min(threads, round_up(scores.num_tiles() * kTileLanes, kWarpSize));
-  if (SelectingRow::shared_bytes(scores, threads) > kMaxSharedBytes) threads = 256;
-  return {blocks, threads, SelectingRow::shared_bytes(scores, threads)};
+  while (SelectingRow<false>::shared_bytes(scores, threads) > kMaxSharedBytes) threads -= kWarpSize;
+  return {blocks, threads, SelectingRow<false>::shared_bytes(scores, threads)};
 }
 
 }  // namespace pf

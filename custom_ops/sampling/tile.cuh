@@ -26,20 +26,38 @@ template <class T>
 struct StoredTile {
   Pack<T, kRun> runs[kRuns];
 
-  PF_DEVICE void load(const Scores& scores, int64_t row, int tile) {
-    const int first = tile * kTile + tile_lane() * kRun;
-    const T* from = static_cast<const T*>(scores.data) + row * scores.width + first;
-    if ((tile + 1) * kTile <= scores.vocab && is_aligned(from, sizeof runs[0])) {
+  PF_DEVICE void load(const T* row, int vocab, int tile) {
+    const uint32_t first = tile * kTile + tile_lane() * kRun;
+    const T* from = row + first;
+    if ((tile + 1) * kTile <= vocab && is_aligned(row, sizeof runs[0])) {
       PF_UNROLL
       for (int run = 0; run < kRuns; ++run)
         runs[run] = Pack<T, kRun>::load(from + run * kRunStride);
     } else {
       PF_UNROLL
       for (int run = 0; run < kRuns; ++run) {
-        runs[run] =
-            Pack<T, kRun>::gather(from + run * kRunStride, scores.vocab - first - run * kRunStride,
-                                  from_float<T>(-kInfinity));
+        runs[run] = Pack<T, kRun>::gather(from + run * kRunStride,
+                                          vocab - static_cast<int>(first) - run * kRunStride,
+                                          from_float<T>(-kInfinity));
       }
+    }
+  }
+};
+
+// Where a tile's edits are, and its words of the bitmask. They load along with the tile.
+struct TileChanges {
+  uint32_t first_edit = 0, last_edit = 0, allowed[kRuns] = {};
+
+  PF_DEVICE void load(const Scores& source, int64_t row, int tile) {
+    if (source.scratch.edits) {
+      const uint32_t* starts = source.scratch.edit_starts + row * (source.num_tiles() + 1) + tile;
+      first_edit = starts[0], last_edit = starts[1];
+    }
+    if (source.bitmask) {
+      const uint32_t* words = source.bitmask + row * source.mask_words + tile * kRuns;
+      PF_UNROLL
+      for (int run = 0; run < kRuns; ++run)
+        allowed[run] = tile * kRuns + run < source.mask_words ? words[run] : 0;
     }
   }
 };
@@ -60,30 +78,16 @@ struct Tile {
     return tile;
   }
 
-  PF_DEVICE static Tile load(const Scores& scores, int64_t row, int index) {
-    Tile tile;
-    dispatch_float(scores.dtype, [&](auto type) {
-      StoredTile<decltype(type)> stored;
-      stored.load(scores, row, index);
-      tile = widen(stored, index);
-    });
-    return tile;
-  }
-
-  // Applies the bitmask and the edits. The whole warp calls this.
-  PF_DEVICE void adjust(const Scores& source, int64_t row, float* staging) {
-    uint32_t allowed[kRuns];
-    if (source.bitmask) {
-      PF_UNROLL
-      for (int run = 0; run < kRuns; ++run)
-        allowed[run] = source.mask_word(row, index * kRuns + run);
-    }
-    if (source.scratch.edits) apply_edits(source, row, staging + group_idx() * kTile);
-    if (source.bitmask) {
-      PF_UNROLL
-      for (int i = 0; i < kPerLane; ++i) {
-        if (!(allowed[i / kRun] >> tile_lane() * kRun & 1 << i % kRun)) scores[i] = -kInfinity;
-      }
+  // Applies the edits and the bitmask. The whole warp calls this.
+  PF_DEVICE void adjust(const Scores& source, int64_t row, const TileChanges& changes,
+                        float* staging) {
+    if (ballot(changes.first_edit != changes.last_edit))
+      apply_edits(source.scratch, row, changes, staging + group_idx() * kTile);
+    if (!source.bitmask) return;
+    PF_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      if (!(changes.allowed[i / kRun] >> tile_lane() * kRun & 1 << i % kRun))
+        scores[i] = -kInfinity;
     }
   }
 
@@ -92,50 +96,73 @@ struct Tile {
     for (float& score : scores) score = scale.sanitize(score);
   }
 
-  // The weight of the tokens that `keeps(i)`, summed over the tile in a fixed order.
+  // Returns a floor such that `scores[i] >= floor` says whether the cut keeps a token. Ties differ
+  // only within the cut's own tile, where those behind it become NaN.
+  PF_DEVICE float floor_for(const Cut& cut) {
+    const uint32_t own = cut.token / kTile;
+    if (static_cast<uint32_t>(index) == own) {
+      const int last = cut.token - token(0);
+      PF_UNROLL
+      for (int i = 0; i < kPerLane; ++i) {
+        if (i / kRun * kRunStride + i % kRun > last && scores[i] < cut.above)
+          scores[i] = __builtin_nanf("");
+      }
+    }
+    return static_cast<uint32_t>(index) <= own ? cut.score : cut.above;
+  }
+
+  // The weight of the tokens that `keeps(score)`, summed over the tile in a fixed order.
   template <class Keeps>
   PF_DEVICE float weigh(const Weights& weights, Keeps keeps) const {
     float sums[2] = {};
     if (weights.linear) {
       PF_UNROLL
-      for (int i = 0; i < kPerLane; ++i) sums[i % 2] += keeps(i) ? scores[i] : 0.0f;
+      for (int i = 0; i < kPerLane; ++i)
+        sums[i % 2] += keeps(scores[i]) ? max(scores[i], 0.0f) : 0.0f;
     } else {
       PF_UNROLL
-      for (int i = 0; i < kPerLane; ++i)
-        sums[i % 2] += keeps(i) ? exp2_fast(weights.log2_of(scores[i])) : 0.0f;
+      for (int i = 0; i < kPerLane; ++i) {
+        const float weight = exp2_fast(weights.log2_of(scores[i]));
+        if (keeps(scores[i])) sums[i % 2] += weight;
+      }
     }
     return group_reduce(sums[0] + sums[1], kTileLanes, Sum{}) *
            (weights.linear ? weights.rate : 1.0f);
   }
 
+  // Sanitising is left until a NaN or an infinity shows in the result, which is rare.
   PF_DEVICE TileSummary summarize(Scale scale) const {
-    float best = scores[0];
-    PF_UNROLL
-    for (int i = 1; i < kPerLane; ++i) best = max(best, scores[i]);
-    best = group_reduce(best, kTileLanes, Max{});
-    return {best, weigh(TileSummary::scan_weights(scale, best), [](int) { return true; })};
+    const TileSummary summary = summarize_as_is(scale);
+    if (!ballot(!(summary.weight < kInfinity && summary.best <= scale.largest()))) return summary;
+    Tile clean = *this;
+    clean.sanitize(scale);
+    return clean.summarize_as_is(scale);
   }
 
  private:
+  PF_DEVICE TileSummary summarize_as_is(Scale scale) const {
+    float best[2] = {scale.masked(), scale.masked()};
+    PF_UNROLL
+    for (int i = 0; i < kPerLane; ++i) best[i % 2] = max(scores[i], best[i % 2]);
+    const float top = group_reduce(max(best[0], best[1]), kTileLanes, Max{});
+    return {top, weigh(TileSummary::scan_weights(scale, top), [](float) { return true; })};
+  }
+
   // Registers cannot be indexed, so the tile passes through shared memory, where each lane takes
   // one edit. A tile with many edits then costs little more than a tile with one.
-  PF_DEVICE void apply_edits(const Scores& source, int64_t row, float* staged) {
-    const SamplingScratch& scratch = source.scratch;
-    const uint32_t* starts = scratch.edit_starts + row * (source.num_tiles() + 1) + index;
-    const uint32_t first = starts[0], last = starts[1];
-    if (!ballot(first != last)) return;
-
+  PF_DEVICE void apply_edits(const SamplingScratch& scratch, int64_t row,
+                             const TileChanges& changes, float* staged) {
+    const Edit* edits = scratch.edits + row * scratch.edit_capacity;
+    const float* edited = scratch.edited_scores + row * scratch.edit_capacity;
     float* own = staged + tile_lane() * kRun;
     PF_UNROLL
     for (int run = 0; run < kRuns; ++run)
       Vector<float>::round(scores + run * kRun).store(own + run * kRunStride);
     sync_warp();
-    for (uint32_t entry = first + tile_lane(); entry < last; entry += kTileLanes) {
-      const int64_t at = row * scratch.edit_capacity + entry;
-      const Edit edit = scratch.edits[at];
-      float& score = staged[edit % kTile];
-      score = source.edits.apply(row, score, edit, scratch.bias_slots ? scratch.bias_slots[at] : 0);
-    }
+    for_each_loaded<4>(
+        changes.first_edit + tile_lane(), changes.last_edit, kTileLanes,
+        [&](uint32_t entry) { return Pair<Edit, float>{edits[entry], edited[entry]}; },
+        [&](uint32_t, Pair<Edit, float> edit) { staged[edit.first % kTile] = edit.second; });
     sync_warp();
     PF_UNROLL
     for (int run = 0; run < kRuns; ++run)
@@ -143,7 +170,13 @@ struct Tile {
   }
 };
 
+// Whether a row is just its input, which lets kernels leave out most of their loader.
+inline bool is_plain(const Scores& scores) {
+  return !scores.edits.any() && !scores.bitmask && !scores.scratch.raw_summaries;
+}
+
 // The kernels that come before the one that finishes a row.
+void count_replay(uint64_t* replay, Stream stream);
 void index_edits(const Scores& scores, Stream stream);
 void scan_tiles(const Scores& scores, const Filters& filters, Stream stream);
 

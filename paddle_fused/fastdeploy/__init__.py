@@ -1,5 +1,6 @@
 """Our kernels under FastDeploy's names and signatures, and `install`, which swaps them in."""
 
+from .._paddle import keep_untranslated as _keep_untranslated
 from ..activation import group_swiglu_with_masked
 from ._activation import (
     fused_mask_swiglu_fp8_quant,
@@ -60,3 +61,5 @@ __all__ = [
     "top_k_renorm_probs",
     "top_k_top_p_sampling",
 ]
+
+_keep_untranslated(globals()[name] for name in __all__)

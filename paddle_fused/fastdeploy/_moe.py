@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from .._paddle import is_tensor, require_strides, run
+from .._paddle import is_tensor,  is_tensor, require_strides, run
 from ..moe import combine, route
 
 
@@ -103,7 +103,7 @@ def depermute_prefill_combine(
     x: Tensor, indice_map: Tensor, topk_weights: Tensor, num_worst_tokens: int
 ) -> Tensor:
     """`combine`. A token with no valid slot gets zeros."""
-    if list(indice_map.shape[:1]) not in ([num_worst_tokens], [-1]):
+    if is_tensor(indice_map) and list(indice_map.shape[:1]) not in ([num_worst_tokens], [-1]):
         raise ValueError(
             f"depermute_prefill_combine: indice_map must have {num_worst_tokens} rows, "
             f"got shape {indice_map.shape}"

@@ -96,7 +96,9 @@ T atomicMax(T* target, std::common_type_t<T> value) {
 }
 
 inline char* shared_memory() { return emulator::shared; }
-inline void await_previous_kernel() {}
+
+template <class... Arguments>
+void await_previous_kernel(const Arguments&...) {}
 
 namespace runtime {
 

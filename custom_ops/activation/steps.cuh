@@ -1,0 +1,269 @@
+// What a warp does with one chunk: forward, backward, or forward with an FP8 store.
+// Each step issues all its loads, then picks the activation, then stores.
+#pragma once
+
+#include "activation/chunks.cuh"
+#include "common/pack.cuh"
+
+namespace pf {
+
+template <Activation kKind, class Values>
+PF_DEVICE Values activate(const Gate& gate, const Values& g, const Values& u) {
+  float out[Values::kLength];
+  PF_UNROLL
+  for (int i = 0; i < Values::kLength; ++i) out[i] = gate.forward<kKind>(g[i], u[i]);
+  return kKind == Activation::kIdentity ? g : Values::round(out);
+}
+
+// A lane's share of a chunk of output values: kParts vectors, or single values for rows at any
+// alignment. Neighbouring lanes take neighbouring parts, and a chunk may span several rows.
+template <class Values, int kParts>
+class Parts {
+ public:
+  using T = typename Values::Element;
+  static constexpr int kUnits = kWarpSize * kParts * Values::kLength;
+
+  static int64_t units_per_row(int64_t width) { return width; }
+
+  // Within a chunk, one multiplication tells how many rows have ended.
+  struct Layout {
+    static constexpr int kShift = 21;
+    static_assert(2 * kUnits * kUnits <= 1 << kShift);
+
+    int near_width;
+    uint32_t reciprocal;
+    uint32_t gap;  // in the input, from the end of one row of g to the start of the next
+
+    explicit Layout(const GatedParams& params)
+        : near_width(min<int64_t>(params.width, kUnits)),
+          reciprocal(ceil_div(1 << kShift, near_width)) {
+      const bool has_gaps = params.rows.num_experts * params.rows.capacity > 1;
+      const int64_t wide_gap =
+          has_gaps ? params.row_stride - (params.width << params.interleaved) : 0;
+      if (wide_gap > UINT32_MAX - 2 * kUnits)
+        throw std::length_error("each half of a row must hold under 2^32 values");
+      gap = wide_gap;
+    }
+  };
+
+ protected:
+  PF_DEVICE Parts(const GatedParams& params, const Chunking& chunking, const Layout& layout,
+                  const Chunk& chunk)
+      : params_(params),
+        chunk_(chunk),
+        output_(chunk.expert * params.rows.capacity * params.width + chunk.first) {
+    const auto [row, column] = chunking.units_per_row.divide(output_);
+    input_ = (output_ << params.interleaved) + row * layout.gap;
+    const int phase = layout.near_width - min<int64_t>(params.width - column, layout.near_width);
+    PF_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const uint32_t rows_ended = (place(part) + phase) * layout.reciprocal >> Layout::kShift;
+      offsets_[part] = place(part) * (1 + params.interleaved) + rows_ended * layout.gap;
+    }
+  }
+
+  // Parts that are not live read the start of the chunk, which saves a branch for each.
+  PF_DEVICE void load_outputs(const void* tensor, Values* values) const {
+    const T* from = static_cast<const T*>(tensor) + output_;
+    PF_UNROLL
+    for (int part = 0; part < kParts; ++part)
+      values[part] = Values::load(from + (is_live(part) ? place(part) : 0));
+  }
+
+  PF_DEVICE void load_inputs(Values* g, Values* u) const {
+    const T* g_from = static_cast<const T*>(params_.g) + input_;
+    const T* u_from = params_.u ? static_cast<const T*>(params_.u) + input_ : g_from;
+    await_previous_kernel();
+    PF_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const uint32_t offset = is_live(part) ? offsets_[part] : 0;
+      g[part] = Values::load(g_from + offset), u[part] = Values::load(u_from + offset);
+    }
+  }
+
+  // Interleaved vectors arrive as two neighbours in memory, and are sorted out in registers.
+  PF_DEVICE void arrange(Values* g, Values* u) const {
+    if (params_.u && !params_.interleaved) return;
+    PF_UNROLL
+    for (int part = 0; part < kParts; ++part)
+      params_.u ? Values::unzip(g[part], u[part]) : void(u[part] = Values::all(1.0f));
+  }
+
+  template <bool kLikeInput>
+  PF_DEVICE void store(void* tensor, const Values* values) const {
+    T* to = static_cast<T*>(tensor) + (kLikeInput ? input_ : output_);
+    PF_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const Values stored = values[part].or_zeros(is_live(part));
+      if (place(part) < chunk_.num_written)
+        stored.store(to + (kLikeInput ? offsets_[part] : place(part)));
+    }
+  }
+
+  const GatedParams& params_;
+  const Chunk chunk_;
+
+ private:
+  PF_DEVICE bool is_live(int part) const { return place(part) < chunk_.num_live; }
+  PF_DEVICE static int place(int part) { return (part * kWarpSize + lane_idx()) * Values::kLength; }
+
+  int64_t output_, input_;
+  uint32_t offsets_[kParts];  // from `input_`
+};
+
+template <class Values, int kParts = (Values::kLength > 1 ? 2 : 16)>
+struct Forward : Parts<Values, kParts> {
+  static constexpr bool kSkipsPadding = kParts > 1;
+  static constexpr int kThreadsPerSm = kParts > 1 ? 1024 : 1536;
+
+  template <class... Args>
+  PF_DEVICE explicit Forward(const Args&... args) : Parts<Values, kParts>(args...) {}
+
+  PF_DEVICE void run() const {
+    const GatedParams& params = this->params_;
+    Values g[kParts] = {}, u[kParts];
+    if (this->chunk_.num_live > 0) {
+      this->load_inputs(g, u);
+      this->arrange(g, u);
+      dispatch_gate(params.gate.activation, [&](auto kind) {
+        PF_UNROLL
+        for (int part = 0; part < kParts; ++part)
+          g[part] = activate<decltype(kind)::value>(params.gate, g[part], u[part]);
+      });
+    }
+    this->template store<false>(params.out, g);
+  }
+};
+
+template <class Values, int kParts = (Values::kLength > 1 ? 1 : 4)>
+struct Backward : Parts<Values, kParts> {
+  static constexpr bool kSkipsPadding = false;
+  static constexpr int kThreadsPerSm = 1024;
+
+  template <class... Args>
+  PF_DEVICE explicit Backward(const Args&... args) : Parts<Values, kParts>(args...) {}
+
+  PF_DEVICE void run() const {
+    const GatedParams& params = this->params_;
+    Values g[kParts] = {}, u[kParts] = {}, d_out[kParts];
+    if (this->chunk_.num_live > 0) {
+      this->load_inputs(g, u);
+      this->load_outputs(params.d_out, d_out);
+      this->arrange(g, u);
+      dispatch_gate(params.gate.activation, [&](auto kind) {
+        PF_UNROLL
+        for (int part = 0; part < kParts; ++part)
+          replace_by_gradients<decltype(kind)::value>(g[part], u[part], d_out[part]);
+      });
+    }
+
+    if (params.interleaved) {
+      PF_UNROLL
+      for (int part = 0; part < kParts; ++part) Values::zip(g[part], u[part]);
+    }
+    this->template store<true>(params.d_g, g);
+    if (params.d_u) this->template store<true>(params.d_u, u);
+  }
+
+ private:
+  template <Activation kKind>
+  PF_DEVICE void replace_by_gradients(Values& g, Values& u, const Values& d_out) const {
+    float d_g[Values::kLength], d_u[Values::kLength];
+    PF_UNROLL
+    for (int i = 0; i < Values::kLength; ++i) {
+      const GateGradient gradient =
+          this->params_.gate.template backward<kKind>(g[i], u[i], d_out[i]);
+      d_g[i] = gradient.d_g, d_u[i] = gradient.d_u;
+    }
+    g = Values::round(d_g), u = Values::round(d_u);
+  }
+};
+
+// Eight lanes own a block of 128 values. Unless kRagged, vectors are whole and aligned.
+template <class T, bool kRagged>
+struct Quantize {
+  using Values = Vector<T>;
+  static constexpr int kLanes = 8, kLength = Values::kLength,
+                       kParts = kQuantBlock / kLanes / kLength;
+  static constexpr int kUnits = kWarpSize / kLanes, kThreadsPerSm = 1024;
+  static constexpr bool kSkipsPadding = true;
+
+  static int64_t units_per_row(int64_t width) { return ceil_div(width, kQuantBlock); }
+
+  struct Layout {
+    explicit Layout(const GatedParams&) {}
+  };
+
+  PF_DEVICE Quantize(const GatedParams& params, const Chunking& chunking, const Layout&,
+                     const Chunk& chunk)
+      : params_(params),
+        expert_(chunk.expert),
+        at_(chunking.units_per_row.divide(chunk.first + lane_idx() / kLanes)),
+        live_(lane_idx() / kLanes < chunk.num_live),
+        written_(lane_idx() / kLanes < chunk.num_written) {}
+
+  PF_DEVICE void run() const {
+    const int64_t row = expert_ * params_.rows.capacity + at_.quotient;
+    const int64_t column = at_.remainder * kQuantBlock + lane_idx() % kLanes * kLength;
+    const int left = min<int64_t>(params_.width - column, kQuantBlock);
+
+    // Rounding to T makes the fused op equal to the two separate ones. What is not loaded is 0.
+    Values g[kParts], u[kParts];
+    await_previous_kernel();
+    load(row * params_.row_stride + (column << params_.interleaved), live_ ? left : 0, g, u);
+    dispatch_quantized_gate(params_.gate.activation, [&](auto kind) {
+      PF_UNROLL
+      for (int part = 0; part < kParts; ++part)
+        g[part] = activate<decltype(kind)::value>(params_.gate, g[part], u[part]);
+    });
+
+    float largest = 0.0f;
+    PF_UNROLL
+    for (int i = 0; i < kParts * kLength; ++i)
+      largest = max(fabsf(g[i / kLength][i % kLength]), largest);
+    const BlockScale scale = params_.quantizer.scale_for(group_reduce(largest, kLanes, Max{}));
+    if (!written_) return;
+
+    const Ratio ratio(scale.gain, scale.range);
+    PF_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      float out[kLength];
+      PF_UNROLL
+      for (int i = 0; i < kLength; ++i)
+        out[i] = sizeof(T) == 2 ? g[part][i] * ratio : scale.apply(g[part][i]);
+      const auto bytes = Pack<Fp8, kLength>::round(out).or_zeros(live_);
+      Fp8* to = static_cast<Fp8*>(params_.out) + row * params_.width + column + part * kStride;
+      if (part * kStride < left)
+        kRagged ? bytes.store_some(to, left - part * kStride) : bytes.store(to);
+    }
+    if (lane_idx() % kLanes == 0)
+      params_.quantizer.store(expert_, at_.quotient, at_.remainder, live_ ? scale.bits : 0);
+  }
+
+ private:
+  static constexpr int kStride = kLanes * kLength;
+
+  PF_DEVICE void load(int64_t offset, int left, Values* g, Values* u) const {
+    const int shift = params_.interleaved;
+    const auto read = [&](const void* tensor, int part, int skipped) {
+      const T* from = static_cast<const T*>(tensor) + offset + (part * kStride << shift);
+      const int count = (left - part * kStride) * (1 + shift) - skipped;
+      return kRagged ? Values::load_some(from, count) : count > 0 ? Values::load(from) : Values{};
+    };
+    PF_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      g[part] = read(params_.g, part, 0);
+      u[part] = params_.u ? read(params_.u, part, kRagged ? shift * kLength : 0) : Values{};
+    }
+    if (!params_.interleaved) return;
+    PF_UNROLL
+    for (int part = 0; part < kParts; ++part) Values::unzip(g[part], u[part]);
+  }
+
+  const GatedParams& params_;
+  const int64_t expert_;
+  const IndexDivisor::Result at_;  // row and block
+  const bool live_, written_;
+};
+
+}  // namespace pf

@@ -1,0 +1,102 @@
+// One token's scores, and the keys that rank its experts and groups.
+//
+// Routing is written once over a team of lanes: a warp, or a single CPU thread. A team offers
+// kSize, lane(), sync(), reduce(value, op) and reduce_among(value, lanes, op).
+#pragma once
+
+#include <type_traits>
+
+#include "moe/route.h"
+
+namespace pf {
+
+constexpr uint32_t kRejected = 0;  // under the key of -inf
+
+PF_HD float sigmoid(float x) { return 1.0f / FloatDivisor(1.0f + exp(-x)); }
+PF_HD float sanitized(float x) { return clamp(x, -kInfinity, +kLargestFloat); }
+
+struct TopTwo {
+  float first = -kInfinity, second = -kInfinity;
+
+  PF_HD void add(float x) { second = max(second, min(first, x)), first = max(first, x); }
+
+  struct Merge {
+    PF_HD TopTwo operator()(TopTwo a, TopTwo b) const {
+      return {max(a.first, b.first), max(min(a.first, b.first), max(a.second, b.second))};
+    }
+  };
+};
+
+template <class Team>
+class ExpertScores {
+ public:
+  const RouteParams& params;
+
+  PF_HD ExpertScores(const RouteParams& params, int64_t token)
+      : params(params), start_(token * params.num_experts) {
+    if (params.scoring == Scoring::kSoftmax &&
+        (params.bias || params.num_groups > 1 || !params.renormalize))
+      normalize();
+  }
+
+  PF_HD int64_t start() const { return start_; }
+  PF_HD int64_t bias_start() const { return params.scoring == Scoring::kGiven ? start_ : 0; }
+  PF_HD float input(int expert) const { return params.logits[start_ + expert]; }
+  PF_HD bool has_groups() const { return params.num_groups > 1 || params.dense_weights; }
+  PF_HD int group_size() const {
+    return params.num_experts / static_cast<uint32_t>(params.num_groups);
+  }
+
+  PF_HD float score(float x) const {
+    if (params.scoring == Scoring::kSigmoid) return sigmoid(x);
+    return params.scoring == Scoring::kSoftmax ? exp(x - top_logit_) * inverse_sum_ : x;
+  }
+
+  // Replaces N inputs by what ranks them, which is never NaN. Without a bias the logits give the
+  // same order as the scores, and never saturate or underflow.
+  template <int N>
+  PF_HD void to_merits(float* x, const float* bias) const {
+    const auto map = [&](auto merit) {
+      PF_UNROLL
+      for (int i = 0; i < N; ++i) x[i] = max(merit(i), -kInfinity);
+    };
+    if (params.scoring == Scoring::kGiven)
+      return map([&](int i) { return bias[i] == kInfinity ? -kInfinity : bias[i]; });
+    if (!params.bias) return map([&](int i) { return x[i]; });
+    if (params.scoring == Scoring::kSigmoid)
+      return map([&](int i) { return sigmoid(x[i]) + bias[i]; });
+    map([&](int i) { return score(x[i] > kLargestFloat ? kLargestFloat : x[i]) + bias[i]; });
+  }
+
+  // A group scores the sum of its two best experts. To noaux_tc, one that is not finite is -inf.
+  PF_HD float group_merit(TopTwo top) const {
+    if (!params.bias) top = {score(sanitized(top.first)), score(sanitized(top.second))};
+    const float sum = params.num_groups < params.num_experts ? top.first + top.second : top.first;
+    return params.dense_weights && sum == kInfinity ? -kInfinity : max(sum, -kInfinity);
+  }
+
+  PF_HD bool has_enough_groups(uint32_t finite_in_lane) const {
+    return !params.dense_weights ||
+           Team::reduce(finite_in_lane, Sum{}) >= static_cast<uint32_t>(params.top_groups);
+  }
+
+ private:
+  PF_HD void normalize() {
+    float top = -kLargestFloat;
+    std::conditional_t<Team::kSize == 1, double, float> own = 0;  // one thread adds every term
+    PF_UNROLL_BY(1)
+    for (int e = Team::lane(); e < params.num_experts; e += Team::kSize)
+      top = max(sanitized(input(e)), top);
+    top_logit_ = Team::reduce(top, Max{});
+    PF_UNROLL_BY(1)
+    for (int e = Team::lane(); e < params.num_experts; e += Team::kSize)
+      own += exp(sanitized(input(e)) - top_logit_);
+    const float sum = Team::reduce(static_cast<float>(own), Sum{});
+    inverse_sum_ = sum > 0 ? 1 / sum : 0;
+  }
+
+  const int64_t start_;
+  float top_logit_ = 0, inverse_sum_ = 0;
+};
+
+}  // namespace pf
