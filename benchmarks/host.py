@@ -59,7 +59,8 @@ def three_ways(public: Call) -> list[Call]:
         public()
     op, arguments = spy.call_args.args
     direct, dispatch = library.call, paddle.base.core.eager._run_custom_op
-    dispatched = (f"static_op_pf_{op}", *arguments)
+    inputs, attributes = _paddle.inputs_and_attributes(op, arguments)
+    dispatched = (f"static_op_pf_{op}", *inputs, *attributes.values())
     return [public, lambda: direct(op, arguments), lambda: dispatch(*dispatched)]
 
 
@@ -67,6 +68,7 @@ def best_microseconds(calls: list[Call], runs: int, on_gpu: bool) -> list[float]
     timers, best = [timeit.Timer(call) for call in calls], [np.inf] * len(calls)
     for _ in range(runs):
         for index, timer in enumerate(timers):
+            calls[index]()  # or the call after Paddle's dispatch would pay for cold caches
             best[index] = min(best[index], timer.timeit(CALLS) / CALLS * 1e6)
             if on_gpu:
                 paddle.device.synchronize()

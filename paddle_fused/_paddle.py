@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import numbers
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -26,6 +27,11 @@ def _int64(value: Any) -> int:
     if not -(2**63) <= operator.index(value) < 2**63:
         raise OverflowError
     return operator.index(value)
+
+
+def wrap_int64(value: int) -> int:
+    """Seeds may be any integer; attributes are signed and 64 bits wide."""
+    return (operator.index(value) + 2**63) % 2**64 - 2**63
 
 
 # Paddle's own dispatch wants exactly these types. They refuse what the direct entry refuses.
@@ -67,7 +73,11 @@ def is_tensor(value: object) -> bool:
 
 @opaque
 def run(op: str, *arguments: Any) -> Sequence[paddle.Tensor]:
-    """Runs the op `pf_<op>` on its inputs and then its attributes, and returns all its outputs."""
+    """Runs the op `pf_<op>` on its inputs and then its attributes, and returns all its outputs.
+
+    An input `x` that has an attribute `x_scalar` takes a tensor or a number, and that attribute is
+    not passed. A `seed` or an `offset` counts modulo 2^64.
+    """
     if in_dynamic_mode():
         outputs = _call_directly(op, arguments)
         if outputs is not None:
@@ -75,27 +85,43 @@ def run(op: str, *arguments: Any) -> Sequence[paddle.Tensor]:
     return _run_through_paddle(op, arguments)
 
 
-def _attributes(function: str, declarations: list[str], values: Sequence[Any]) -> dict[str, Any]:
-    attributes = {}
-    for declaration, value in zip(declarations, values):
-        name, kind = declaration.split(": ")
-        try:
-            attributes[name] = _ATTRIBUTE_TYPES[kind](value)
-        except (TypeError, OverflowError) as error:
-            refusal = ValueError if isinstance(error, OverflowError) else TypeError
-            shown = name.removesuffix("_scalar")
-            raise refusal(f"{function}: {shown} cannot be {value!r}") from None
-    return attributes
+def _attribute(function: str, name: str, kind: str, value: Any) -> Any:
+    try:
+        return wrap_int64(value) if name in ("seed", "offset") else _ATTRIBUTE_TYPES[kind](value)
+    except (TypeError, OverflowError) as error:
+        refusal = ValueError if isinstance(error, OverflowError) else TypeError
+        raise refusal(f"{function}: {name} cannot be {value!r}") from None
+
+
+def inputs_and_attributes(op: str, arguments: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The arguments of `run` as the op declares them. `Signature` in module.cc does the same."""
+    function, input_names, declarations, _, _ = library.ops[op]
+    kinds = dict(declaration.split(": ") for declaration in declarations)
+
+    inputs, scalars = [], {}
+    for declared, value in zip(input_names, arguments):
+        name = declared.removesuffix("@OPTIONAL")
+        if f"{name}_scalar" in kinds:
+            # SOT passes a number that changes as a 0-D tensor, until that meets a TypeError.
+            if is_tensor(value) and value.ndim == 0:
+                raise TypeError(f"{function}: {name} must have shape [N] or [N, 1], got []")
+            # The op checks the attribute even beside a tensor, and 1 is always valid.
+            value, scalars[f"{name}_scalar"] = (value, 1) if is_tensor(value) else (None, value)
+        elif not is_tensor(value) and not (value is None and declared.endswith("@OPTIONAL")):
+            got = type(value).__name__
+            raise TypeError(f"{function}: {name} must be a paddle.Tensor, got {got}")
+        inputs.append(value)
+
+    attributes, rest = {}, iter(arguments[len(inputs) :])
+    for name, kind in kinds.items():
+        value = scalars[name] if name in scalars else next(rest)
+        attributes[name] = _attribute(function, name.removesuffix("_scalar"), kind, value)
+    return inputs, attributes
 
 
 def _run_through_paddle(op: str, arguments: tuple[Any, ...]) -> Sequence[paddle.Tensor]:
-    function, input_names, declarations, output_names, updates_input = library.ops[op]
-    inputs = arguments[: len(input_names)]
-    for name, tensor in zip(input_names, inputs):
-        if not is_tensor(tensor) and not (tensor is None and name.endswith("@OPTIONAL")):
-            shown, got = name.removesuffix("@OPTIONAL"), type(tensor).__name__
-            raise TypeError(f"{function}: {shown} must be a paddle.Tensor, got {got}")
-    attributes = _attributes(function, declarations, arguments[len(inputs) :])
+    function, input_names, _, output_names, updates_input = library.ops[op]
+    inputs, attributes = inputs_and_attributes(op, arguments)
 
     name = f"static_op_pf_{op}"
     if in_dynamic_mode():
@@ -126,14 +152,14 @@ def _run_through_paddle(op: str, arguments: tuple[Any, ...]) -> Sequence[paddle.
 
 
 @opaque
-def nonce() -> paddle.Tensor | None:
-    """An input that stops a static graph from merging two random calls or folding one away."""
-    return None if in_dynamic_mode() else paddle.rand([1], "float32")
+def nonce(seed: Any = -1) -> paddle.Tensor | None:
+    """An input that stops a static graph from merging two random calls or folding one away.
 
-
-def wrap_int64(value: int) -> int:
-    """Seeds may be any integer; attributes are signed and 64 bits wide."""
-    return (operator.index(value) + 2**63) % 2**64 - 2**63
+    A call needs none if its seed is a number other than -1.
+    """
+    if in_dynamic_mode() or (isinstance(seed, numbers.Integral) and wrap_int64(int(seed)) != -1):
+        return None
+    return paddle.rand([1], "float32")
 
 
 def require_strides(function: str) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Union
 
 from paddle import Tensor
 
-from ._paddle import is_tensor, nonce, run, wrap_int64
+from ._paddle import is_tensor, nonce, run
 
 __all__ = ["Penalties", "Sampled", "sample", "sampling_probs", "top_p_sampling"]
 
@@ -57,43 +58,17 @@ class Sampled(NamedTuple):
     top_logprobs: Tensor | None = None
 
 
-def _split(option: Any) -> tuple[Any, Any]:
-    """An option as an op input and as its attribute; 1 is a valid stand-in for any of them."""
-    kind = type(option)  # this runs for each option of each call, so common types come first
-    if kind is Tensor or (kind is not float and kind is not int and is_tensor(option)):
-        return option, 1
-    return None, option
+# The fields of `Penalties` are in the order of the op's inputs.
+_NO_PENALTIES = (None, 0, 1.0, 0.0, 0.0, 0, None)
 
 
-def _wrapped(value: Any) -> Any:
-    """A seed or offset modulo 2^64. The op refuses, by name, one that is no integer."""
-    if type(value) is int and -1 <= value < 2**63:
-        return value
-    try:
-        return wrap_int64(value)
-    except TypeError:
-        return value
-
-
-_NO_PENALTIES = (None,) * 7, (0, 1.0, 0.0, 0.0, 0)
-
-
-def _penalty_arguments(penalties: Penalties) -> tuple[Sequence[Any], Sequence[Any]]:
+def _checked(penalties: Penalties) -> tuple[Any, ...]:
     # to_static may hand a named tuple on as a plain one.
-    if not isinstance(penalties, tuple) or len(penalties) != len(Penalties._fields):
+    if not isinstance(penalties, tuple) or len(penalties) != len(_NO_PENALTIES):
         raise TypeError(
             f"penalties must be a paddle_fused.Penalties, got {type(penalties).__name__}"
         )
-    token_ids, prompt_len, repetition, frequency, presence, min_new, eos_ids = penalties
-    prompt_lens, prompt_len = _split(prompt_len)
-    repetitions, repetition = _split(repetition)
-    frequencies, frequency = _split(frequency)
-    presences, presence = _split(presence)
-    min_news, min_new = _split(min_new)
-    return (
-        (token_ids, prompt_lens, repetitions, frequencies, presences, min_news, eos_ids),
-        (prompt_len, repetition, frequency, presence, min_new),
-    )
+    return penalties
 
 
 def sample(
@@ -140,28 +115,21 @@ def sample(
     >>> sample(logits, top_k=1).token_ids.tolist()
     [1, 0]
     """
-    temperatures, temperature = _split(temperature)
-    top_ks, top_k = _split(top_k)
-    top_ps, top_p = _split(top_p)
-    min_ps, min_p = _split(min_p)
-    penalty_inputs, penalty_scalars = (
-        _NO_PENALTIES if penalties is None else _penalty_arguments(penalties)
+    token_ids, prompt_lens, repetition, frequency, presence, min_new_tokens, eos_ids = (
+        _NO_PENALTIES if penalties is None else _checked(penalties)
     )
     bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
-    seeds, seed = (None, -1) if seed is None else _split(seed)
-    offsets, offset = _split(offset)
-    seed, offset = _wrapped(seed), _wrapped(offset)
+    seed = -1 if seed is None else seed
     if num_logprobs is not None and num_logprobs < 0:
         raise ValueError(f"sample: num_logprobs must not be negative, got {num_logprobs}")
 
     outputs = run(
         "sample" if num_logprobs is None else "sample_with_logprobs",
-        logits, temperatures, top_ks, top_ps, min_ps, *penalty_inputs,
-        bias_ids, bias_values, banned_ids, token_bitmask,
-        seeds, offsets, nonce() if seeds is not None or seed == -1 else None,
-        temperature, top_k, top_p, min_p, *penalty_scalars,
+        logits, temperature, top_k, top_p, min_p,
+        token_ids, prompt_lens, repetition, frequency, presence, min_new_tokens, eos_ids,
+        bias_ids, bias_values, banned_ids, token_bitmask, seed, offset, nonce(seed),
         top_p_mode, -1 if vocab_size is None else vocab_size,
-        seed, offset, -1 if num_logprobs is None else num_logprobs, logprobs_mode,
+        -1 if num_logprobs is None else num_logprobs, logprobs_mode,
     )  # fmt: skip
     return Sampled(*outputs)
 
@@ -185,19 +153,12 @@ def sampling_probs(
     >>> sampling_probs(paddle.zeros([1, 4]), top_p=0.5).tolist()
     [[0.5, 0.5, 0.0, 0.0]]
     """
-    temperatures, temperature = _split(temperature)
-    top_ks, top_k = _split(top_k)
-    top_ps, top_p = _split(top_p)
-    min_ps, min_p = _split(min_p)
-    penalty_inputs, penalty_scalars = (
-        _NO_PENALTIES if penalties is None else _penalty_arguments(penalties)
-    )
+    history = _NO_PENALTIES if penalties is None else _checked(penalties)
     bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
     return run(
         "sampling_probs",
-        logits, temperatures, top_ks, top_ps, min_ps, *penalty_inputs,
+        logits, temperature, top_k, top_p, min_p, *history,
         bias_ids, bias_values, banned_ids, token_bitmask,
-        temperature, top_k, top_p, min_p, *penalty_scalars,
         top_p_mode, -1 if vocab_size is None else vocab_size,
     )[0]  # fmt: skip
 
@@ -216,21 +177,17 @@ def _sample_probs(
     greedy_top_1: bool = True,
 ) -> Sequence[Tensor]:
     """The one op behind every sampler that starts from probabilities."""
-    seed = -1 if seed is None else _wrapped(seed)
-    fresh = nonce() if seeds is None and seed == -1 else None
+    # The op takes either kind of seed in one argument, so it cannot tell if they were mixed up.
+    if seeds is not None and not is_tensor(seeds):
+        got = type(seeds).__name__
+        raise TypeError(f"top_p_sampling: topp_seed must be a paddle.Tensor, got {got}")
+    if seed is None:
+        seed = -1
+    elif is_tensor(seed):
+        seed = operator.index(seed)
+    key, fresh = (seed, nonce(seed)) if seeds is None else (seeds, None)
     return run(
-        "top_p_sampling",
-        x,
-        ps,
-        top_k,
-        threshold,
-        seeds,
-        fresh,
-        seed,
-        num_top,
-        rule,
-        joint,
-        greedy_top_1,
+        "top_p_sampling", x, ps, top_k, threshold, key, fresh, num_top, rule, joint, greedy_top_1
     )
 
 

@@ -12,6 +12,7 @@ from op_table import (
     EXAMPLES,
     IN_PLACE,
     LOGITS,
+    REAL,
     SAVABLE,
     STRIDED,
     UNSEEDED,
@@ -170,6 +171,19 @@ def test_sot_gives_the_same_values_and_strides(example, sot, monkeypatch):
     assert_same(read(outputs), read(expected))
     if example in STRIDED:
         assert [output.strides for output in outputs] == [output.strides for output in expected]
+
+
+def test_sot_follows_sampling_options_that_change(sot):
+    def step(logits, ps, number, real):
+        options = dict(top_k=number, temperature=real, seed=number, offset=number)
+        tokens = pf.sample(logits * 2, **options).token_ids
+        return tokens, pf.top_p_sampling(logits * logits, ps, seed=number)[1]
+
+    tensors = Example(step, LOGITS, REAL).tensors()
+    compiled = paddle.jit.to_static(step, full_graph=False)
+    for number in range(2, 6):
+        arguments = (*tensors, number, number / 2)
+        assert_same(read(compiled(*arguments)), read(step(*arguments)))
 
 
 def test_sot_keeps_named_tuples_while_numbers_change(sot):

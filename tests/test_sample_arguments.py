@@ -16,7 +16,7 @@ from sampling_checks import (
 )
 
 import paddle_fused
-from paddle_fused import Penalties
+from paddle_fused import Penalties, _paddle
 from paddle_fused.testing import sampling as reference
 from paddle_fused.testing import to_numpy, to_tensor
 
@@ -39,6 +39,40 @@ def test_options_of_any_width_in_buffers_longer_than_the_batch(integer, real, sh
     }
     expected = reference.sampling_probs([FALLING] * 3, **options)
     np.testing.assert_allclose(sampling_probs([FALLING] * 3, **tensors), expected, PROB_RTOL)
+
+
+@pytest.fixture(params=["direct", "through_paddle"])
+def either_entry(request, monkeypatch):
+    if request.param == "through_paddle":
+        monkeypatch.setattr(_paddle, "_call_directly", lambda op, arguments: None)
+
+
+@pytest.mark.parametrize("name", ["seed", "offset"])
+def test_seeds_and_offsets_count_modulo_two_to_the_64(name, either_entry):
+    def ids(value):
+        return sample(np.zeros((16, 100)), **{"seed": 1, name: value}).token_ids.tolist()
+
+    assert ids(5) == ids(5 + 2**64) == ids(5 - 2**70) != ids(5 + 2**63)
+    assert ids(-2) == ids(2**64 - 2) == ids(np.uint64(2**64 - 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("temperature", None, TypeError),
+        ("top_p", [0.5], TypeError),
+        ("top_k", 2**64, ValueError),
+        ("seed", 1.5, TypeError),
+    ],
+)
+def test_an_option_that_is_neither_tensor_nor_number_is_named(name, value, error, either_entry):
+    with pytest.raises(error, match=f"sample: {name} cannot be"):
+        paddle_fused.sample(to_tensor([FALLING]), **{name: value})
+
+
+def test_a_number_is_not_a_seed_for_each_row():
+    with pytest.raises(TypeError, match="topp_seed must be a paddle.Tensor, got int"):
+        paddle_fused.top_p_sampling(to_tensor([[1.0]]), to_tensor([1.0]), topp_seed=3)
 
 
 def test_numpy_scalars_are_numbers():

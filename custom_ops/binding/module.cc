@@ -25,6 +25,52 @@ constexpr char kBuildStamp[] = "paddle_fused was built for Paddle " PF_QUOTE(PF_
 
 struct PythonErrorIsSet {};
 
+// Where a call's arguments go. They are the op's inputs and then its attributes, except that an
+// input `x` and an attribute `x_scalar` share one argument, a tensor or a number, in the input's
+// position. `inputs_and_attributes` in _paddle.py does the same for Paddle's dispatch.
+struct Signature {
+  struct InputSlot {
+    std::string name;
+    bool optional;
+    bool takes_number = false;
+  };
+
+  struct AttributeSlot {
+    std::string name;
+    std::string_view declaration;
+    size_t position;
+    bool wraps;  // modulo 2^64
+  };
+
+  explicit Signature(const RegisteredOp& entry)
+      : op(*entry.op), has_gradient(entry.has_gradient), num_arguments(op.inputs.size()) {
+    for (const std::string& declaration : op.inputs) {
+      const size_t mark = declaration.find('@');
+      inputs.push_back({declaration.substr(0, mark), mark != std::string::npos});
+    }
+    for (const std::string& declaration : op.attributes) {
+      std::string name = declaration.substr(0, declaration.find(':'));
+      size_t position = 0;
+      while (position < inputs.size() && inputs[position].name + "_scalar" != name) ++position;
+      if (position < inputs.size()) {
+        inputs[position].takes_number = true;
+        name = inputs[position].name;
+      } else {
+        position = num_arguments++;
+      }
+      attributes.push_back({name, declaration, position, name == "seed" || name == "offset"});
+    }
+  }
+
+  const Op& op;
+  bool has_gradient;
+  size_t num_arguments;
+  std::vector<InputSlot> inputs;
+  std::vector<AttributeSlot> attributes;
+};
+
+std::unordered_map<std::string_view, Signature> signatures;  // filled on import
+
 bool wants_gradient(PyObject* tensor) {
   static PyObject* const name = PyUnicode_InternFromString("stop_gradient");
   PyObject* stops = PyObject_GetAttr(tensor, name);
@@ -34,17 +80,18 @@ bool wants_gradient(PyObject* tensor) {
 }
 
 // Before Python 3.10, PyLong_AsLongLong alone would truncate a float.
-int64_t to_integer(PyObject* object) {
+int64_t to_integer(PyObject* object, bool wraps = false) {
   PyObject* index = PyNumber_Index(object);
-  const int64_t value = index ? PyLong_AsLongLong(index) : -1;
-  Py_XDECREF(index);
+  if (!index) return -1;
+  const int64_t value = wraps ? PyLong_AsUnsignedLongLongMask(index) : PyLong_AsLongLong(index);
+  Py_DECREF(index);
   return value;
 }
 
 // Paddle's names for attribute types end in distinct ways.
-Attribute to_attribute(PyObject* object, std::string_view declaration) {
-  const std::string_view ending = declaration.substr(declaration.size() - 2);
-  if (ending == "_t") return to_integer(object);
+Attribute to_attribute(PyObject* object, const Signature::AttributeSlot& slot) {
+  const std::string_view ending = slot.declaration.substr(slot.declaration.size() - 2);
+  if (ending == "_t") return to_integer(object, slot.wraps);
   if (ending == "ol") return PyObject_IsTrue(object) > 0;
   if (ending == "at") return static_cast<float>(PyFloat_AsDouble(object));
   if (ending == "ng") {
@@ -58,11 +105,9 @@ Attribute to_attribute(PyObject* object, std::string_view declaration) {
   return values;
 }
 
-[[noreturn]] void refuse_attribute(const Op& op, const std::string& declaration, PyObject* object) {
+[[noreturn]] void refuse_attribute(const Op& op, const std::string& name, PyObject* object) {
   const bool too_large = PyErr_ExceptionMatches(PyExc_OverflowError);
   PyErr_Clear();
-  const std::string name =
-      declaration.substr(0, min(declaration.find(':'), declaration.find("_scalar")));
   PyErr_Format(too_large ? PyExc_ValueError : PyExc_TypeError, "%s: %s cannot be %R", op.name,
                name.c_str(), object);
   throw PythonErrorIsSet{};
@@ -77,34 +122,38 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-PyObject* run_directly(const RegisteredOp& entry, PyObject* arguments) {
-  const Op& op = *entry.op;
-  const size_t num_inputs = op.inputs.size();
+PyObject* run_directly(const Signature& signature, PyObject* arguments) {
+  const Op& op = signature.op;
   if (!PyTuple_Check(arguments) ||
-      static_cast<size_t>(PyTuple_GET_SIZE(arguments)) != num_inputs + op.attributes.size()) {
+      static_cast<size_t>(PyTuple_GET_SIZE(arguments)) != signature.num_arguments) {
     throw TypeError(std::string(op.name) + ": wrong number of arguments");
   }
 
   bool needs_paddle = op.updated_input;
-  std::vector<paddle::Tensor> inputs(num_inputs);
-  for (size_t i = 0; i < num_inputs; ++i) {
+  std::vector<paddle::Tensor> inputs(op.inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Signature::InputSlot& slot = signature.inputs[i];
     PyObject* object = PyTuple_GET_ITEM(arguments, i);
-    if (object == Py_None && op.inputs[i].find('@') != std::string::npos) continue;
+    if (object == Py_None && slot.optional) continue;
     if (!paddle::pybind::PyCheckTensor(object)) {
-      throw TypeError(std::string(op.name) + ": " + op.inputs[i].substr(0, op.inputs[i].find('@')) +
-                      " must be a paddle.Tensor, got " + Py_TYPE(object)->tp_name);
+      if (slot.takes_number) continue;
+      throw TypeError(std::string(op.name) + ": " + slot.name + " must be a paddle.Tensor, got " +
+                      Py_TYPE(object)->tp_name);
     }
     inputs[i] = paddle::pybind::CastPyArg2Tensor(object, i);
     needs_paddle |= !inputs[i].is_dense_tensor() || !dense(inputs[i]).meta().is_contiguous() ||
-                    (entry.has_gradient && wants_gradient(object));
+                    (signature.has_gradient && wants_gradient(object));
   }
 
+  // An attribute is checked even if a tensor overrides it, and 1 is valid for all of those.
+  static PyObject* const one = PyLong_FromLong(1);
   std::vector<Attribute> attributes;
   attributes.reserve(op.attributes.size());
-  for (const std::string& declaration : op.attributes) {
-    PyObject* object = PyTuple_GET_ITEM(arguments, num_inputs + attributes.size());
-    attributes.push_back(to_attribute(object, declaration));
-    if (PyErr_Occurred()) refuse_attribute(op, declaration, object);
+  for (const Signature::AttributeSlot& slot : signature.attributes) {
+    const bool overridden = slot.position < inputs.size() && inputs[slot.position].defined();
+    PyObject* object = overridden ? one : PyTuple_GET_ITEM(arguments, slot.position);
+    attributes.push_back(to_attribute(object, slot));
+    if (PyErr_Occurred()) refuse_attribute(op, slot.name, object);
   }
   if (needs_paddle) Py_RETURN_NONE;
 
@@ -119,8 +168,8 @@ PyObject* run_directly(const RegisteredOp& entry, PyObject* arguments) {
 
 PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   const char* name = count == 2 ? PyUnicode_AsUTF8(arguments[0]) : nullptr;
-  const auto found = registered_ops().find(name ? name : "");
-  if (found == registered_ops().end()) return PyErr_Format(PyExc_TypeError, "no such op");
+  const auto found = signatures.find(name ? name : "");
+  if (found == signatures.end()) return PyErr_Format(PyExc_TypeError, "no such op");
   try {
     return run_directly(found->second, arguments[1]);
   } catch (const PythonErrorIsSet&) {
@@ -131,7 +180,7 @@ PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   } catch (const MemoryError& error) {
     PyErr_SetString(PyExc_MemoryError, error.what());
   } catch (const std::exception& error) {
-    PyErr_Format(PyExc_RuntimeError, "%s: %s", found->second.op->name, error.what());
+    PyErr_Format(PyExc_RuntimeError, "%s: %s", found->second.op.name, error.what());
   }
   return nullptr;
 }
@@ -171,6 +220,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", kBuildStamp, -1, methods,
 PyMODINIT_FUNC PyInit__C() {
   PyObject* module = PyModule_Create(&pf::definition);
   if (!module) return nullptr;
+  for (const auto& [name, entry] : pf::registered_ops()) pf::signatures.emplace(name, entry);
 #ifdef PF_WITH_KERNELS
   PyModule_AddStringConstant(module, "kernels", pf::device::name());
 #else
