@@ -295,6 +295,7 @@ def cases(native: Native) -> Iterator[Case]:
     shapes = [
         (batch, vocab) for vocab in (32_000, 50_257, 201_088, 262_144) for batch in (2, 33, 133)
     ]
+    shapes.append((128, 129_280))
     for batch, vocab in [*shapes, (256, 1 << 18), (256, 1 << 20), (10_000, VOCAB)]:
         xs = logit_sets("real", batch, torch.bfloat16, vocab)
         case = sample_case(

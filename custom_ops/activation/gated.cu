@@ -12,7 +12,7 @@ PF_KERNEL(2 * kThreads, Step::kThreadsPerSm / (2 * kThreads))
 gated_kernel(const GatedParams params, const Chunking chunking,
              const typename Step::Layout layout) {
   // Without counts, a step works out its addresses first, and waits only before its loads.
-  if (params.rows.counts) await_previous_kernel(params, chunking);
+  if (params.rows.counts) await_previous_kernel();
   const Chunks chunks(params.rows, chunking);
   for (uint32_t index = blockIdx.x * num_warps() + warp_idx(); index < chunks.size();
        index += gridDim.x * num_warps()) {

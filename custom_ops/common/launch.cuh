@@ -8,11 +8,6 @@ namespace pf {
 // What every supported card gives a block without being asked.
 constexpr size_t kMaxSharedBytes = 48 * 1024;
 
-inline int tune(const char* name, int fallback) {
-  const char* t = getenv((std::string("TUNE_") + name).c_str());
-  return t && *t ? atoi(t) : fallback;
-}  // TEMPORARY
-
 // An empty grid launches nothing.
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), LaunchShape shape, Stream stream, const Args&... args) {

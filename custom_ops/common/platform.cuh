@@ -112,24 +112,6 @@ PF_DEVICE void await_previous_kernel() {
 #endif
 }
 
-// The same, but first it reads each line of the kernel's arguments, so that they reach the constant
-// cache during the wait. threadIdx.y is 0, which the compiler cannot know.
-template <class... Arguments>
-PF_DEVICE void await_previous_kernel([[maybe_unused]] const Arguments&... arguments) {
-#if PF_PTX >= 900
-  uint32_t seen = 0;
-  const auto touch = [&](const auto& argument) {
-    PF_UNROLL
-    for (size_t word = 0; word < sizeof argument / 4; word += 16)
-      seen |= reinterpret_cast<const uint32_t*>(&argument)[word];
-    seen |= reinterpret_cast<const uint32_t*>(&argument + 1)[-1];
-  };
-  (touch(arguments), ...);
-  if (seen & threadIdx.y) __trap();
-#endif
-  await_previous_kernel();
-}
-
 namespace runtime {
 
 #if defined(__HIP__)

@@ -115,7 +115,7 @@ dispatch_kernel(const DispatchParams params, const uint32_t num_slices) {
                  per_slice = round_up(ceil_div(row_units, num_slices), 8);
   const uint32_t first_unit = min(slice * per_slice, row_units),
                  num_units = min(per_slice, row_units - first_unit);
-  await_previous_kernel(params);
+  await_previous_kernel();
 
   const bool wants_totals = params.dropless() || blockIdx.x == 0;
   const auto expert_of = [&](int64_t slot) {

@@ -7,15 +7,15 @@
 namespace pf {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 template <class Router>
-PF_KERNEL(kThreads, 4)
+PF_KERNEL(kThreads, 8)
 route_kernel(const RouteParams params) {
   const int64_t token = int64_t{blockIdx.x} * num_warps() + warp_idx();
   uint32_t* workspace =
       reinterpret_cast<uint32_t*>(shared_memory()) + warp_idx() * Router::workspace_words(params);
-  await_previous_kernel(params);
+  await_previous_kernel();
   if (token < params.num_tokens) Router(params, token, workspace).run();
 }
 
@@ -26,8 +26,7 @@ void launch_route(const RouteParams& params, Stream stream) {
   // Few tokens spread over the SMs, so that none waits for another's instructions.
   const size_t warp_bytes = Router::workspace_words(params) * sizeof(uint32_t);
   const int64_t most_warps = min<int64_t>(kThreads / kWarpSize, kMaxSharedBytes / warp_bytes);
-  const int warps = clamp<int64_t>(ceil_div(params.num_tokens, runtime::sm_count()), 1,
-                                   min<int64_t>(most_warps, tune("RW", 8)));
+  const int warps = clamp<int64_t>(ceil_div(params.num_tokens, runtime::sm_count()), 1, most_warps);
   launch(route_kernel<Router>,
          {ceil_div(params.num_tokens, warps), warps * kWarpSize, warps * warp_bytes}, stream,
          params);

@@ -35,7 +35,7 @@ index_edits_kernel(const Scores scores) {
   float* edited = scratch.edited_scores + row * scratch.edit_capacity;
   uint32_t* bias_slots =
       scratch.bias_slots ? scratch.bias_slots + row * scratch.edit_capacity : nullptr;
-  await_previous_kernel(scores);
+  await_previous_kernel();
 
   const Edits::Penalties penalties = scores.edits.penalties(row);
   uint32_t num_edits = 0;

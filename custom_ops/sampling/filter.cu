@@ -11,8 +11,8 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
   const Scores& scores = params.scores;
   const uint32_t row_idx = blockIdx.x / slices, slice = blockIdx.x - row_idx * slices;
   const Request request = params.filters.request(scores, row_idx);
-  SelectingRow<false> row(scores, row_idx);
-  await_previous_kernel(params);
+  SelectingRow<Source::kAny> row(scores, row_idx);
+  await_previous_kernel();
   const RowFilter filter(row, params, request);
 
   const int num_out_tiles = ceil_div(scores.width, kTile);

@@ -24,14 +24,14 @@ count_replay_kernel(uint64_t* replay) {
 
 // kPlain leaves out edits, masks and the raw summary, and with them a third of the registers.
 template <class T, bool kPlain>
-PF_KERNEL(kThreads, kPlain ? 6 : 5)
+PF_KERNEL(kThreads, kPlain ? 6 : 4)
 scan_kernel(const Scores scores, const Filters filters, const uint32_t blocks_per_row) {
   const SamplingScratch& scratch = scores.scratch;
   const uint32_t row = blockIdx.x / blocks_per_row;
   const int num_tiles = scores.num_tiles();
   const int index = (blockIdx.x - row * blocks_per_row) * kGroups + group_idx();
   const T* data = static_cast<const T*>(scores.data) + int64_t{row} * scores.width;
-  await_previous_kernel(scores, filters);
+  await_previous_kernel();
 
   // Groups past the end repeat the last tile, because their warp needs them for its shuffles.
   const int loaded = min(index, num_tiles - 1);

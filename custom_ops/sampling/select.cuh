@@ -11,9 +11,9 @@
 
 namespace pf {
 
-template <bool kPlain>
-class SelectingRow : public TileRow<kPlain> {
-  using Base = TileRow<kPlain>;
+template <Source kSource>
+class SelectingRow : public TileRow<kSource> {
+  using Base = TileRow<kSource>;
   using Base::best_tile_, Base::block_, Base::header_, Base::scores_, Base::weights_;
   static constexpr int kCapacity = Shortlist::kCapacity, kBinBits = 9, kBins = 1 << kBinBits;
 
@@ -34,8 +34,8 @@ class SelectingRow : public TileRow<kPlain> {
     return sizeof(Workspace) + Base::shared_bytes(scores, threads);
   }
 
-  PF_DEVICE SelectingRow(const Scores& scores, int64_t row, bool scans = false)
-      : Base(scores, row, scans, shared_memory() + sizeof(Workspace)) {}
+  PF_DEVICE SelectingRow(const Scores& scores, int64_t row)
+      : Base(scores, row, shared_memory() + sizeof(Workspace)) {}
 
   PF_DEVICE Key kth_best(int k, Key bottom) {
     return select(ByCount{}, k, max(guess_floor(k, bottom), bottom), bottom).token;
@@ -265,10 +265,11 @@ class SelectingRow : public TileRow<kPlain> {
 inline LaunchShape row_launch_shape(const Scores& scores, int64_t blocks) {
   const int64_t per_sm = ceil_div(blocks, runtime::sm_count());
   int threads = per_sm <= 1 ? kMaxRowThreads : per_sm <= 2 ? 256 : 128;
-  threads = tune("THREADS", threads);
+
   threads = min(threads, round_up(scores.num_tiles() * kTileLanes, kWarpSize));
-  while (SelectingRow<false>::shared_bytes(scores, threads) > kMaxSharedBytes) threads -= kWarpSize;
-  return {blocks, threads, SelectingRow<false>::shared_bytes(scores, threads)};
+  using Row = SelectingRow<Source::kAny>;
+  while (Row::shared_bytes(scores, threads) > kMaxSharedBytes) threads -= kWarpSize;
+  return {blocks, threads, Row::shared_bytes(scores, threads)};
 }
 
 }  // namespace pf

@@ -8,10 +8,16 @@
 
 namespace pf {
 
-// With kPlain, the row has no edits or masks, and its tiles fit shared memory. Such a row may also
-// scan itself, in place of the scan kernel.
-template <bool kPlain>
+enum class Source : int {
+  kAny,
+  kPlain,      // no edits or masks, and the tiles fit shared memory
+  kUnscanned,  // the same, and the block summarises them in place of the scan kernel
+};
+
+template <Source kSource>
 class TileRow {
+  static constexpr bool kPlain = kSource != Source::kAny;
+
  public:
   static constexpr bool kSorted = false;
 
@@ -30,14 +36,13 @@ class TileRow {
     return sizeof(Header) + staging_bytes(scores, threads) + scores.num_tiles() * tile_bytes;
   }
 
-  PF_DEVICE TileRow(const Scores& scores, int64_t row, bool scans, char* shared)
+  PF_DEVICE TileRow(const Scores& scores, int64_t row, char* shared)
       : scores_(scores),
         row_(row),
         header_(reinterpret_cast<Header*>(shared)),
         block_(&header_->slots),
         data_(static_cast<const char*>(scores.data) + row * scores.width * size_of(scores.dtype)),
-        sums_(&header_->sums, num_tiles()),
-        scans_(scans) {
+        sums_(&header_->sums, num_tiles()) {
     if (leads()) header_->num_listed = 0;
   }
 
@@ -77,7 +82,7 @@ class TileRow {
     const auto note = [&](int tile, TileSummary summary) {
       best = max(best, (tiles_[tile] = summary).upper_key(tile));
     };
-    if (kPlain && scans_) {
+    if constexpr (kSource == Source::kUnscanned) {
       scan(note);
     } else {
       for_each_loaded<3>(
@@ -150,7 +155,7 @@ class TileRow {
     if (bounds.second >= limit) return false;
 
     // Weigh the tiles. On flat rows a part of them usually sheds enough.
-    const int batch = 4 * num_groups();
+    const int batch = 5 * num_groups();
     for (int first = 0; first < num_listed && upper >= limit; first += batch) {
       Mass shed = 0;
       for_each_listed(cut, first, min(first + batch, num_listed),
@@ -352,7 +357,7 @@ class TileRow {
 
   const char* const data_;
   const RunningSum sums_;
-  const bool scans_;
+
   TileSummary* tiles_;
   uint16_t* list_;
   uint32_t num_listed_ = 0;

@@ -97,8 +97,7 @@ T atomicMax(T* target, std::common_type_t<T> value) {
 
 inline char* shared_memory() { return emulator::shared; }
 
-template <class... Arguments>
-void await_previous_kernel(const Arguments&...) {}
+inline void await_previous_kernel() {}
 
 namespace runtime {
 
