@@ -10,7 +10,7 @@ PYTEST := $(VENV)/bin/pytest -q -n 2
 .PHONY: run test test-slow test-emulator generate lint format check-cuda check-hip
 
 run: $(VENV)/installed
-	$(VENV)/bin/python -m paddle_fused
+	cd $(VENV) && bin/python -m paddle_fused
 
 test: $(VENV)/installed
 	$(PYTEST)

@@ -1,4 +1,4 @@
-"""Times the GPU ops beside their peers and a streaming kernel, and writes JSON, tables and a plot."""
+"""Times the GPU ops beside peers and a streaming kernel, and writes JSON, tables and a plot."""
 
 from __future__ import annotations
 
@@ -32,10 +32,17 @@ def main() -> None:
     cases = []
     for suite in options.suites:
         print(f"Timing {suite}", file=sys.stderr)
-        cases += [measure(case, native) for case in import_module(f"benchmarks.{suite}").cases(native)]
+        cases += [
+            measure(case, native) for case in import_module(f"benchmarks.{suite}").cases(native)
+        ]
 
     card = torch.cuda.get_device_name()
-    results = {"card": card, "paddle": paddle.__version__, "torch": torch.__version__, "cases": cases}
+    results = {
+        "card": card,
+        "paddle": paddle.__version__,
+        "torch": torch.__version__,
+        "cases": cases,
+    }
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1))
     (options.out / "results.md").write_text(tables(results))

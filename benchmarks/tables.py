@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -45,7 +46,10 @@ def _row(case: Result) -> list[str]:
 
 def _section(title: str, cases: list[Result]) -> Iterator[str]:
     yield f"## {title}\n"
-    yield from _table(["Case", "Ours", "Stream", "Plain call", "Fastest peer", "Speed-up", "Target"], [*map(_row, cases)])
+    yield from _table(
+        ["Case", "Ours", "Stream", "Plain call", "Fastest peer", "Speed-up", "Target"],
+        [*map(_row, cases)],
+    )
     if all(case["peers"] for case in cases):
         mean = statistics.geometric_mean(case["peer"] / case["ours"] for case in cases)
         yield f"Geometric mean speed-up: {mean:.2f}x.\n"
@@ -56,11 +60,19 @@ def _layer_totals(cases: list[Result]) -> Iterator[str]:
     if not by_name.keys() >= set(DECODE_STEP):
         return
     parts, columns = [by_name[name] for name in DECODE_STEP], ("ours", "stream", "peer")
-    rows = [[f"{part['table']}: {part['case']}", *(_time(part[c]) if c in part else "" for c in columns)] for part in parts]
-    totals = (sum(part.get(c, part["stream"]) for part in parts) for c in columns)
+    rows = [
+        [
+            f"{part['table']}: {part['case']}",
+            *(_time(part[c]) if c in part else "" for c in columns),
+        ]
+        for part in parts
+    ]
+    totals = (math.fsum({"peer": part["stream"], **part}[c] for part in parts) for c in columns)
     yield "## A DeepSeek-V3 layer without its GEMMs, and a sampling step\n"
     yield "A part with no peer counts at its stream time in the peers' total.\n"
-    yield from _table(["Part", "Ours", "Stream", "Fastest peer"], [*rows, ["Total", *map(_time, totals)]])
+    yield from _table(
+        ["Part", "Ours", "Stream", "Fastest peer"], [*rows, ["Total", *map(_time, totals)]]
+    )
 
 
 def tables(results: Result) -> str:

@@ -35,7 +35,8 @@ def _load() -> Any:
     built_for = stamp[1].decode() if stamp else "unknown"
     if built_for != _running_paddle():
         raise ImportError(
-            f"paddle_fused was built for Paddle {built_for}, but this is Paddle {_running_paddle()}. To rebuild it, {_REBUILD}"
+            f"paddle_fused was built for Paddle {built_for}, "
+            f"but this is Paddle {_running_paddle()}. To rebuild it, {_REBUILD}"
         )
 
     module = importlib.import_module(spec.name)

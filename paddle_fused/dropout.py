@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from ._paddle import in_dynamic_mode, nonce, opaque, run, wrap_int64
+from ._paddle import in_dynamic_mode, nonce, opaque, run
 
 __all__ = ["apply_dropout_mask", "make_dropout_mask"]
 
@@ -65,6 +65,6 @@ def make_dropout_mask(
         math.prod(sizes),
         keep_prob,
         seeded,
-        wrap_int64(seed or 0),
-        wrap_int64(offset),
+        seed or 0,
+        offset,
     )[0]

@@ -119,6 +119,12 @@ def test_unseeded_draws_advance_at_each_replay(example):
         assert_all_differ([draw for _ in range(10) for draw in replay()])
 
 
+def test_unseeded_draws_advance_in_a_batch_too_large_for_the_scan_kernel():
+    logits = to_tensor(np.zeros((1200, 256)))
+    with captured(lambda: [pf.sample(logits).token_ids]) as replay:
+        assert_all_differ([draw for _ in range(5) for draw in replay()])
+
+
 def test_an_unseeded_mask_is_refused_under_capture():
     def masks():
         with pytest.raises(ValueError, match="pass seed and offset"):

@@ -50,6 +50,24 @@ def test_a_seeded_request_is_the_same_in_any_batch_and_slot(mode, dtype):
             np.testing.assert_array_equal(got, expected[rows])
 
 
+@pytest.mark.parametrize("vocab", [128, 4100])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rows_that_scan_themselves_draw_the_same_tokens(place, vocab, dtype):
+    # Past four rows an SM, aligned rows without edits skip the scan kernel.
+    logits = make_rows(["flat", "peaked", "flat"], vocab, dtype)
+    logits[0, 5], logits[1, -1] = np.nan, logits[1].max()
+    options = filters([(1, 0, 0.5, 0), (2, 0, 0.9, 0.001), (0.7, 50, 0.8, 0)])
+    steps = np.arange(1200 if place == "gpu" else 24)
+
+    def run(part):
+        chosen = map_arrays(lambda array: array[part % 3], options)
+        chosen = on_device(dict(chosen, seed=part % 3, offset=part))
+        return to_numpy(paddle_fused.sample(to_tensor(logits[part % 3], dtype), **chosen).token_ids)
+
+    in_parts = [run(part) for part in steps.reshape(4, -1)]
+    np.testing.assert_array_equal(run(steps), np.concatenate(in_parts))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_misaligned_view_gives_the_same_bits(dtype):
     row = make_rows(["flat"], 1029, dtype)

@@ -37,11 +37,15 @@ def check(source: Path, target: str) -> list[str]:
     if "PF_KERNEL(" in source.read_text() and not records:
         return [f"{source.name}: no kernels were found for {target}"]
     print(f"{source.name}, {target}: {len(records)} kernels")
-    return [f"{record['name']} on {target} {fault}" for record in records for fault in faults_of(record)]
+    return [
+        f"{record['name']} on {target} {fault}" for record in records for fault in faults_of(record)
+    ]
 
 
 if __name__ == "__main__":
     dev_build.build("hip")
-    pairs = [(source, target) for source in recipe.sources("*.cu") for target in dev_build.HIP_TARGETS]
+    pairs = [
+        (source, target) for source in recipe.sources("*.cu") for target in dev_build.HIP_TARGETS
+    ]
     if faults := [fault for pair in pairs for fault in check(*pair)]:
         raise SystemExit(subprocess.check_output("c++filt", input="\n".join(faults), text=True))

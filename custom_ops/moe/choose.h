@@ -85,6 +85,7 @@ class ChooseInMemory {
     };
 
     uint64_t own = best_of(Team::lane(), Team::kSize);
+    Team::sync();
     for (int k = 0; k < params.top_k; ++k) {
       const uint32_t expert = ~static_cast<uint32_t>(Team::reduce(own, Max{})),
                      column = expert % Team::kSize;

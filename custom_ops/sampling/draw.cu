@@ -36,7 +36,9 @@ void run_gpu(const DrawParams& params, Stream stream) {
   const bool plain = is_plain(scores) && fits_shared && params.report == Report::kNothing;
 
   // With more rows than the card holds at once, one row's finish hides behind another's scan.
-  if (plain && rows > 4 * sms) {
+  const bool aligned =
+      is_aligned(scores.data, kVectorBytes) && scores.width % kRun == 0 && scores.vocab >= kTile;
+  if (plain && aligned && rows > 4 * sms) {
     count_replay(scores.scratch.replay, stream);
     return launch(draw_kernel<Source::kUnscanned>, row_launch_shape(scores, rows), stream, params);
   }

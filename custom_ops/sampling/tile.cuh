@@ -26,13 +26,18 @@ template <class T>
 struct StoredTile {
   Pack<T, kRun> runs[kRuns];
 
+  // For a tile that lies whole in an aligned row.
+  PF_DEVICE void load_whole(const T* row, int tile) {
+    const T* from = row + static_cast<uint32_t>(tile * kTile + tile_lane() * kRun);
+    PF_UNROLL
+    for (int run = 0; run < kRuns; ++run) runs[run] = Pack<T, kRun>::load(from + run * kRunStride);
+  }
+
   PF_DEVICE void load(const T* row, int vocab, int tile) {
     const uint32_t first = tile * kTile + tile_lane() * kRun;
     const T* from = row + first;
     if ((tile + 1) * kTile <= vocab && is_aligned(row, sizeof runs[0])) {
-      PF_UNROLL
-      for (int run = 0; run < kRuns; ++run)
-        runs[run] = Pack<T, kRun>::load(from + run * kRunStride);
+      load_whole(row, tile);
     } else {
       PF_UNROLL
       for (int run = 0; run < kRuns; ++run) {

@@ -83,7 +83,9 @@ class TileRow {
       best = max(best, (tiles_[tile] = summary).upper_key(tile));
     };
     if constexpr (kSource == Source::kUnscanned) {
-      scan(note);
+      scan();
+      for_each_spread(thread_idx(), num_tiles(), num_threads(),
+                      [&](int tile) { note(tile, tiles_[tile]); });
     } else {
       for_each_loaded<3>(
           thread_idx(), num_tiles(), num_threads(), [&](int tile) { return summaries[tile]; },
@@ -254,25 +256,41 @@ class TileRow {
     return tile;
   }
 
-  // Whole warps take turns of the loop, since a group needs its warp for shuffles.
-  template <class Note>
-  PF_DEVICE void scan(Note note) const {
-    const int place = lane_idx() / kTileLanes;
+  // One batch of tiles loads while the last is summarised. The row must be aligned.
+  PF_DEVICE void scan() const {
+    const int num_whole = scores_.vocab / kTile, place = lane_idx() / kTileLanes,
+              step = num_groups();
     dispatch_float(scores_.dtype, [&](auto type) {
       using T = decltype(type);
-      for_each_loaded<4>(
-          group_idx() - place, num_tiles(), num_groups(),
-          [&](int first) {
-            StoredTile<T> stored;
-            stored.load(reinterpret_cast<const T*>(data_), scores_.vocab,
-                        min(first + place, num_tiles() - 1));
-            return stored;
-          },
-          [&](int first, const StoredTile<T>& stored) {
-            const TileSummary summary = Tile::widen(stored, first + place).summarize(scale_);
-            if (tile_lane() == 0 && first + place < num_tiles()) note(first + place, summary);
-          });
+      const T* data = reinterpret_cast<const T*>(data_);
+      constexpr int kBatch = 8 / sizeof(T);
+      struct Batch {
+        StoredTile<T> at[kBatch];
+      } next;
+      const auto start_loading = [&](int first) {
+        PF_UNROLL
+        for (int i = 0; i < kBatch; ++i)
+          next.at[i].load_whole(data, min(first + place + i * step, num_whole - 1));
+      };
+
+      // Whole warps take each turn, since a group needs its warp for shuffles.
+      start_loading(group_idx() - place);
+      for_each_spread(group_idx() - place, num_whole, kBatch * step, [&](int first) {
+        const Batch batch = next;
+        start_loading(first + kBatch * step);
+        PF_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const int index = first + place + i * step;
+          const TileSummary summary = Tile::widen(batch.at[i], index).summarize(scale_);
+          if (tile_lane() == 0 && index < num_whole) tiles_[index] = summary;
+        }
+      });
     });
+    if (num_whole < num_tiles() && warp_idx() == 0) {
+      const TileSummary summary = load(num_whole).summarize(scale_);
+      if (leads()) tiles_[num_whole] = summary;
+    }
+    __syncthreads();
   }
 
   PF_DEVICE float* staging() const { return reinterpret_cast<float*>(header_ + 1); }

@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from .._paddle import is_tensor,  is_tensor, require_strides, run
+from .._paddle import is_tensor, require_strides, run
 from ..moe import combine, route
 
 
