@@ -287,7 +287,7 @@ def test_bad_arguments_to_apply_raise(changes, error, message):
         (dict(shape=np.array([2**32, 2**32])), ValueError, "cannot be 18446744073709551616"),
         (dict(shape=[2.5]), TypeError, "integer"),
         (dict(keep_prob=2), ValueError, "make_dropout_mask: keep_prob must be in [0, 1], got 2"),
-        (dict(seed=0.5), TypeError, "integer"),
+        (dict(seed=0.5), TypeError, "seed cannot be 0.5"),
     ],
 )
 def test_bad_arguments_to_make_raise(changes, error, message):
