@@ -27,7 +27,7 @@ generate: $(VENV)/installed
 test-emulator: $(VENV)/ready
 	$(VENV)/bin/python -m tools.dev_build emu32 emu64
 	PYTHONPATH=build/emu32 EMULATOR_ORDER=reverse $(PYTEST)
-	tools/with_sanitizers env PYTHONPATH=build/emu64 $(PYTEST)
+	PYTHONPATH=build/emu64 tools/with_sanitizers $(VENV)/bin/python $(PYTEST)
 
 check-cuda: $(VENV)/ready
 	$(VENV)/bin/python -m tools.dev_build cuda

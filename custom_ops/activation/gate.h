@@ -83,7 +83,7 @@ struct Gate {
   }
 
   // Unlike clamp, this keeps NaN.
-  PF_HD float limited(float x) const { return x > limit ? limit : x < -limit ? -limit : x; }
+  PF_HD float limited(float x) const { return fabsf(x) > limit ? copysignf(limit, x) : x; }
 
   template <Activation kKind>
   PF_HD float logit(float g) const {

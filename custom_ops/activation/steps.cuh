@@ -60,6 +60,10 @@ class Parts {
       const uint32_t rows_ended = (place(part) + phase) * layout.reciprocal >> Layout::kShift;
       offsets_[part] = place(part) * (1 + params.interleaved) + rows_ended * layout.gap;
     }
+#if PF_PTX >= 900
+    ptx::compute_now(input_),
+        ptx::compute_now(offsets_[0]);  // while the previous kernel still runs
+#endif
   }
 
   // Parts that are not live read the start of the chunk, which saves a branch for each.

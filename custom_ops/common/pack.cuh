@@ -21,7 +21,15 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
 
   PF_DEVICE static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
 
-  PF_DEVICE void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
+  // To global memory. Left to itself, nvcc splits some of these stores into four.
+  PF_DEVICE void store(T* to) const {
+#if PF_PTX
+    if constexpr (kWords == 4) {
+      ptx::store(to, words);
+    } else
+#endif
+      *reinterpret_cast<Pack*>(to) = *this;
+  }
 
   // The first `count` values, one at a time, and then `fill`.
   PF_DEVICE static Pack gather(const T* from, int count, T fill) {

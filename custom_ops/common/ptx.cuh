@@ -29,6 +29,15 @@ __device__ __forceinline__ uint16_t to_half(float x) {
   return bits;
 }
 
+__device__ __forceinline__ void store(void* to, const uint32_t (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3]));
+}
+
+// Stops the compiler from putting off a computation until its first use.
+__device__ __forceinline__ void compute_now(int64_t& value) { asm volatile("" : "+l"(value)); }
+__device__ __forceinline__ void compute_now(uint32_t& value) { asm volatile("" : "+r"(value)); }
+
 // sm_80
 __device__ __forceinline__ uint32_t to_half_pair(float low, float high) {
   uint32_t bits;

@@ -35,7 +35,7 @@ class ChooseInRegisters {
     const auto loads = [](Reals x) {
       return x.dtype != DType::kDouble && is_aligned(x.data, kVectorBytes);
     };
-    const int size = params.num_experts / params.num_groups;
+    const int size = params.experts_per_group;
     if (params.given_ids || params.top_k > kWarpSize) return false;
     return params.num_experts <= kRun * kWarpSize && size % kRun == 0 &&
            (params.num_groups == 1 || (size & (size - 1)) == 0) && loads(params.logits) &&
@@ -78,11 +78,8 @@ class ChooseInRegisters {
 
     Entry head = queue[competes ? 0 : kRun * kWarpSize];
     for_each_spread(0, params.top_k, 1, [&](int k) {
-      const bool ties = head.key == warp_reduce(head.key, Max{});
-      // The lowest lane that ties holds the lowest id.
-      const bool wins = ballot(ties) << (kWarpSize - 1 - lane_idx()) == LaneMask{1}
-                                                                            << (kWarpSize - 1);
-      if (wins) chosen[k] = head.expert, head = *(queue += kWarpSize);
+      if (is_first(head.key == warp_reduce(head.key, Max{}), lane_idx()))
+        chosen[k] = head.expert, head = *(queue += kWarpSize);
     });
     return true;
   }
@@ -91,6 +88,11 @@ class ChooseInRegisters {
   struct alignas(8) Entry {
     uint32_t key, expert;
   };
+
+  // Whether `lane` is the lowest that ties, and so holds the lowest id.
+  PF_DEVICE static bool is_first(bool ties, int lane) {
+    return ballot(ties) << (kWarpSize - 1 - lane) == LaneMask{1} << (kWarpSize - 1);
+  }
 
   template <class T>
   using Run = Pack<T, kRun>;
@@ -103,22 +105,21 @@ class ChooseInRegisters {
 
   PF_DEVICE static bool keep_best_groups(const Scores& scores, const float* merits,
                                          bool& competes) {
-    const int num_groups = scores.params.num_groups;
-    const int lanes = num_groups > 1 ? scores.group_size() / kRun : kWarpSize,
-              leader = lane_idx() & -lanes;
+    const int lanes =
+        scores.params.num_groups > 1 ? scores.params.experts_per_group / uint32_t{kRun} : kWarpSize;
+    const int leader = lane_idx() & -lanes;
     TopTwo top;
     PF_UNROLL
     for (int i = 0; i < kRun; ++i) top.add(merits[i]);
     const float own =
         scores.group_merit(group_reduce(competes ? top : TopTwo{}, lanes, TopTwo::Merge{}));
 
-    const uint32_t key = to_ordered(own);
-    int rank = 0;
-    PF_UNROLL_BY(4)
-    for (int other = 0; other < num_groups * lanes; other += lanes)
-      rank += shuffle(key, other) + (other < leader) > key;
     const bool counts = competes && lane_idx() == leader && own > -kInfinity;
-    competes &= rank < scores.params.top_groups;
+    uint32_t key = competes ? to_ordered(own) : kRejected;
+    for_each_spread(0, scores.params.top_groups, 1, [&](int) {
+      if (is_first(key == warp_reduce(key, Max{}), leader)) key = kRejected;
+    });
+    competes &= key == kRejected;
     return scores.has_enough_groups(counts);
   }
 };

@@ -42,7 +42,7 @@ class ChooseInMemory {
   }
 
   PF_HD static bool keep_best_groups(const Scores& scores, uint32_t* keys) {
-    const int num_groups = scores.params.num_groups, size = scores.group_size();
+    const int num_groups = scores.params.num_groups, size = scores.params.experts_per_group;
     uint32_t* group_keys = keys + scores.params.num_experts;
     int shift = 0;  // 2^shift lanes share a group
     while (num_groups << (shift + 1) <= Team::kSize) ++shift;

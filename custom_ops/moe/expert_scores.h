@@ -43,9 +43,6 @@ class ExpertScores {
   PF_HD int64_t bias_start() const { return params.scoring == Scoring::kGiven ? start_ : 0; }
   PF_HD float input(int expert) const { return params.logits[start_ + expert]; }
   PF_HD bool has_groups() const { return params.num_groups > 1 || params.dense_weights; }
-  PF_HD int group_size() const {
-    return params.num_experts / static_cast<uint32_t>(params.num_groups);
-  }
 
   PF_HD float score(float x) const {
     if (params.scoring == Scoring::kSigmoid) return sigmoid(x);

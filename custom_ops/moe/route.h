@@ -28,6 +28,8 @@ struct RouteParams {
   // If set, `weights` and `given_ids` are the forward results, and only this is written.
   MutableReals d_logits;
   const float* d_weights = nullptr;
+
+  int experts_per_group = num_experts / num_groups;
 };
 
 void run_gpu(const RouteParams& params, Stream stream);

@@ -159,10 +159,10 @@ struct Tile {
                              const TileChanges& changes, float* staged) {
     const Edit* edits = scratch.edits + row * scratch.edit_capacity;
     const float* edited = scratch.edited_scores + row * scratch.edit_capacity;
-    float* own = staged + tile_lane() * kRun;
+    auto* own = reinterpret_cast<Vector<float>*>(staged) + tile_lane();
     PF_UNROLL
     for (int run = 0; run < kRuns; ++run)
-      Vector<float>::round(scores + run * kRun).store(own + run * kRunStride);
+      own[run * kTileLanes] = Vector<float>::round(scores + run * kRun);
     sync_warp();
     for_each_loaded<4>(
         changes.first_edit + tile_lane(), changes.last_edit, kTileLanes,
@@ -170,8 +170,7 @@ struct Tile {
         [&](uint32_t, Pair<Edit, float> edit) { staged[edit.first % kTile] = edit.second; });
     sync_warp();
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run)
-      Vector<float>::load(own + run * kRunStride).widen(scores + run * kRun);
+    for (int run = 0; run < kRuns; ++run) own[run * kTileLanes].widen(scores + run * kRun);
   }
 };
 
