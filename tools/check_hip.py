@@ -10,6 +10,7 @@ from pathlib import Path
 from tools import dev_build, recipe
 
 WAVEFRONT = 64
+SPARE_SHARED_BYTES = (64 - 48) * 1024  # what `launch` leaves of a DCU block's shared memory
 
 
 def kernel_records(assembly: str) -> Iterator[dict[str, str]]:
@@ -27,8 +28,8 @@ def faults_of(record: dict[str, str]) -> Iterator[str]:
         yield f"has a wavefront of {record['wavefront_size']} lanes"
     if spilled := int(record["vgpr_spill_count"]):
         yield f"spills {spilled} vector registers"
-    if static := int(record["group_segment_fixed_size"]):
-        yield f"has {static} bytes of static shared memory, which `launch` cannot bound"
+    if (static := int(record["group_segment_fixed_size"])) > SPARE_SHARED_BYTES:
+        yield f"has {static} bytes of static shared memory, and may not fit"
 
 
 def check(source: Path, target: str) -> list[str]:

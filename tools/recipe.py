@@ -18,7 +18,13 @@ HOST_FLAGS = [
     *("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"),
 ]
 NVCC_FLAGS = ["-std=c++17", "-O3"]
-HIPCC_FLAGS = ["-std=c++17", "-O3", "-fno-strict-aliasing", "--gpu-max-threads-per-block=1024"]
+HIPCC_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-fno-strict-aliasing",
+    "--gpu-max-threads-per-block=1024",
+    "-Wno-pass-failed",
+]
 
 # Ours, FastDeploy's and Paddle's. The first that is not empty counts.
 ARCHITECTURE_SETTINGS = ["PADDLE_FUSED_CUDA_ARCHS", "FD_BUILDING_ARCS", "PADDLE_CUDA_ARCH_LIST"]

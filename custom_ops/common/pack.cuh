@@ -35,7 +35,8 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
   PF_DEVICE static Pack gather(const T* from, int count, T fill) {
     Pack pack{};
     PF_UNROLL
-    for (int i = 0; i < N; ++i) pack.insert(i, i < count ? from[i] : fill);
+    for (int i = 0; i < N; ++i)
+      pack.insert(i, i < count ? bit_cast<Bits>(from[i]) : bit_cast<Bits>(fill));
     return pack;
   }
 
@@ -80,14 +81,14 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
     const Pack both[] = {a, b};
     a = b = {};
     PF_UNROLL
-    for (int i = 0; i < 2 * N; ++i) (i % 2 ? b : a).insert(i / 2, both[i / N].element(i % N));
+    for (int i = 0; i < 2 * N; ++i) (i % 2 ? b : a).insert(i / 2, both[i / N].bits(i % N));
   }
 
   PF_DEVICE static void zip(Pack& a, Pack& b) {
     const Pack both[] = {a, b};
     a = b = {};
     PF_UNROLL
-    for (int i = 0; i < 2 * N; ++i) (i < N ? a : b).insert(i % N, both[i % 2].element(i / 2));
+    for (int i = 0; i < 2 * N; ++i) (i < N ? a : b).insert(i % N, both[i % 2].bits(i / 2));
   }
 
   PF_DEVICE float operator[](int i) const {
@@ -107,12 +108,11 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
   using Bits =
       std::conditional_t<kBits == 32, uint32_t, std::conditional_t<kBits == 16, uint16_t, uint8_t>>;
 
-  PF_DEVICE T element(int i) const {
-    return bit_cast<T>(static_cast<Bits>(words[i / kPerWord] >> i % kPerWord * kBits));
-  }
+  PF_DEVICE Bits bits(int i) const { return words[i / kPerWord] >> i % kPerWord * kBits; }
+  PF_DEVICE T element(int i) const { return bit_cast<T>(bits(i)); }
 
-  PF_DEVICE void insert(int i, T value) {
-    words[i / kPerWord] |= uint32_t{bit_cast<Bits>(value)} << i % kPerWord * kBits;
+  PF_DEVICE void insert(int i, Bits value) {
+    words[i / kPerWord] |= uint32_t{value} << i % kPerWord * kBits;
   }
 
   PF_DEVICE static uint32_t round_word(const float* x) {

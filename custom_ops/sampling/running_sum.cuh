@@ -6,7 +6,8 @@
 
 namespace pf {
 
-constexpr int kMaxRowThreads = 512;
+// More would leave a thread too few registers.
+constexpr int kMaxRowThreads = kWarpSize > 32 ? 256 : 512;
 
 class RunningSum {
  public:
