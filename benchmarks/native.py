@@ -18,6 +18,7 @@ class Native:
             library, kernel = Path(folder, "native.so"), Path(folder, "kernel.cuh")
             command: list[str | Path] = [
                 "nvcc",
+                "-w",
                 "-O3",
                 "-arch=native",
                 "-shared",
