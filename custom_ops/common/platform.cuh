@@ -64,10 +64,9 @@ struct LaunchShape {
 #define PF_KERNEL(max_threads, min_blocks) __global__ void __launch_bounds__(max_threads)
 #else
 #define PF_API(name) cuda##name
-// An sm_75 SM holds only 1,024 threads.
-#define PF_KERNEL(max_threads, min_blocks)       \
-  __global__ void __launch_bounds__(max_threads, \
-                                    PF_PTX == 750 ? 1024 / (max_threads) : (min_blocks))
+// An sm_75 SM holds only 1,024 threads, so it gets no wish for a number of blocks.
+#define PF_KERNEL(max_threads, min_blocks) \
+  __global__ void __launch_bounds__(max_threads, PF_PTX == 750 ? 1 : (min_blocks))
 #endif
 
 namespace pf {
