@@ -157,4 +157,5 @@ def test_every_op_has_a_check_and_a_fault():
 def test_unittest_finds_a_case_for_each_place(tmp_path):
     command = sys.executable, "-m", "unittest", "-v", "-k", "token_mask", "paddle_fused.testing"
     output = run(*command, cwd=tmp_path, PYTHONPATH=python_path())
-    assert re.search(r"OnCpu.* ok", output) and "OnGpu" in output
+    assert re.search(r"OnCpu.* ok", output)
+    assert re.search(r"OnGpu|skipped '.*GPU", output)  # Python 3.9 does not name a skipped class
