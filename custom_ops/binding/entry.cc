@@ -5,7 +5,7 @@
 
 paddle::Tensor paddle_fused::GroupSwigluWithMasked(const paddle::Tensor& fc1_out_tensor,
                                                    const paddle::Tensor& token_nums_per_expert) {
-  const pf::Op& op = *pf::registered_ops().at("gated").op;
+  const pf::Op& op = *pf::registered_ops().at("gated");
   return pf::with_paddle_errors(op, [&] {
     // Paddle makes contiguous copies for a registered op, but nothing does for a C++ caller.
     for (const paddle::Tensor* input : {&fc1_out_tensor, &token_nums_per_expert}) {

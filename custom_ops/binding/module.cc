@@ -42,8 +42,10 @@ struct Signature {
     bool wraps;  // modulo 2^64
   };
 
-  explicit Signature(const RegisteredOp& entry)
-      : op(*entry.op), has_gradient(entry.has_gradient), num_arguments(op.inputs.size()) {
+  explicit Signature(const std::string& op_name)
+      : op(*registered_ops().at(op_name)),
+        has_gradient(registered_ops().count(op_name + "_grad")),
+        num_arguments(op.inputs.size()) {
     for (const std::string& declaration : op.inputs) {
       const size_t mark = declaration.find('@');
       inputs.push_back({declaration.substr(0, mark), mark != std::string::npos});
@@ -196,7 +198,7 @@ PyObject* to_list(const std::vector<std::string>& names) {
 PyObject* describe_ops() {
   PyObject* table = PyDict_New();
   for (const auto& [name, entry] : registered_ops()) {
-    const Op& op = *entry.op;
+    const Op& op = *entry;
     PyObject* row = Py_BuildValue("sNNNi", op.name, to_list(op.inputs), to_list(op.attributes),
                                   to_list(op.outputs), op.updated_input != nullptr);
     PyDict_SetItemString(table, name.c_str(), row);
@@ -220,7 +222,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", kBuildStamp, -1, methods,
 PyMODINIT_FUNC PyInit__C() {
   PyObject* module = PyModule_Create(&pf::definition);
   if (!module) return nullptr;
-  for (const auto& [name, entry] : pf::registered_ops()) pf::signatures.emplace(name, entry);
+  for (const auto& entry : pf::registered_ops()) pf::signatures.emplace(entry.first, entry.first);
 #ifdef PF_WITH_KERNELS
   PyModule_AddStringConstant(module, "kernels", pf::device::name());
 #else

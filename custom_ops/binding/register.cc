@@ -4,8 +4,8 @@
 
 namespace pf {
 
-std::unordered_map<std::string, RegisteredOp>& registered_ops() {
-  static std::unordered_map<std::string, RegisteredOp> ops;
+std::unordered_map<std::string, const Op*>& registered_ops() {
+  static std::unordered_map<std::string, const Op*> ops;
   return ops;
 }
 

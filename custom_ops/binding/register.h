@@ -9,13 +9,8 @@
 
 namespace pf {
 
-struct RegisteredOp {
-  const Op* op;
-  bool has_gradient;
-};
-
-// Ops by their name after "pf_".
-std::unordered_map<std::string, RegisteredOp>& registered_ops();
+// Ops by their name after "pf_". A gradient has its op's name and "_grad".
+std::unordered_map<std::string, const Op*>& registered_ops();
 
 namespace detail {
 
@@ -30,7 +25,7 @@ void declare(paddle::OpMetaInfoBuilder& builder, const Op& op);
 
 template <const Op& kOp>
 bool define(paddle::OpMetaInfoBuilder& builder, const std::string& name) {
-  registered_ops()[name].op = &kOp;
+  registered_ops()[name] = &kOp;
   declare(builder, kOp);
   builder.SetKernelFn(
       [](paddle::CustomOpKernelContext* context) { run_for_paddle(kOp, *context); });
@@ -42,13 +37,6 @@ bool define(paddle::OpMetaInfoBuilder& builder, const std::string& name) {
     return infer_dtypes(kOp, dtypes, attributes);
   });
   return true;
-}
-
-// A gradient must declare all the attributes of its op, since Paddle passes that many.
-template <const Op& kOp>
-bool define_gradient(paddle::OpMetaInfoBuilder& builder, const std::string& name) {
-  registered_ops()[name].has_gradient = true;
-  return define<kOp>(builder, name + "_grad");
 }
 
 }  // namespace detail
@@ -65,7 +53,8 @@ bool define_gradient(paddle::OpMetaInfoBuilder& builder, const std::string& name
   static const bool defined_##name = \
       ::pf::detail::define<op>(__op_meta_info_static_op_pf_##name##__, #name)
 
+// A gradient must declare all the attributes of its op, since Paddle passes that many.
 #define PF_REGISTER_GRADIENT(name, op)        \
   PD_BUILD_GRAD_OP(static_op_pf_##name);      \
   static const bool defined_gradient_##name = \
-      ::pf::detail::define_gradient<op>(__grad_op_meta_info_static_op_pf_##name##__, #name)
+      ::pf::detail::define<op>(__grad_op_meta_info_static_op_pf_##name##__, #name "_grad")
