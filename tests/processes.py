@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 def python_path(*folders):
     """A PYTHONPATH on which another process, in any folder, finds the build under test."""
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    folders = [*folders, Path(paddle_fused.__file__).parent.parent, *inherited]
+    folders = [*folders, Path(paddle_fused.__file__).parent.parent, ROOT / "tests", *inherited]
     return os.pathsep.join(map(os.path.abspath, folders))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from activation_checks import DTYPES, every_value, forward_and_backward, uniform
+from processes import python_path
 
 import paddle_fused as ops
 from paddle_fused import fastdeploy
@@ -57,6 +58,7 @@ def digests():
 @pytest.mark.host
 def test_portable_code_on_three_threads_equals_the_default():
     environment = dict(os.environ, PADDLE_FUSED_NO_AVX2="1", PADDLE_FUSED_NUM_THREADS="3")
+    environment["PYTHONPATH"] = python_path()
     child = subprocess.run(
         [sys.executable, __file__], env=environment, capture_output=True, text=True
     )

@@ -15,7 +15,7 @@ from paddle_fused import fastdeploy
 
 pytestmark = [pytest.mark.host, pytest.mark.paddle_kernels]
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = ["paddle_fused"] + [
     module.name for module in pkgutil.walk_packages(paddle_fused.__path__, "paddle_fused.")
