@@ -8,6 +8,7 @@ from pathlib import Path
 import paddle_fused
 
 ROOT = Path(__file__).resolve().parent.parent
+COMMON = ROOT / "custom_ops/common"
 
 
 def python_path(*folders):
@@ -30,6 +31,14 @@ def run(*command, cwd, fails=False, **environment):
     )
     assert done.returncode > 0 if fails else done.returncode == 0, done.stdout[-6000:]
     return done.stdout
+
+
+def compile_program(source, text, *compiler):
+    """Writes and compiles a program that may include our headers, and returns the output's path."""
+    source.write_text(text)
+    output = source.with_suffix("")
+    run(*compiler, "-std=c++17", f"-I{COMMON.parent}", source, "-o", output, cwd=source.parent)
+    return output
 
 
 def copy_checkout(folder):

@@ -1,5 +1,7 @@
-// Threads and vector instructions for the CPU kernels.
+// Threads, floating-point mode and vector instructions for the CPU kernels.
 #pragma once
+
+#include <fenv.h>
 
 #include <functional>
 
@@ -7,8 +9,27 @@
 
 namespace pf::cpu {
 
+// While it lives, this thread rounds to nearest, keeps denormals and traps nothing. Callers may
+// have set otherwise: Paddle's Predictor flushes denormals. Far cheaper than saving the whole
+// `fenv_t`.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    fegetmode(&callers_);
+    fesetmode(FE_DFL_MODE);
+  }
+  ~DefaultFloatMode() { fesetmode(&callers_); }
+
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+
+ private:
+  femode_t callers_;
+};
+
 // Splits [0, count) into ranges and runs them on the thread pool. `cost` is the number of values
-// that one index stands for; small jobs stay on the calling thread.
+// that one index stands for; small jobs stay on the calling thread. `body` runs in the default
+// floating-point mode.
 void parallel_for(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t)>& body);
 
 bool has_avx2();
