@@ -120,7 +120,7 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
     if constexpr (std::is_same_v<T, BFloat16>) return ptx::to_bfloat16_pair(x[0], x[1]);
     if constexpr (std::is_same_v<T, Half>) return ptx::to_half_pair(x[0], x[1]);
 #endif
-#if PF_PTX >= 900
+#if PF_PTX_FP8
     if constexpr (std::is_same_v<T, Fp8>) {
       return ptx::to_fp8_pair(x[0], x[1]) | ptx::to_fp8_pair(x[2], x[3]) << 16;
     }

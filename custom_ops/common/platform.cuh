@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/environment.h"
+
 #if defined(__HIP__)
 #include <hip/hip_runtime.h>
 #elif defined(__CUDACC__)
@@ -34,6 +36,13 @@
 #include "common/ptx.cuh"
 #else
 #define PF_PTX 0
+#endif
+
+// CUDA 11.8 and 12.0 allow the FP8 conversion only from sm_90, though sm_89 has it.
+#if PF_PTX >= 900 || (PF_PTX == 890 && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1201)
+#define PF_PTX_FP8 1
+#else
+#define PF_PTX_FP8 0
 #endif
 
 #if defined(__HIP_DEVICE_COMPILE__)
@@ -72,12 +81,9 @@ struct LaunchShape {
 namespace pf {
 
 #if defined(__HIP__)
-// A constant of ours, because the host pass cannot see the device's wavefront size.
+// AMD's compilers give no constant for this, so `launch` checks the card.
 constexpr int kWarpSize = 64;
 using LaneMask = uint64_t;
-#if PF_AMDGCN
-static_assert(__AMDGCN_WAVEFRONT_SIZE == kWarpSize, "only 64-lane wavefronts are supported");
-#endif
 
 PF_DEVICE uint32_t shuffle_word(uint32_t word, int lane) { return __shfl(word, lane); }
 PF_DEVICE uint32_t shuffle_xor_word(uint32_t word, int mask) { return __shfl_xor(word, mask); }
@@ -155,11 +161,31 @@ inline void fill_zeros(void* data, size_t bytes, Stream stream) {
 }
 
 #if defined(__HIP__)
+inline void require_wide_wavefronts() {
+  thread_local int accepted_device = -1;
+  const int current = device();
+  if (current == accepted_device) return;
+  int lanes;
+  check(hipDeviceGetAttribute(&lanes, hipDeviceAttributeWarpSize, current));
+  if (lanes != kWarpSize) {
+    throw std::runtime_error("GPU " + std::to_string(current) + " has wavefronts of " +
+                             std::to_string(lanes) + " lanes, and paddle_fused's kernels need 64");
+  }
+  accepted_device = current;
+}
+
 inline void launch(const void* kernel, LaunchShape shape, Stream stream, void** arguments) {
+  require_wide_wavefronts();
   check(hipLaunchKernel(kernel, dim3(shape.blocks), dim3(shape.threads), arguments,
                         shape.shared_bytes, static_cast<hipStream_t>(stream)));
 }
 #else
+inline bool dependent_launch_is_on() {
+  static const bool answer =
+      environment_number("PADDLE_FUSED_PDL", 1) && environment_number("FD_ENABLE_PDL", 1);
+  return answer;
+}
+
 // Asks the code rather than the card: PTX for an older card runs on sm_90 but does not wait.
 inline bool may_start_early(const void* kernel) {
   thread_local int known_device = -1;
@@ -184,7 +210,7 @@ inline void launch(const void* kernel, LaunchShape shape, Stream stream, void** 
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
   config.attrs = &early_start;
-  config.numAttrs = may_start_early(kernel);
+  config.numAttrs = dependent_launch_is_on() && may_start_early(kernel);
   check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 #endif

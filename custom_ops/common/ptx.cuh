@@ -52,7 +52,7 @@ __device__ __forceinline__ uint32_t to_bfloat16_pair(float low, float high) {
   return bits;
 }
 
-// sm_90
+// sm_89, where PF_PTX_FP8 is set
 __device__ __forceinline__ uint32_t to_fp8_pair(float low, float high) {
   uint16_t bits;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
