@@ -43,10 +43,13 @@ def extension() -> setuptools.Extension:
         os.environ["CUDA_HOME"] = str(home)  # Paddle would look for libraries beside a wrapper
         flags["nvcc"] = recipe.NVCC_FLAGS + recipe.gencode_flags(recipe.cuda_architectures(home))
         includes += recipe.cuda_includes(home)
+        os.environ.pop("PADDLE_CUDA_ARCH_LIST", None)  # or Paddle adds them too, and fails on 9.0a
     elif BACKEND == "rocm":
         os.environ.setdefault("HIP_PLATFORM", "amd")  # or hipcc hands over to any nvcc on PATH
         flags["hipcc"] = recipe.HIPCC_FLAGS + recipe.hip_target_flags()
         flags["cxx"].append("-D__HIP_PLATFORM_AMD__")  # Paddle defines only the name before ROCm 6
+        # Paddle would add fixed targets as `-amdgpu-target=`, which clang 17 and later reject.
+        cpp_extension.extension_utils.get_rocm_arch_flags = lambda flags: []
 
     kind = cpp_extension.CppExtension if BACKEND == "cpu" else cpp_extension.CUDAExtension
     built = kind(
@@ -54,7 +57,7 @@ def extension() -> setuptools.Extension:
         depends=relative(recipe.sources("*.h") + recipe.sources("*.cuh")),
         include_dirs=includes,
         extra_compile_args=flags,
-        extra_link_args=["-fopenmp", "-s"],
+        extra_link_args=[*recipe.LINK_FLAGS, "-s"],
     )
     built.name = "paddle_fused._C"
     return built
@@ -63,6 +66,14 @@ def extension() -> setuptools.Extension:
 class Build(cpp_extension.BuildExtension):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, no_python_abi_suffix=False, **options)
+
+    def build_extension(self, extension: setuptools.Extension) -> None:
+        # Paddle 2 puts all objects in one folder, where sources with the same name collide.
+        def object_filenames(sources: list[str], *_: Any, **__: Any) -> list[str]:
+            return [str(Path(self.build_temp, f"{source}.o")) for source in sources]
+
+        self.compiler.object_filenames = object_filenames
+        super().build_extension(extension)
 
     def run(self) -> None:
         # Paddle ignores compile errors, so an old object would hide one, and it leaves objects and

@@ -18,7 +18,8 @@ _REBUILD = (
 
 def _running_paddle() -> str:
     kind = "cuda" if paddle.is_compiled_with_cuda() else "cpu"
-    return f"{paddle.__version__}+{'rocm' if paddle.is_compiled_with_rocm() else kind}"
+    backend = "rocm" if paddle.is_compiled_with_rocm() else kind
+    return f"{paddle.__version__}+{backend}.{paddle.version.commit[:12]}"
 
 
 def _load() -> Any:

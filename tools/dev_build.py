@@ -87,7 +87,7 @@ rule compile
   depfile = $out.d
   description = $out
 rule link
-  command = g++ -shared -fopenmp $in -o $out $flags
+  command = g++ -shared $in -o $out $flags
   description = $out
 """
 
@@ -100,6 +100,11 @@ def library_path(name: str) -> Path:
         / "paddle_fused"
         / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
     )
+
+
+def object_path(folder: str, source: Path) -> str:
+    """Relative to build/. It mirrors the source's path, so that two sources may share a name."""
+    return f"{folder}/{source.relative_to(recipe.ROOT)}.o"
 
 
 def ninja_file(name: str, backend: Backend) -> str:
@@ -120,7 +125,7 @@ def ninja_file(name: str, backend: Backend) -> str:
     for source in recipe.sources("*.cc"):
         if source.name == "stream.cc":
             jobs[source] = name, host + backend.stream_flags
-        elif "binding/" in source.read_text() or source.stem == "arguments":
+        elif '#include "binding/' in source.read_text():
             jobs[source] = (shared if backend.kernel_compiler else name), host
         else:
             jobs[source] = shared, [flag for flag in host if flag != "-DPF_WITH_KERNELS"]
@@ -128,16 +133,14 @@ def ninja_file(name: str, backend: Backend) -> str:
         for source in recipe.sources("*.cu") + backend.extra_sources:
             jobs[source] = name, backend.kernel_compiler
 
-    objects = {source: f"{folder}/{source.name}.o" for source, (folder, _) in jobs.items()}
+    objects = {source: object_path(folder, source) for source, (folder, _) in jobs.items()}
     text = RULES.format(ops=recipe.OPS, public=recipe.PUBLIC_HEADERS)
     for source, (_, compiler) in jobs.items():
         text += f"build {objects[source]}: compile {source}\n  compiler = {' '.join(compiler)}\n"
-    flags = " ".join(
-        [*backend.link_flags, f"-L{site}/base", "-Wl,--no-as-needed", "-l:libpaddle.so"]
-    )
-    return (
-        text + f"build {library_path(name)}: link {' '.join(objects.values())}\n  flags = {flags}\n"
-    )
+    link_paddle = [f"-L{site}/base", "-Wl,--no-as-needed", "-l:libpaddle.so"]
+    flags = " ".join([*recipe.LINK_FLAGS, *backend.link_flags, *link_paddle])
+    inputs = f"{' '.join(objects.values())} | {recipe.EXPORTS}"
+    return text + f"build {library_path(name)}: link {inputs}\n  flags = {flags}\n"
 
 
 def build(name: str) -> None:

@@ -11,12 +11,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 OPS = ROOT / "custom_ops"
 PUBLIC_HEADERS = ROOT / "paddle_fused/include"
+EXPORTS = ROOT / "tools/exports.map"
 
 # Without contraction, AVX2 and portable code give the same bits. The other two let loops vectorise.
 HOST_FLAGS = [
-    *("-std=c++17", "-O3", "-g0", "-fopenmp", "-fno-strict-aliasing"),
+    *("-std=c++17", "-O3", "-g0", "-pthread", "-fopenmp-simd", "-fno-strict-aliasing"),
     *("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"),
 ]
+LINK_FLAGS = ["-pthread", f"-Wl,--version-script={EXPORTS}"]
 NVCC_FLAGS = ["-std=c++17", "-O3"]
 HIPCC_FLAGS = [
     "-std=c++17",
@@ -42,6 +44,13 @@ def paddle_backend() -> str:
     return "cuda" if paddle.is_compiled_with_cuda() else "cpu"
 
 
+def paddle_build() -> str:
+    """What the library is stamped with. Every source build of Paddle is version 0.0.0."""
+    import paddle
+
+    return f"{paddle.__version__}+{paddle_backend()}.{paddle.version.commit[:12]}"
+
+
 def defines(with_kernels: bool) -> list[str]:
     import paddle
 
@@ -49,7 +58,7 @@ def defines(with_kernels: bool) -> list[str]:
     return [
         "-DPADDLE_NO_PYTHON",
         f"-DPF_PADDLE_MAJOR={major}",
-        f"-DPF_PADDLE_BUILD={paddle.__version__}+{paddle_backend()}",
+        f"-DPF_PADDLE_BUILD={paddle_build()}",
         *(["-DPF_WITH_KERNELS"] if with_kernels else []),
     ]
 
@@ -109,10 +118,7 @@ def gencode_flags(architectures: list[int]) -> list[str]:
 
 
 def hip_target_flags() -> list[str]:
-    """The targets that the user set. Without any, hipcc builds for the visible cards.
-
-    Paddle adds gfx906, gfx926 and gfx928 with a spelling that AMD's own hipcc ignores.
-    """
+    """The targets that the user set. Without any, hipcc builds for the visible cards."""
     return [
         f"--offload-arch={name}"
         for name in re.findall(r"gfx\w+", os.environ.get("PADDLE_FUSED_HIP_ARCHS", ""))

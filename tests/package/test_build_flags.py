@@ -95,6 +95,7 @@ def targets(toolkit, monkeypatch):
         ([86], {FASTDEPLOYS: "[80, 90]"}, [80, 90]),
         ([86], {FASTDEPLOYS: "[]"}, [86]),
         ([86], {PADDLES: "9.0"}, [90]),
+        ([86], {PADDLES: "8.0 9.0a+PTX"}, [80, 90]),
         ([86], {OURS: "75", FASTDEPLOYS: "[80]"}, [75]),
     ],
 )
@@ -137,6 +138,10 @@ def test_a_setuptools_that_would_install_half_the_package_is_refused(monkeypatch
 def commands_of_a_build(backend, toolkit, **settings):
     """The words of each command that compiles a kernel, of each for host code, and of the link."""
     checkout = copy_checkout(toolkit.with_name("checkout"))
+    for folder in ("one", "deeper/other"):  # sources may share a name
+        (checkout / "custom_ops" / folder).mkdir(parents=True)
+        for name in ("twin.cc", "twin.cu"):
+            (checkout / "custom_ops" / folder / name).touch()
     cxx = toolkit / "bin/g++"
     command = sys.executable, "-c", BUILD_AS_ON_A_GPU_PADDLE, "build_ext", backend
     run(*command, cwd=checkout, CC=cxx, CXX=cxx, CCACHE_DISABLE=1, **settings)
@@ -150,17 +155,21 @@ def commands_of_a_build(backend, toolkit, **settings):
         groups.append(list(map(set, compiles)))
     (link,) = (words for words in commands if "-shared" in words)
     assert len({word for word in link if word.endswith(".o")}) == sum(map(len, groups))
-    assert {"-fopenmp", "-l:libpaddle.so"} <= set(link)
+    assert {f"-Wl,--version-script={checkout}/tools/exports.map", "-l:libpaddle.so"} <= set(link)
+    assert not [words for words in commands if "-fopenmp" in words]
 
-    stamp = f"-DPF_PADDLE_BUILD={paddle.__version__}+{backend}"
+    stamp = f"-DPF_PADDLE_BUILD={paddle.__version__}+{backend}.{paddle.version.commit[:12]}"
     for words in groups[1]:
-        assert {"g++", "-DPF_WITH_KERNELS", "-ffp-contract=off", "-fopenmp", stamp} <= words
+        assert {"g++", "-DPF_WITH_KERNELS", "-ffp-contract=off", "-fopenmp-simd", stamp} <= words
         assert f"-I{toolkit}/include" in words
     return *groups, set(link)
 
 
-def test_a_cuda_paddle_compiles_each_kernel_for_the_targets_with_ptx(toolkit):
-    kernels, hosts, link = commands_of_a_build("cuda", toolkit, **{OURS: "80 90"})
+@pytest.mark.parametrize(
+    "settings", [{OURS: "80 90", PADDLES: "7.5"}, {PADDLES: "8.0;9.0a"}], ids=["ours", "paddles"]
+)
+def test_a_cuda_paddle_compiles_each_kernel_for_the_targets_with_ptx(toolkit, settings):
+    kernels, hosts, link = commands_of_a_build("cuda", toolkit, **settings)
     for words in kernels:
         assert {"nvcc", "-O3", "-fPIC"} <= words
         assert {word for word in words if re.search("-std=|arch=|fast.math", word)} == {
@@ -179,7 +188,8 @@ def test_a_rocm_paddle_compiles_the_same_kernels_with_hipcc(toolkit):
     for words in kernels:
         assert {"hipcc", "HIP_PLATFORM=amd", "-std=c++17", "-O3", "-fPIC"} <= words
         assert {"--gpu-max-threads-per-block=1024", "-fno-strict-aliasing"} <= words
-        assert {"gfx906", "gfx90a", "gfx936"} <= set(re.findall(r"gfx\w+", " ".join(words)))
+        targets = {word for word in words if "gfx" in word}
+        assert targets == {"--offload-arch=gfx90a", "--offload-arch=gfx936"}
     assert all({"-DPADDLE_WITH_HIP", "-D__HIP_PLATFORM_AMD__"} <= words for words in hosts)
     assert "-lamdhip64" in link
     words = set().union(*kernels, *hosts, link)
@@ -188,11 +198,15 @@ def test_a_rocm_paddle_compiles_the_same_kernels_with_hipcc(toolkit):
 
 @pytest.mark.parametrize(
     "name, value, running",
-    [("__version__", "3.99.0", r"3\.99\.0\+"), ("is_compiled_with_rocm", lambda: True, r"\+rocm")],
+    [
+        ("paddle.__version__", "3.99.0", r"3\.99\.0\+"),
+        ("paddle.is_compiled_with_rocm", lambda: True, r"\+rocm"),
+        ("paddle.version.commit", "0123456789ab" * 3, r"\.0123456789ab"),
+    ],
 )
 def test_importing_under_another_paddle_names_both_and_the_fix(monkeypatch, name, value, running):
-    built_for = re.escape(f"{paddle.__version__}+{recipe.paddle_backend()}")
-    monkeypatch.setattr(paddle, name, value)
+    built_for = re.escape(recipe.paddle_build())
+    monkeypatch.setattr(name, value)
     message = rf"built for Paddle {built_for}, but this is Paddle \S*{running}.*pip install"
     with pytest.raises(ImportError, match=message):
         _library._load()
