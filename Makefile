@@ -32,8 +32,9 @@ test-emulator: $(VENV)/ready
 check-cuda: $(VENV)/ready
 	$(VENV)/bin/python -m tools.dev_build cuda
 
+# HIP_CLANG may name a current clang++, which must then compile the kernels too.
 check-hip: $(VENV)/ready
-	$(VENV)/bin/python -m tools.check_hip
+	$(VENV)/bin/python -m tools.check_hip $(if $(HIP_CLANG),--clang $(HIP_CLANG))
 
 lint: $(VENV)/linters
 	$(VENV)/bin/ruff check
@@ -53,6 +54,6 @@ $(VENV)/linters: $(VENV)/ready requirements-lint.txt
 	$(VENV)/bin/pip install -q --ignore-installed -r requirements-lint.txt
 	touch $@
 
-$(VENV)/installed: $(VENV)/ready $(SOURCES) setup_ops.py pyproject.toml tools/recipe.py
+$(VENV)/installed: $(VENV)/ready $(SOURCES) setup_ops.py pyproject.toml tools/recipe.py tools/exports.map
 	$(VENV)/bin/pip install --force-reinstall --no-deps .
 	touch $@
