@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PROMPT ?= Explain a mixture of experts in two sentences.
+MAX_TOKENS ?= 128
 export PATH := $(PATH):$(abspath $(VENV))/bin
 
 SOURCES := $(shell find custom_ops paddle_fused -name '*.py' -o -name '*.h' -o -name '*.cc' -o -name '*.cu*')
@@ -12,16 +13,15 @@ PYTEST := $(VENV)/bin/pytest -q -n 2
 run: $(VENV)/installed
 	cd $(VENV) && bin/python -m paddle_fused
 
-test: $(VENV)/installed
+test: $(VENV)/installed $(VENV)/example-packages
 	$(PYTEST)
 
 test-slow: $(VENV)/installed
-	$(VENV)/bin/pip install -q -r requirements-slow.txt
+	$(VENV)/bin/pip install -q -r requirements/generate.txt -r requirements/slow.txt
 	$(VENV)/bin/pytest -q -m slow
 
-generate: $(VENV)/installed
-	$(VENV)/bin/pip install -q huggingface_hub jinja2 safetensors tokenizers
-	$(VENV)/bin/python examples/generate.py --prompt "$(PROMPT)"
+generate: $(VENV)/installed $(VENV)/example-packages
+	$(VENV)/bin/python examples/generate.py --prompt "$(PROMPT)" --max-tokens $(MAX_TOKENS)
 
 # The GPU kernels on the CPU: 32 lanes in reverse order, and 64 lanes under ASan and UBSan.
 test-emulator: $(VENV)/ready
@@ -46,12 +46,16 @@ format: $(VENV)/linters
 	$(VENV)/bin/ruff format
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
-$(VENV)/ready: requirements-dev.txt
+$(VENV)/ready: requirements/package.txt requirements/test.txt requirements/paddle-cpu.txt
 	$(PYTHON) tools/make_venv.py $(VENV)
 	touch $@
 
-$(VENV)/linters: $(VENV)/ready requirements-lint.txt
-	$(VENV)/bin/pip install -q --ignore-installed -r requirements-lint.txt
+$(VENV)/linters: $(VENV)/ready requirements/lint.txt
+	$(VENV)/bin/pip install -q --ignore-installed -r requirements/lint.txt
+	touch $@
+
+$(VENV)/example-packages: $(VENV)/ready requirements/generate.txt
+	$(VENV)/bin/pip install -q -r requirements/generate.txt
 	touch $@
 
 $(VENV)/installed: $(VENV)/ready $(SOURCES) setup_ops.py pyproject.toml tools/recipe.py tools/exports.map

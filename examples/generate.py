@@ -1,6 +1,6 @@
 """Answers a prompt with a real MoE model, built on MoELayer and sample.
 
-The first run downloads 2.7 GB. It needs: pip install huggingface_hub jinja2 safetensors tokenizers
+The first run downloads 2.7 GB. It needs: pip install ".[generate]"
 """
 
 from __future__ import annotations

@@ -44,9 +44,9 @@ def compile_program(source, text, *compiler):
 def copy_checkout(folder):
     """The files that a build needs, and some that it must leave out."""
     litter = shutil.ignore_patterns("*.so", "__pycache__")
-    for name in ("custom_ops", "paddle_fused", "tests", "tools"):
+    for name in ("custom_ops", "paddle_fused", "requirements", "tests", "tools"):
         shutil.copytree(ROOT / name, folder / name, ignore=litter)
     names = "setup_ops.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE", ".gitignore"
-    for name in (*names, "requirements-dev.txt"):
+    for name in names:
         shutil.copy(ROOT / name, folder)
     return folder

@@ -8,7 +8,8 @@ import sys
 import venv
 from pathlib import Path
 
-CPU_PADDLE = "paddlepaddle==3.3.1"
+PACKAGE, TEST = "requirements/package.txt", "requirements/test.txt"
+CPU_PADDLE = "requirements/paddle-cpu.txt"
 
 
 def make_venv(folder: Path) -> None:
@@ -20,13 +21,13 @@ def make_venv(folder: Path) -> None:
     venv.create(folder, with_pip=True, symlinks=True)
     if importlib.util.find_spec("paddle"):
         # pip would count the caller's copies as installed, and leave us without their commands.
-        pip_install("--ignore-installed", "--no-deps", "ninja", "pytest")
+        pip_install("--ignore-installed", "--no-deps", "-c", TEST, "ninja", "pytest")
         # Unlike --system-site-packages, this also works when the caller is in a venv.
         (own,) = folder.glob("lib/python*/site-packages")
         (own / "users_paddle.pth").write_text("\n".join(sys.path[1:]))
-        pip_install("-r", "requirements-dev.txt")
+        pip_install("-r", PACKAGE, "-r", TEST)
     else:
-        pip_install("-r", "requirements-dev.txt", CPU_PADDLE)
+        pip_install("-r", PACKAGE, "-r", TEST, "-r", CPU_PADDLE)
 
 
 if __name__ == "__main__":

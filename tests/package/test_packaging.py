@@ -1,5 +1,6 @@
 """Each way to build and install the package, in fresh environments that share this one's Paddle."""
 
+import re
 import shutil
 import sys
 import tarfile
@@ -91,6 +92,9 @@ def test_setup_ops_installs_with_each_setuptools(environment, tiny, setuptools):
     assert environment.evaluate("library.value") == "1"
     assert not list(environment.packages.rglob("*.o"))
     assert not list(environment.packages.glob("paddle_fused/**/*.txt"))
+
+    (metadata,) = environment.packages.glob("paddle_fused*-info/requires.txt")
+    assert re.search(r"(?s)numpy<.*\[generate\].*tokenizers<", metadata.read_text())
 
     environment.python("-m", "pip", "uninstall", "-y", "paddle_fused")
     assert not list(environment.packages.glob("paddle_fused*"))
