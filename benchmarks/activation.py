@@ -11,7 +11,6 @@ from torch.nn import functional
 
 import paddle_fused
 from paddle_fused._paddle import run
-from paddle_fused.activation import _gate
 
 from .harness import Case, Shared, as_torch, faster_than_peer, normal_sets, optional, within_stream
 from .native import Native
@@ -222,9 +221,8 @@ def backward_case(
 
     # The gradient op itself, without the graph walk around it.
     def ours(i: int) -> Any:
-        return run("gated_grad", xs[i].paddle, counts, d_outs[i].paddle, *_gate(activation), False)[
-            0
-        ]
+        arguments = {"x": xs[i].paddle, "counts": counts, "out@GRAD": d_outs[i].paddle}
+        return run(f"{activation}_grad", arguments)[0]
 
     def check() -> None:
         x = xs[0].torch.float().requires_grad_()

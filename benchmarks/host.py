@@ -59,8 +59,8 @@ def three_ways(public: Call) -> list[Call]:
         public()
     op, arguments = spy.call_args.args
     direct, dispatch = library.call, paddle.base.core.eager._run_custom_op
-    inputs, attributes = _paddle.inputs_and_attributes(op, arguments)
-    dispatched = (f"static_op_pf_{op}", *inputs, *attributes.values())
+    inputs, option_tensors, options = library.pack(op, arguments)
+    dispatched = (f"static_op_pf_{op}", *inputs, option_tensors or None, options)
     return [public, lambda: direct(op, arguments), lambda: dispatch(*dispatched)]
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import math
 import numbers
-import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 import paddle
 from paddle.base.layer_helper import LayerHelper
@@ -17,31 +16,29 @@ from ._library import library
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+class Op(NamedTuple):
+    """What an op's PD_BUILD_STATIC_OP chain declares."""
+
+    function: str
+    inputs: list[str]
+    attributes: list[str]
+    outputs: list[str]
+    updates_input: bool
+    has_gradient: bool
+    is_adapter: bool
+
+
+OPS = {name: Op(**fields) for name, fields in library.ops.items()}
+
 _PADDLE_2 = paddle.__version__.startswith("2.")
-_TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, paddle.static.Variable)
+_GRAPH_TYPES = (paddle.pir.Value, paddle.static.Variable)
+_TENSOR_TYPES = (paddle.Tensor, *_GRAPH_TYPES)
 _call_directly = library.call
 in_dynamic_mode = paddle.in_dynamic_mode
 
-
-def _int64(value: Any) -> int:
-    if not -(2**63) <= operator.index(value) < 2**63:
-        raise OverflowError
-    return operator.index(value)
-
-
-def wrap_int64(value: int) -> int:
-    """Seeds may be any integer; attributes are signed and 64 bits wide."""
-    return (operator.index(value) + 2**63) % 2**64 - 2**63
-
-
-# Paddle's own dispatch wants exactly these types. They refuse what the direct entry refuses.
-_ATTRIBUTE_TYPES: dict[str, Callable[[Any], Any]] = {
-    "bool": bool,
-    "int64_t": _int64,
-    "float": lambda value: math.ldexp(value, 0),  # `float` would also parse a string
-    "std::string": str.__str__,
-    "std::vector<int64_t>": lambda values: [_int64(value) for value in values],
-}
+# Paddle 2's `contiguous` changes the tensor that it is called on.
+library.connect(_GRAPH_TYPES, paddle.is_grad_enabled, lambda view: view.detach().contiguous())
 
 _opaque_functions: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -71,99 +68,113 @@ def is_tensor(value: object) -> bool:
     return not isinstance(value, (int, float)) and isinstance(value, _TENSOR_TYPES)
 
 
-@opaque
-def run(op: str, *arguments: Any) -> Sequence[paddle.Tensor]:
-    """Runs the op `pf_<op>` on its inputs and then its attributes, and returns all its outputs.
+def caller(function: str, **its_names: str) -> str:
+    """The argument `caller` of a function that runs the op of another, so that errors use its names.
 
-    An input `x` that has an attribute `x_scalar` takes a tensor or a number, and that attribute is
-    not passed. A `seed` or an `offset` counts modulo 2^64.
+    Each keyword is an argument of the op, and its value is what `function` calls that argument.
+    """
+    return " ".join([function, *map("=".join, its_names.items())])
+
+
+@opaque
+def run(op: str, arguments: dict[str, Any]) -> Sequence[paddle.Tensor]:
+    """Runs the op `pf_<op>`, which refuses any argument that it does not read.
+
+    Outputs that the call does not use may be left out, or be empty.
     """
     if in_dynamic_mode():
         outputs = _call_directly(op, arguments)
         if outputs is not None:
             return outputs
-    return _run_through_paddle(op, arguments)
 
-
-def _attribute(function: str, name: str, kind: str, value: Any) -> Any:
-    try:
-        return wrap_int64(value) if name in ("seed", "offset") else _ATTRIBUTE_TYPES[kind](value)
-    except (TypeError, OverflowError) as error:
-        refusal = ValueError if isinstance(error, OverflowError) else TypeError
-        raise refusal(f"{function}: {name} cannot be {value!r}") from None
-
-
-def inputs_and_attributes(op: str, arguments: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments of `run` as the op declares them. `Signature` in module.cc does the same."""
-    function, input_names, declarations, _, _ = library.ops[op]
-    kinds = dict(declaration.split(": ") for declaration in declarations)
-
-    inputs, scalars = [], {}
-    for declared, value in zip(input_names, arguments):
-        name = declared.removesuffix("@OPTIONAL")
-        if f"{name}_scalar" in kinds:
-            # SOT passes a number that changes as a 0-D tensor, until that meets a TypeError.
-            if is_tensor(value) and value.ndim == 0:
-                raise TypeError(f"{function}: {name} must have shape [N] or [N, 1], got []")
-            # The op checks the attribute even beside a tensor, and 1 is always valid.
-            value, scalars[f"{name}_scalar"] = (value, 1) if is_tensor(value) else (None, value)
-        elif not is_tensor(value) and not (value is None and declared.endswith("@OPTIONAL")):
-            got = type(value).__name__
-            raise TypeError(f"{function}: {name} must be a paddle.Tensor, got {got}")
-        inputs.append(value)
-
-    attributes, rest = {}, iter(arguments[len(inputs) :])
-    for name, kind in kinds.items():
-        value = scalars[name] if name in scalars else next(rest)
-        attributes[name] = _attribute(function, name.removesuffix("_scalar"), kind, value)
-    return inputs, attributes
-
-
-def _run_through_paddle(op: str, arguments: tuple[Any, ...]) -> Sequence[paddle.Tensor]:
-    function, input_names, _, output_names, updates_input = library.ops[op]
-    inputs, attributes = inputs_and_attributes(op, arguments)
-
-    name = f"static_op_pf_{op}"
+    declared, name = OPS[op], f"static_op_pf_{op}"
+    inputs, option_tensors, options = library.pack(op, arguments)
     if in_dynamic_mode():
         # Paddle would update a contiguous copy and silently leave the view as it was.
-        if updates_input and not inputs[0].is_contiguous():
-            raise ValueError(
-                f"{function}: {input_names[0]} is updated in place, so it must be contiguous"
+        if declared.updates_input and not inputs[0].is_contiguous():
+            _refuse(
+                ValueError,
+                op,
+                arguments,
+                f"{declared.inputs[0]} needs a gradient and is updated in place, so it must be contiguous",
             )
-        return paddle.base.core.eager._run_custom_op(name, *inputs, *attributes.values())
-
-    if not _PADDLE_2 and paddle.framework.in_pir_mode():
-        outputs = paddle._C_ops._run_custom_op(name, *inputs, *attributes.values())
-    else:
-        helper = LayerHelper(name)
-        outputs = [helper.create_variable(dtype="float32") for _ in output_names]  # the op retypes
-        if updates_input:
-            outputs[0] = inputs[0]
-        given = {name: tensor for name, tensor in zip(input_names, inputs) if tensor is not None}
-        helper.append_op(
-            type=name, inputs=given, outputs=dict(zip(output_names, outputs)), attrs=attributes
+        outputs = paddle.base.core.eager._run_custom_op(
+            name, *inputs, option_tensors or None, options
         )
+    else:
+        _check_graph_tensors(op, arguments)
+        outputs = _add_to_graph(name, declared, [*inputs, option_tensors or None], options)
 
-    # Otherwise a graph that trains would look for this op's gradient, and fail.
-    if f"{op}_grad" not in library.ops:
-        for output in outputs:
+    # Otherwise a graph that trains would look for this op's gradient, and fail. An updated input
+    # keeps its own, which the op then refuses.
+    if not declared.has_gradient:
+        for output in outputs[declared.updates_input :]:
             output.stop_gradient = True
     return outputs
 
 
+def _refuse(error: type[Exception], op: str, arguments: dict[str, Any], message: str) -> None:
+    raise error(f"{arguments.get('caller', OPS[op].function).split()[0]}: {message}")
+
+
+def _check_graph_tensors(op: str, arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if not is_tensor(value):
+            continue
+        if (
+            isinstance(value, paddle.pir.Value)
+            and not value.is_dense_tensor_type()
+            or _is_dist(value)
+        ):
+            _refuse(
+                TypeError,
+                op,
+                arguments,
+                f"{name} must be a dense tensor, and not a distributed or sparse one",
+            )
+        # SOT passes a number that changes as a 0-D tensor, until that meets a TypeError.
+        if value.ndim == 0 and name not in OPS[op].inputs:
+            _refuse(TypeError, op, arguments, f"{name} cannot be a tensor of shape []")
+
+
+def _is_dist(tensor: Any) -> bool:
+    return hasattr(tensor, "is_dist") and tensor.is_dist()
+
+
+def _add_to_graph(name: str, declared: Op, inputs: list[Any], options: str) -> list[Any]:
+    if not _PADDLE_2 and paddle.framework.in_pir_mode():
+        return list(paddle._C_ops._run_custom_op(name, *inputs, options))
+
+    helper = LayerHelper(name)
+    outputs = [helper.create_variable(dtype="float32") for _ in declared.outputs]  # the op retypes
+    if declared.updates_input:
+        outputs[0] = inputs[0]
+    helper.append_op(
+        type=name,
+        inputs={key: tensor for key, tensor in zip(declared.inputs, inputs) if tensor is not None},
+        outputs=dict(zip(declared.outputs, outputs)),
+        attrs={"options": options},
+    )
+    return outputs
+
+
 @opaque
-def nonce(seed: Any = -1) -> paddle.Tensor | None:
+def nonce(seed: Any = None) -> paddle.Tensor | None:
     """An input that stops a static graph from merging two random calls or folding one away.
 
     A call needs none if its seed is a number other than -1.
     """
-    if in_dynamic_mode() or (isinstance(seed, numbers.Integral) and wrap_int64(int(seed)) != -1):
+    if in_dynamic_mode() or (isinstance(seed, numbers.Integral) and (int(seed) + 1) % 2**64):
         return None
     return paddle.rand([1], "float32")
 
 
+# Set while a swap stands in for an op that puts such scales into a graph itself.
+graph_may_hold_strides = ContextVar("graph_may_hold_strides", default=False)
+
+
 def require_strides(function: str) -> None:
-    if not in_dynamic_mode():
+    if not in_dynamic_mode() and not graph_may_hold_strides.get():
         raise NotImplementedError(
             f"{function}: its scales are column-major, and a static graph does not keep strides. "
             "Call it in eager mode."

@@ -10,38 +10,17 @@ from ._paddle import opaque, run
 
 __all__ = ["geglu", "glu", "group_swiglu_with_masked", "swiglu"]
 
-_NO_LIMIT = 3.4028234663852886e38  # the largest float32
+_SWIGLU_OPTIONS = frozenset(["beta", "limit", "up_bias", "interleaved"])
 
 
-def _gate(
-    activation: str = "swiglu",
-    axis: int = -1,
-    /,
-    *,
-    beta: float = 1.0,
-    limit: float | None = None,
-    up_bias: float = 0.0,
-    interleaved: bool = False,
-    **unknown: Any,
-) -> tuple[Any, ...]:
-    """The attributes that every gated op starts with."""
-    if unknown:
-        raise TypeError(f"swiglu has no option {min(unknown)!r}")
-    if limit is None or (isinstance(limit, (int, float)) and limit > _NO_LIMIT):
-        limit = _NO_LIMIT
-    return activation, axis, beta, limit, up_bias, interleaved
-
-
-_SWIGLU = _gate()  # made once, as host time counts in a decode step
+def _check_swiglu_options(function: str, options: dict[str, Any]) -> None:
+    if not _SWIGLU_OPTIONS.issuperset(options):
+        raise TypeError(f"{function}: has no option {min(options.keys() - _SWIGLU_OPTIONS)!r}")
 
 
 @opaque  # SOT would break its graph at `is None` on a tensor
-def _gated(
-    x: Tensor, y: Tensor | None, counts: Tensor | None, gate: tuple[Any, ...], zero_padding: bool
-) -> Tensor:
-    if y is None:
-        return run("gated", x, counts, *gate, zero_padding)[0]
-    return run("gated_pair", x, y, counts, *gate, zero_padding)[0]
+def _run_gated(op: str, y: Tensor | None, arguments: dict[str, Any]) -> Tensor:
+    return (run(op, arguments) if y is None else run(f"{op}_pair", {**arguments, "y": y}))[0]
 
 
 def swiglu(
@@ -60,15 +39,23 @@ def swiglu(
     Args:
         x: g; or, without `y`, g and u as the two halves of the last axis.
         y: u, of the shape and dtype of `x`.
-        limit: first take `g = min(g, limit)` and `u = clip(u, -limit, limit)`.
+        limit: first take `g = min(g, limit)` and `u = clip(u, -limit, limit)`. It must be positive.
         interleaved: g and u are the even and odd columns of `x`.
         counts, zero_padding: as in `group_swiglu_with_masked`.
 
     >>> swiglu(paddle.to_tensor([1.0, 2.0])).numpy()
     array([1.4621172], dtype=float32)
     """
-    gate = _gate(beta=beta, limit=limit, up_bias=up_bias, interleaved=interleaved)
-    return _gated(x, y, counts, gate, zero_padding)
+    arguments = {
+        "x": x,
+        "beta": beta,
+        "limit": limit,
+        "up_bias": up_bias,
+        "interleaved": interleaved,
+        "counts": counts,
+        "zero_padding": zero_padding,
+    }
+    return _run_gated("swiglu", y, arguments)
 
 
 def geglu(
@@ -80,7 +67,8 @@ def geglu(
     zero_padding: bool = False,
 ) -> Tensor:
     """`u * gelu(g)`, with the inputs of `swiglu`. `approximate` selects gelu's tanh form."""
-    return _gated(x, y, counts, _gate("geglu_tanh" if approximate else "geglu"), zero_padding)
+    arguments = {"x": x, "approximate": approximate, "counts": counts, "zero_padding": zero_padding}
+    return _run_gated("geglu", y, arguments)
 
 
 def glu(
@@ -91,7 +79,7 @@ def glu(
     >>> glu(paddle.to_tensor([[4.0], [0.0]]), axis=0).tolist()
     [[2.0]]
     """
-    return _gated(x, None, counts, _gate("glu", axis), zero_padding)
+    return run("glu", {"x": x, "axis": axis, "counts": counts, "zero_padding": zero_padding})[0]
 
 
 @opaque
@@ -113,7 +101,12 @@ def group_swiglu_with_masked(
     Returns:
         `[E, M, H]`.
     """
-    if token_nums_per_expert is None:
-        raise TypeError("group_swiglu_with_masked: token_nums_per_expert must be a paddle.Tensor")
-    gate = _gate(**swiglu_options) if swiglu_options else _SWIGLU
-    return _gated(input, None, token_nums_per_expert, gate, zero_padding)
+    arguments = {
+        "input": input,
+        "token_nums_per_expert": token_nums_per_expert,
+        "zero_padding": zero_padding,
+    }
+    if swiglu_options:
+        _check_swiglu_options("group_swiglu_with_masked", swiglu_options)
+        arguments.update(swiglu_options)
+    return run("group_swiglu_with_masked", arguments)[0]

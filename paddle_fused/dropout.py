@@ -9,9 +9,22 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from ._paddle import in_dynamic_mode, nonce, opaque, run
+from ._paddle import in_dynamic_mode, is_tensor, nonce, opaque, run
 
 __all__ = ["apply_dropout_mask", "make_dropout_mask"]
+
+
+def _sizes(function: str, name: str, values: Sequence[int]) -> list[int]:
+    """Python's integers, since a product of NumPy's could wrap."""
+    if not is_tensor(values):
+        try:
+            if not any(map(is_tensor, values)):
+                return list(map(operator.index, values))
+        except TypeError:
+            pass
+    raise TypeError(
+        f"{function}: {name} must be a sequence of integers, got {type(values).__name__}"
+    )
 
 
 @opaque  # SOT would break its graph at `is None` on a tensor
@@ -30,7 +43,7 @@ def apply_dropout_mask(
     Args:
         mask: bool or uint8, read flat, one entry for each value. None returns `x` itself.
         packed: the entries are bits, low bit first, with no padding between rows.
-        full_shape, start: `x` is the tile at index `start` of a masked tensor of this shape.
+        full_shape, start: `x` is the window at index `start` of a masked tensor of this shape.
         mask_offset: how many entries come before that tensor's, as in a packed batch.
 
     >>> mask = paddle.to_tensor([0b1001], "uint8")
@@ -39,8 +52,18 @@ def apply_dropout_mask(
     """
     if mask is None:
         return x
-    full, first = ([] if dims is None else list(dims) for dims in (full_shape, start))
-    return run("apply_dropout_mask", x, mask, keep_prob, packed, mask_offset, full, first)[0]
+    arguments = {
+        "x": x,
+        "mask": mask,
+        "keep_prob": keep_prob,
+        "packed": packed,
+        "full_shape": None
+        if full_shape is None
+        else _sizes("apply_dropout_mask", "full_shape", full_shape),
+        "start": None if start is None else _sizes("apply_dropout_mask", "start", start),
+        "mask_offset": mask_offset,
+    }
+    return run("apply_dropout_mask_v2", arguments)[0]
 
 
 def make_dropout_mask(
@@ -54,17 +77,14 @@ def make_dropout_mask(
     >>> make_dropout_mask([2, 5], 1.0, seed=0).tolist()
     [255, 3]
     """
-    sizes = [operator.index(size) for size in shape]  # a product of NumPy integers could wrap
+    sizes = _sizes("make_dropout_mask", "shape", shape)
     if min(sizes, default=0) < 0:
         raise ValueError(f"make_dropout_mask: shape must not be negative, got {sizes}")
-    anchor = paddle.empty([0], "uint8") if in_dynamic_mode() else nonce()
-    seeded = seed is not None
-    return run(
-        "make_dropout_mask",
-        anchor,
-        math.prod(sizes),
-        keep_prob,
-        seeded,
-        seed or 0,
-        offset,
-    )[0]
+    arguments = {
+        "nonce": paddle.empty([0], "uint8") if in_dynamic_mode() else nonce(),
+        "numel": math.prod(sizes),
+        "keep_prob": keep_prob,
+        "seed": seed,
+        "offset": offset,
+    }
+    return run("make_dropout_mask_v2", arguments)[0]

@@ -52,7 +52,8 @@ def route(
         n_group, topk_group: choose only within the best `topk_group` of `n_group` equal groups.
             A group scores the sum of its two best experts.
         renormalize: make a token's weights sum to 1, before `routed_scale` multiplies them.
-        expert_ids: `[T, top_k]`: weigh these experts and choose none. An invalid id weighs 0.
+        expert_ids: `[T, top_k]`, or with the leading axes of `logits`, of any integer type: weigh
+            these experts and choose none. An invalid id weighs 0.
 
     Returns:
         float32 weights and int64 expert ids, both `[T, top_k]`.
@@ -61,18 +62,18 @@ def route(
     >>> weights.tolist(), ids.tolist()
     ([[0.5, 0.5]], [[1, 2]])
     """
-    weights, ids = run(
-        "route",
-        logits,
-        bias,
-        expert_ids,
-        top_k,
-        n_group,
-        topk_group,
-        renormalize,
-        routed_scale,
-        scoring,
-    )
+    arguments = {
+        "logits": logits,
+        "top_k": top_k,
+        "scoring": scoring,
+        "bias": bias,
+        "n_group": n_group,
+        "topk_group": topk_group,
+        "renormalize": renormalize,
+        "routed_scale": routed_scale,
+        "expert_ids": expert_ids,
+    }
+    weights, ids = run("route_v2", arguments)
     ids.stop_gradient = True
     return weights, ids
 
@@ -100,24 +101,22 @@ def dispatch(
     >>> sent.slots.tolist(), sent.counts.tolist()
     ([[2, 0], [1, -1]], [2, 1])
     """
-    if capacity is not None and capacity < 0:
-        raise ValueError(f"dispatch: capacity must not be negative, got {capacity}")
-    capacity = -1 if capacity is None else capacity
     if x_scale is not None:
         require_strides("dispatch")
-        rows, slots, counts, offsets, dropped, scales = run(
-            "dispatch_scaled", x, expert_ids, x_scale,
-            num_experts, capacity, first_expert, zero_padding, "native",
-        )  # fmt: skip
-        return Dispatched(rows, scales, slots, counts, offsets, dropped)
-
-    rows, slots, counts, offsets, dropped = run(
-        "dispatch", x, expert_ids, num_experts, capacity, first_expert, zero_padding
-    )
+    arguments = {
+        "x": x,
+        "expert_ids": expert_ids,
+        "num_experts": num_experts,
+        "capacity": capacity,
+        "x_scale": x_scale,
+        "first_expert": first_expert,
+        "zero_padding": zero_padding,
+    }
+    rows, slots, counts, offsets, dropped, *scales = outputs = run("dispatch_v2", arguments)
     if not rows.stop_gradient:
-        for integers in slots, counts, offsets, dropped:
-            integers.stop_gradient = True
-    return Dispatched(rows, None, slots, counts, offsets, dropped)
+        for output in outputs[1:]:
+            output.stop_gradient = True
+    return Dispatched(rows, None if x_scale is None else scales[0], slots, counts, offsets, dropped)
 
 
 def combine(x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
@@ -132,4 +131,4 @@ def combine(x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     Returns:
         `[T, H]`, of the dtype of `x`.
     """
-    return run("combine", x, slots, weights)[0]
+    return run("combine_v2", {"x": x, "slots": slots, "weights": weights})[0]

@@ -7,38 +7,9 @@ from typing import Any
 from paddle import Tensor
 
 from ._paddle import require_strides, run
-from .activation import _SWIGLU, _gate
+from .activation import _check_swiglu_options
 
 __all__ = ["quantize_fp8", "swiglu_fp8"]
-
-_IDENTITY = _gate("identity")
-
-
-def _quantize(
-    function: str,
-    x: Tensor,
-    counts: Tensor | None,
-    gate: tuple[Any, ...],
-    ue8m0: bool,
-    zero_padding: bool = False,
-    row_major_scales: bool = False,
-    range_factor: float = 1.0,
-    ue8m0_offset: float = 0.0,
-) -> tuple[Tensor, Tensor]:
-    if not row_major_scales:
-        require_strides(function)
-    q, scale = run(
-        "quantize_fp8",
-        x,
-        counts,
-        *gate,
-        zero_padding,
-        ue8m0,
-        row_major_scales,
-        range_factor,
-        ue8m0_offset,
-    )
-    return q, scale
 
 
 def quantize_fp8(
@@ -60,7 +31,10 @@ def quantize_fp8(
     >>> q.shape, scale.shape, scale.strides
     ([1, 200], [4, 2], [1, 4])
     """
-    return _quantize("quantize_fp8", x, counts, _IDENTITY, ue8m0, zero_padding)
+    require_strides("quantize_fp8")
+    arguments = {"x": x, "counts": counts, "ue8m0": ue8m0, "zero_padding": zero_padding}
+    q, scale = run("quantize_fp8_v2", arguments)
+    return q, scale
 
 
 def swiglu_fp8(
@@ -72,5 +46,10 @@ def swiglu_fp8(
     **swiglu_options: Any,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_fp8(swiglu(x))` in one pass, and equal to it bit for bit."""
-    gate = _gate(**swiglu_options) if swiglu_options else _SWIGLU
-    return _quantize("swiglu_fp8", x, counts, gate, ue8m0, zero_padding)
+    require_strides("swiglu_fp8")
+    arguments = {"x": x, "counts": counts, "ue8m0": ue8m0, "zero_padding": zero_padding}
+    if swiglu_options:
+        _check_swiglu_options("swiglu_fp8", swiglu_options)
+        arguments.update(swiglu_options)
+    q, scale = run("swiglu_fp8", arguments)
+    return q, scale

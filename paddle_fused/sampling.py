@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Union
 
 from paddle import Tensor
 
-from ._paddle import is_tensor, nonce, run
+from ._paddle import nonce, run
 
 __all__ = ["Penalties", "Sampled", "sample", "sampling_probs", "top_p_sampling"]
 
@@ -58,17 +56,23 @@ class Sampled(NamedTuple):
     top_logprobs: Tensor | None = None
 
 
-# The fields of `Penalties` are in the order of the op's inputs.
-_NO_PENALTIES = (None, 0, 1.0, 0.0, 0.0, 0, None)
-
-
-def _checked(penalties: Penalties) -> tuple[Any, ...]:
-    # to_static may hand a named tuple on as a plain one.
-    if not isinstance(penalties, tuple) or len(penalties) != len(_NO_PENALTIES):
-        raise TypeError(
-            f"penalties must be a paddle_fused.Penalties, got {type(penalties).__name__}"
-        )
-    return penalties
+def _add_edits(
+    function: str, arguments: dict[str, Any], penalties: Penalties | None, logit_bias: Any
+) -> None:
+    """Adds the members of these two tuples to an op's arguments, each under its own name."""
+    if penalties is not None:
+        # to_static may hand a named tuple on as a plain one.
+        if not isinstance(penalties, tuple) or len(penalties) != len(Penalties._fields):
+            got = type(penalties).__name__
+            raise TypeError(f"{function}: penalties must be a paddle_fused.Penalties, got {got}")
+        arguments.update(zip(Penalties._fields, penalties))
+    if logit_bias is not None:
+        if not isinstance(logit_bias, (tuple, list)) or len(logit_bias) != 2:
+            got = type(logit_bias).__name__
+            raise TypeError(
+                f"{function}: logit_bias must be a pair of tensors, ids and values, got {got}"
+            )
+        arguments["logit_bias_ids"], arguments["logit_bias_values"] = logit_bias
 
 
 def sample(
@@ -115,23 +119,25 @@ def sample(
     >>> sample(logits, top_k=1).token_ids.tolist()
     [1, 0]
     """
-    token_ids, prompt_lens, repetition, frequency, presence, min_new_tokens, eos_ids = (
-        _NO_PENALTIES if penalties is None else _checked(penalties)
-    )
-    bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
-    seed = -1 if seed is None else seed
-    if num_logprobs is not None and num_logprobs < 0:
-        raise ValueError(f"sample: num_logprobs must not be negative, got {num_logprobs}")
-
-    outputs = run(
-        "sample" if num_logprobs is None else "sample_with_logprobs",
-        logits, temperature, top_k, top_p, min_p,
-        token_ids, prompt_lens, repetition, frequency, presence, min_new_tokens, eos_ids,
-        bias_ids, bias_values, banned_ids, token_bitmask, seed, offset, nonce(seed),
-        top_p_mode, -1 if vocab_size is None else vocab_size,
-        -1 if num_logprobs is None else num_logprobs, logprobs_mode,
-    )  # fmt: skip
-    return Sampled(*outputs)
+    arguments = {
+        "logits": logits,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "top_p_mode": top_p_mode,
+        "banned_ids": banned_ids,
+        "token_bitmask": token_bitmask,
+        "vocab_size": vocab_size,
+        "seed": seed,
+        "offset": offset,
+        "nonce": nonce(seed),
+        "num_logprobs": num_logprobs,
+        "logprobs_mode": logprobs_mode,
+    }
+    _add_edits("sample", arguments, penalties, logit_bias)
+    outputs = run("sample_v2", arguments)
+    return Sampled(outputs[0], outputs[1]) if num_logprobs is None else Sampled(*outputs)
 
 
 def sampling_probs(
@@ -153,42 +159,19 @@ def sampling_probs(
     >>> sampling_probs(paddle.zeros([1, 4]), top_p=0.5).tolist()
     [[0.5, 0.5, 0.0, 0.0]]
     """
-    history = _NO_PENALTIES if penalties is None else _checked(penalties)
-    bias_ids, bias_values = (None, None) if logit_bias is None else logit_bias
-    return run(
-        "sampling_probs",
-        logits, temperature, top_k, top_p, min_p, *history,
-        bias_ids, bias_values, banned_ids, token_bitmask,
-        top_p_mode, -1 if vocab_size is None else vocab_size,
-    )[0]  # fmt: skip
-
-
-def _sample_probs(
-    x: Tensor,
-    ps: Tensor,
-    rule: str,
-    *,
-    top_k: Tensor | None = None,
-    threshold: Tensor | None = None,
-    seeds: Tensor | None = None,
-    seed: int | None = -1,
-    num_top: int = 0,
-    joint: bool = False,
-    greedy_top_1: bool = True,
-) -> Sequence[Tensor]:
-    """The one op behind every sampler that starts from probabilities."""
-    # The op takes either kind of seed in one argument, so it cannot tell if they were mixed up.
-    if seeds is not None and not is_tensor(seeds):
-        got = type(seeds).__name__
-        raise TypeError(f"top_p_sampling: topp_seed must be a paddle.Tensor, got {got}")
-    if seed is None:
-        seed = -1
-    elif is_tensor(seed):
-        seed = operator.index(seed)
-    key, fresh = (seed, nonce(seed)) if seeds is None else (seeds, None)
-    return run(
-        "top_p_sampling", x, ps, top_k, threshold, key, fresh, num_top, rule, joint, greedy_top_1
-    )
+    arguments = {
+        "logits": logits,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "top_p_mode": top_p_mode,
+        "banned_ids": banned_ids,
+        "token_bitmask": token_bitmask,
+        "vocab_size": vocab_size,
+    }
+    _add_edits("sampling_probs", arguments, penalties, logit_bias)
+    return run("sampling_probs_v2", arguments)[0]
 
 
 def top_p_sampling(
@@ -222,8 +205,16 @@ def top_p_sampling(
     >>> probs.tolist(), ids.tolist()
     ([[0.75]], [[1]])
     """
-    rule = "truncated" if mode == "truncated" else "non-truncated"
-    outputs = _sample_probs(
-        x, ps, rule, threshold=threshold, seeds=topp_seed, seed=seed, num_top=k if return_top else 0
-    )
+    arguments = {
+        "x": x,
+        "ps": ps,
+        "threshold": threshold,
+        "topp_seed": topp_seed,
+        "seed": seed,
+        "nonce": nonce(seed) if topp_seed is None else None,
+        "k": k if return_top else 0,
+        "rule": "truncated" if mode == "truncated" else "non-truncated",
+        "return_top": return_top,
+    }
+    outputs = run("top_p_sampling_v2", arguments)
     return tuple(outputs) if return_top else (outputs[0], outputs[1])

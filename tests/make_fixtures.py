@@ -15,7 +15,7 @@ from static_graphs import full_graph
 
 import paddle_fused as pf
 from paddle_fused import fastdeploy as fd
-from paddle_fused._library import library
+from paddle_fused._paddle import OPS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 DRAWS = (pf.sample, pf.top_p_sampling, fd.rejection_top_p_sampling, fd.top_k_top_p_sampling)
@@ -26,7 +26,7 @@ def signatures():
     return [
         f"{name}({', '.join(inputs)}; {', '.join(attributes)}) -> {', '.join(outputs)}"
         + " (in place)" * in_place
-        for name, (_, inputs, attributes, outputs, in_place) in sorted(library.ops.items())
+        for name, (_, inputs, attributes, outputs, in_place, *_) in sorted(OPS.items())
     ]
 
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "activation/gate.h"
-#include "activation/quant.h"
 #include "common/views.h"
+#include "quant/quantizer.h"
 
 namespace pf {
 

@@ -4,8 +4,13 @@
 #include <initializer_list>
 #include <ostream>
 #include <string_view>
+#include <vector>
 
 #include "common/views.h"
+
+namespace paddle {
+class Tensor;
+}
 
 namespace pf {
 
@@ -85,6 +90,12 @@ struct Array {
   DType dtype = DType::kOther;
   void* data = nullptr;
 
+  // Only `Call::view` and `Call::rows` give an op a matrix that is not contiguous.
+  bool contiguous = true;
+  int64_t row_stride = 0, column_stride = 1;
+
+  const paddle::Tensor* source = nullptr;  // null during inference
+
   explicit operator bool() const { return present; }
 
   template <class T>
@@ -99,5 +110,8 @@ struct OutputSpec {
   DType dtype;
   Shape strides = {};  // row-major when empty
 };
+
+// Outputs that an op declares but leaves out of these are empty.
+using OutputSpecs = std::vector<OutputSpec>;
 
 }  // namespace pf

@@ -2,26 +2,12 @@
 
 #include <cstring>
 
+#include "common/cpu.h"
 #include "common/device.h"
 #include "common/philox.h"
 
 namespace pf {
 namespace {
-
-// Whether "x@OPTIONAL" or "beta: float" declares `name`.
-bool declares(const std::string& declaration, std::string_view name) {
-  if (declaration.size() < name.size()) return false;
-  const std::string_view rest = std::string_view(declaration).substr(name.size());
-  return (rest.empty() || rest[0] == ':' || rest == "@OPTIONAL") &&
-         declaration.compare(0, name.size(), name) == 0;
-}
-
-int find(const std::vector<std::string>& declarations, std::string_view name) {
-  for (size_t i = 0; i < declarations.size(); ++i) {
-    if (declares(declarations[i], name)) return i;
-  }
-  return -1;
-}
 
 // A tensor without values may have no allocation, and then it has no place.
 paddle::Place place_of(const phi::DenseTensor& tensor) {
@@ -107,95 +93,102 @@ std::ostream& operator<<(std::ostream& out, DType dtype) {
                                 : out << phi::DataTypeToString(to_paddle(dtype));
 }
 
-Arguments::Arguments(const Op& op, std::vector<Attribute> attributes)
-    : op_(op), attributes_(std::move(attributes)) {
-  inputs_.reserve(op.inputs.size());
-}
+Array to_array(const Arguments& args, std::string_view name, const paddle::Tensor& source) {
+  args.require<TypeError>(source.is_dense_tensor(), name,
+                          " must be a dense tensor, and not a distributed or sparse one");
+  phi::DenseTensor& tensor = dense(source);
+  const int64_t* dims = tensor.dims().Get();
+  Array array{.name = name,
+              .present = true,
+              .shape = {dims, dims + max(tensor.dims().size(), 0)},
+              .dtype = from_paddle(tensor.dtype()),
+              .source = &source};
+  array.row_stride = array.shape[-1];
+  if (array.shape.numel() == 0) return array;
 
-void Arguments::add_input(Array array) {
-  const std::string& declaration = op_.inputs.at(inputs_.size());
-  array.name = std::string_view(declaration).substr(0, declaration.find('@'));
-  inputs_.push_back(array);
-}
+  args.require(tensor.initialized(), name, " holds no data");
+  array.data = tensor.data();
 
-const Array& Arguments::operator[](std::string_view name) const {
-  static const Array absent;
-  const size_t index = find(op_.inputs, name);
-  return index < inputs_.size() ? inputs_[index] : absent;
-}
-
-const Attribute* Arguments::scalar_form(std::string_view name) const {
-  for (size_t i = 0; i < attributes_.size(); ++i) {
-    const std::string_view declaration = op_.attributes[i];
-    if (declaration.substr(0, name.size()) == name &&
-        declaration.substr(name.size(), 8) == "_scalar:")
-      return &attributes_[i];
+  // The stride of an axis of length 1 means nothing.
+  const int64_t* strides = tensor.strides().Get();
+  int64_t packed = 1;
+  for (int axis = array.shape.rank() - 1; axis >= 0; packed *= dims[axis--])
+    array.contiguous &= dims[axis] == 1 || strides[axis] == packed;
+  if (!array.contiguous && array.shape.rank() == 2) {
+    array.row_stride = strides[0];
+    array.column_stride = dims[1] == 1 ? 1 : strides[1];
   }
-  return nullptr;
-}
-
-const Attribute& Arguments::attribute(std::string_view name) const {
-  return attributes_.at(find(op_.attributes, name));
-}
-
-Shape Arguments::dims(std::string_view name) const {
-  const auto& dims = std::get<std::vector<int64_t>>(attribute(name));
-  return {dims.data(), dims.data() + dims.size()};
+  return array;
 }
 
 struct Call::Tensors {
+  const CopyView& copy_view;
   paddle::Place place = paddle::CPUPlace();
-  std::vector<paddle::Tensor> outputs, scratch;
+  std::vector<paddle::Tensor> outputs, temporaries;
 };
 
-Call::Call(const Op& op, std::vector<Attribute> attributes, Tensors& tensors)
-    : Arguments(op, std::move(attributes)), name_(op.name), tensors_(tensors) {}
+Call::Call(const Op& op, Arguments args, Tensors& tensors)
+    : Arguments(std::move(args)), op_(op), tensors_(tensors) {}
 
-std::vector<paddle::Tensor> Call::run(const Op& op, const std::vector<paddle::Tensor>& inputs,
-                                      std::vector<Attribute> attributes) {
-  Tensors tensors;
-  Call call(op, std::move(attributes), tensors);
-  call.bind(inputs);
+std::vector<paddle::Tensor> Call::run(const Op& op, Arguments args, const CopyView& copy_view) {
+  const cpu::DefaultFloatMode float_mode;  // options are rounded, and checked, on this thread
+  Tensors tensors{copy_view};
+  Call call(op, std::move(args), tensors);
+  call.choose_place();
   const DeviceScope scope(tensors.place);
-  if (call.runs_kernels_) call.stream_ = stream_of(inputs[0]);
+  if (call.runs_kernels_) call.stream_ = stream_of(*call.Arguments::operator[](op.inputs[0]).source);
   try {
     op.run(call);
   } catch (const std::bad_alloc&) {
-    call.require<MemoryError>(false, "out of host memory");
+    call.refuse<MemoryError>("out of host memory");
   }
+  call.check_options();
   return std::move(tensors.outputs);
 }
 
-void Call::bind(const std::vector<paddle::Tensor>& inputs) {
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const std::string_view declaration = op_.inputs[i];
-    const std::string_view name = declaration.substr(0, declaration.find('@'));
+void Call::choose_place() {
+  const Array& first = Arguments::operator[](op_.inputs[0]);
+  tensors_.place = place_of(dense(*first.source));
 
-    // A nonce only keeps graph passes from merging or folding a call.
-    if (!inputs[i].defined() || (i > 0 && name == "nonce")) {
-      require<TypeError>(declaration.find("@OPTIONAL") != declaration.npos, name,
-                         " must be a tensor");
-      add_input({});
-      continue;
-    }
-
-    require<TypeError>(inputs[i].is_dense_tensor(), name, " must be a dense tensor");
-    phi::DenseTensor& tensor = dense(inputs[i]);
-    const int64_t* dims = tensor.dims().Get();
-    Array array{
-        name, true, {dims, dims + max(tensor.dims().size(), 0)}, from_paddle(tensor.dtype())};
-    if (i == 0) tensors_.place = place_of(tensor);
-    if (array.shape.numel() != 0) {
-      require(tensor.initialized(), name, " holds no data");
-      require(tensor.place() == tensors_.place, name, " is on ", tensor.place(), " but ",
-              op_.inputs[0], " is on ", tensors_.place);
-      array.data = tensor.data();
-    }
-    add_input(array);
+  // A nonce only keeps graph passes from merging or folding a call.
+  const Argument* nonce = find("nonce");
+  for (const Argument& argument : all()) {
+    const auto* array = std::get_if<Array>(&argument.value);
+    if (!array || !array->data || &argument == nonce) continue;
+    const paddle::Place& place = dense(*array->source).place();
+    require(place == tensors_.place, array->name, " is on ", place, " but ", first.name, " is on ",
+            tensors_.place);
   }
   runs_kernels_ = has_kernels_for(tensors_.place);
   require(runs_kernels_ || tensors_.place.GetType() == phi::AllocationType::CPU,
           "this build has no kernels for ", tensors_.place);
+}
+
+// A gradient gets all the options of its op, and needs only some.
+void Call::check_options() const {
+  if (!op_.is_gradient) require_all_read();
+}
+
+const Array& Call::operator[](std::string_view name) const {
+  const Array& array = Arguments::operator[](name);
+  if (array.contiguous) return array;
+  require(!op_.updates_input || name != op_.inputs[0], array.name,
+          " is updated in place, so it must be contiguous");
+  require(bool{tensors_.copy_view}, array.name, " must be contiguous");
+  const paddle::Tensor& copy = tensors_.temporaries.emplace_back(tensors_.copy_view(name));
+  Array copied = to_array(*this, array.name, copy);
+  copied.source = array.source;
+  return std::get<Array>(find(name)->value = copied);
+}
+
+const Array& Call::rows(std::string_view name) const {
+  const Array& array = view(name);
+  return array.column_stride == 1 && array.row_stride >= array.shape[-1] ? array : (*this)[name];
+}
+
+const Array& Call::view(std::string_view name) const {
+  const Array& array = Arguments::operator[](name);
+  return array.contiguous || array.shape.rank() == 2 ? array : (*this)[name];
 }
 
 paddle::Tensor Call::allocate(const OutputSpec& spec) const {
@@ -216,8 +209,7 @@ paddle::Tensor Call::allocate(const OutputSpec& spec) const {
   try {
     tensor = empty_for_stream(storage, to_paddle(spec.dtype), tensors_.place, stream_);
   } catch (const std::exception& error) {
-    require<MemoryError>(false, "cannot allocate ", spec.shape, " of ", spec.dtype, ": ",
-                         error.what());
+    refuse<MemoryError>("cannot allocate ", spec.shape, " of ", spec.dtype, ": ", error.what());
   }
 
 #ifdef PF_WITH_KERNELS
@@ -238,15 +230,17 @@ std::vector<Array> Call::allocate_outputs() {
   std::vector<Array> arrays;
   for (const OutputSpec& spec : op_.infer(*this)) {
     paddle::Tensor& tensor = tensors_.outputs.emplace_back(allocate(spec));
-    arrays.push_back(
-        {"", true, spec.shape, spec.dtype, spec.shape.numel() ? tensor.data() : nullptr});
+    arrays.push_back({.present = true,
+                      .shape = spec.shape,
+                      .dtype = spec.dtype,
+                      .data = spec.shape.numel() ? tensor.data() : nullptr});
   }
   return arrays;
 }
 
 void* Call::scratch_bytes(int64_t bytes) {
   if (bytes == 0) return nullptr;
-  return tensors_.scratch.emplace_back(allocate({{bytes}, DType::kUint8})).data();
+  return tensors_.temporaries.emplace_back(allocate({{bytes}, DType::kUint8})).data();
 }
 
 bool Call::is_capturing() const {

@@ -37,10 +37,20 @@ inline Integers integers(const Call& call, const Array& x) {
   return {x.data, x.dtype};
 }
 
+inline NarrowIntegers expert_ids(const Call& call, const Array& x) {
+  const bool is_narrow =
+      x.dtype == DType::kInt16 || x.dtype == DType::kInt8 || x.dtype == DType::kUint8;
+  call.require<TypeError>(!x || is_narrow || x.dtype == DType::kInt32 || x.dtype == DType::kInt64,
+                          x.name, " must be int32 or int64, or else int16, int8 or uint8, got ", x.dtype);
+  return {{x.data, x.dtype}};
+}
+
 inline Reals reals(const Call& call, const Array& x) {
   call.require<TypeError>(!x || is_float(x.dtype) || x.dtype == DType::kDouble, x.name,
                           " must be floating point, got ", x.dtype);
   return {x.data, x.dtype};
 }
+
+inline MutableReals mutable_reals(const Array& output) { return {output.data, output.dtype}; }
 
 }  // namespace pf

@@ -5,20 +5,16 @@
 
 paddle::Tensor paddle_fused::GroupSwigluWithMasked(const paddle::Tensor& fc1_out_tensor,
                                                    const paddle::Tensor& token_nums_per_expert) {
-  const pf::Op& op = *pf::registered_ops().at("gated");
+  const pf::Op& op = *pf::registered_ops().at("group_swiglu_with_masked");
   return pf::with_paddle_errors(op, [&] {
-    // Paddle makes contiguous copies for a registered op, but nothing does for a C++ caller.
-    for (const paddle::Tensor* input : {&fc1_out_tensor, &token_nums_per_expert}) {
-      if (!input->defined() || !input->is_dense_tensor() ||
-          !pf::dense(*input).meta().is_contiguous()) {
-        throw pf::ValueError("GroupSwigluWithMasked: both inputs must be contiguous tensors");
-      }
-    }
-    const int64_t axis = -1;
-    const float beta = 1, limit = pf::kLargestFloat, up_bias = 0;
-    const bool interleaved = false, zero_padding = false;
-    return pf::Call::run(
-        op, {fc1_out_tensor, token_nums_per_expert},
-        {std::string("swiglu"), axis, beta, limit, up_bias, interleaved, zero_padding})[0];
+    pf::Arguments args(op.function);
+    args.add("caller", std::string_view("GroupSwigluWithMasked input=fc1_out_tensor"));
+    const auto add = [&](std::string_view name, const paddle::Tensor& tensor) {
+      args.require(tensor.defined(), name, " holds no data");
+      args.add(name, pf::to_array(args, name, tensor));
+    };
+    add("input", fc1_out_tensor);
+    add("token_nums_per_expert", token_nums_per_expert);
+    return pf::Call::run(op, std::move(args))[0];
   });
 }

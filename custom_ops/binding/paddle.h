@@ -35,6 +35,8 @@ constexpr std::pair<DType, paddle::DataType> kPaddleTypes[] = {
     {DType::kInt32, paddle::DataType::INT32},
     {DType::kBool, paddle::DataType::BOOL},
     {DType::kUint8, paddle::DataType::UINT8},
+    {DType::kInt16, paddle::DataType::INT16},
+    {DType::kInt8, paddle::DataType::INT8},
     {DType::kDouble, paddle::DataType::FLOAT64},
     {DType::kFp8, kPaddleFp8},
 };
@@ -58,6 +60,9 @@ inline phi::DenseTensor& dense(const paddle::Tensor& tensor) {
   return static_cast<phi::DenseTensor&>(*tensor.impl());
 }
 
+// The result points to `source`.
+Array to_array(const Arguments& args, std::string_view name, const paddle::Tensor& source);
+
 Stream stream_of(const paddle::Tensor& tensor);
 
 // Only Paddle's own exception type gets out of every executor without an abort.
@@ -72,7 +77,7 @@ auto with_paddle_errors(const Op& op, Body body) {
   } catch (const MemoryError& error) {
     PADDLE_THROW(common::errors::ResourceExhausted("%s", error.what()));
   } catch (const std::exception& error) {
-    PADDLE_THROW(common::errors::PreconditionNotMet("%s: %s", op.name, error.what()));
+    PADDLE_THROW(common::errors::PreconditionNotMet("%s: %s", op.function, error.what()));
   }
 }
 

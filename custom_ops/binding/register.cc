@@ -1,77 +1,168 @@
+// Runs and infers our ops for Paddle's executors, which pass arguments by position.
 #include "binding/register.h"
 
 #include "binding/paddle.h"
 
 namespace pf {
 
-std::unordered_map<std::string, const Op*>& registered_ops() {
-  static std::unordered_map<std::string, const Op*> ops;
+std::unordered_map<std::string_view, Op*>& registered_ops() {
+  static std::unordered_map<std::string_view, Op*> ops;
   return ops;
 }
 
 namespace detail {
 namespace {
 
-std::vector<Attribute> convert(const Attributes& attributes) {
-  std::vector<Attribute> converted;
-  for (const paddle::any& any : attributes) {
-    if (const auto* flag = paddle::any_cast<bool>(&any)) {
-      converted.emplace_back(*flag);
-    } else if (const auto* integer = paddle::any_cast<int64_t>(&any)) {
-      converted.emplace_back(*integer);
-    } else if (const auto* real = paddle::any_cast<float>(&any)) {
-      converted.emplace_back(*real);
-    } else if (const auto* text = paddle::any_cast<std::string>(&any)) {
-      converted.emplace_back(*text);
-    } else {
-      // Paddle forgets the element type of an empty list when it builds a gradient.
-      const auto* dims = paddle::any_cast<Dims>(&any);
-      converted.emplace_back(dims ? *dims : Dims{});
-    }
+std::string_view without(std::string_view text, std::string_view suffix) {
+  const size_t kept = text.size() - min(suffix.size(), text.size());
+  return text.substr(kept) == suffix ? text.substr(0, kept) : text;
+}
+
+Value to_value(const paddle::any& attribute) {
+  if (const auto* flag = paddle::any_cast<bool>(&attribute)) return int64_t{*flag};
+  if (const auto* integer = paddle::any_cast<int64_t>(&attribute)) return *integer;
+  if (const auto* real = paddle::any_cast<float>(&attribute)) return double{*real};
+  if (const auto* text = paddle::any_cast<std::string>(&attribute)) return std::string_view(*text);
+
+  // Paddle forgets the element type of an empty list when it builds a gradient.
+  const auto* dims = paddle::any_cast<Dims>(&attribute);
+  return dims ? Shape(dims->data(), dims->data() + dims->size()) : Shape();
+}
+
+// Completes `args`, which holds the declared inputs. Returns the op that takes them.
+const Op& add_attributes(const Op& op, const Attributes& attributes,
+                         const std::vector<Array>& option_tensors, Arguments& args) {
+  if (!op.adapt) {
+    read_options(std::get<std::string_view>(to_value(attributes.at(0))), option_tensors, args);
+    return op;
   }
-  return converted;
+
+  // In a released op, `name_scalar` stands in for an absent input `name`.
+  for (size_t i = 0; i < attributes.size(); ++i) {
+    const std::string_view declared = op.attributes.at(i);
+    const std::string_view name = without(declared.substr(0, declared.find(':')), "_scalar");
+    if (!args.has(name)) args.set(name, to_value(attributes[i]));
+  }
+  const std::string current(op.adapt(args));
+  for (Argument& argument : args.all()) argument.was_read = true;
+  return *registered_ops().at(op.is_gradient ? current + "_grad" : current);
+}
+
+// One spec for each fresh output. Paddle aborts if inference throws, so a bad call gets any specs,
+// and is refused when it runs.
+template <class T, class ToArray>
+OutputSpecs infer(const Op& op, PerInput<T> known, const Attributes& attributes, ToArray to_array) {
+  OutputSpecs specs;
+  try {
+    Arguments args(op.function);
+    for (size_t i = 0; i < known.plain.size(); ++i) {
+      const std::string_view name = without(op.inputs.at(i), paddle::kOptionalSuffix);
+      const Array input = to_array(known.plain[i]);
+      if (name == op.inputs[i] || input.shape.rank() || input.dtype != DType::kOther)
+        args.add(name, input);
+    }
+    std::vector<Array> option_tensors;
+    for (const std::vector<T>& list : known.lists) {
+      for (const T& each : list) option_tensors.push_back(to_array(each));
+    }
+    specs = add_attributes(op, attributes, option_tensors, args).infer(args);
+  } catch (const std::exception&) {
+  }
+  specs.resize(op.outputs.size() - op.updates_input, {{0}, DType::kFloat});
+  return specs;
 }
 
 }  // namespace
 
-void declare(paddle::OpMetaInfoBuilder& builder, const Op& op) {
-  using Names = std::vector<std::string>;
-  builder.Inputs(Names(op.inputs)).Outputs(Names(op.outputs)).Attrs(Names(op.attributes));
-  if (op.updated_input) builder.SetInplaceMap({{op.updated_input, op.outputs[0]}});
+void enlist(Op& op, std::string_view name, bool is_gradient) {
+  name.remove_prefix(std::string_view("pf_").size());
+  op.name = std::string(name) + (is_gradient ? "_grad" : "");
+  op.function = without(without(name, "_v2"), "_pair");
+  op.is_gradient = is_gradient;
+  registered_ops()[op.name] = &op;
+  if (is_gradient) registered_ops().at(name)->has_gradient = true;
 }
 
 void run_for_paddle(const Op& op, paddle::CustomOpKernelContext& context) {
-  const auto outputs = with_paddle_errors(
-      op, [&] { return Call::run(op, *context.AllMutableInput(), convert(context.Attrs())); });
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    paddle::AssignTensorImpl(outputs[i], context.AllMutablePlainOutput()->at(i));
+  std::vector<paddle::Tensor> outputs = with_paddle_errors(op, [&] {
+    Arguments args(op.function);
+    std::vector<Array> option_tensors;
+    for (size_t i = 0; i < op.inputs.size(); ++i) {
+      const std::string_view name = without(op.inputs[i], paddle::kOptionalSuffix);
+      const auto [first, last] = context.InputRangeAt(i);
+      for (size_t at = first; at < last; ++at) {
+        if (!context.InputAt(at).defined()) continue;
+        const Array array = to_array(args, name, context.InputAt(at));
+        if (op.inputs[i] == kOptionTensors) {
+          option_tensors.push_back(array);
+        } else {
+          args.add(name, array);
+        }
+      }
+      if (name != op.inputs[i] || args.has(name)) continue;
+      args.require(!op.is_gradient,
+                   "an earlier backward pass freed what the gradient needs; give that one "
+                   "retain_graph=True");
+      args.refuse<TypeError>(name, " must be a paddle.Tensor");
+    }
+    const Op& current = add_attributes(op, context.Attrs(), option_tensors, args);
+    return Call::run(current, std::move(args));
+  });
+
+  // Paddle wants every declared output, and Paddle 2 wants storage under each.
+  const std::vector<paddle::Tensor*>& declared = *context.AllMutablePlainOutput();
+  while (outputs.size() < declared.size()) {
+    outputs.push_back(paddle::experimental::empty({1}, paddle::DataType::FLOAT32, outputs[0].place()));
+    dense(outputs.back()).Resize({0});
   }
+  for (size_t i = 0; i < declared.size(); ++i) paddle::AssignTensorImpl(outputs[i], declared[i]);
 }
 
-std::vector<Dims> infer_shapes(const Op& op, const std::vector<Dims>& shapes,
-                               const Attributes& attributes) {
-  Arguments arguments(op, convert(attributes));
-  for (const Dims& dims : shapes) {
-    arguments.add_input({"", !dims.empty(), {dims.data(), dims.data() + dims.size()}});
-  }
+std::vector<Dims> infer_shapes(const Op& op, PerInput<Dims> shapes, const Attributes& attributes) {
+  const auto to_array = [](const Dims& dims) {
+    return Array{.present = true, .shape = {dims.data(), dims.data() + dims.size()}};
+  };
   std::vector<Dims> inferred;
-  for (const OutputSpec& spec : op.infer(arguments)) {
+  for (const OutputSpec& spec : infer(op, shapes, attributes, to_array)) {
     Dims& dims = inferred.emplace_back();
     for (int64_t size : spec.shape) dims.push_back(max(size, Shape::kUnknown));
   }
   return inferred;
 }
 
-std::vector<paddle::DataType> infer_dtypes(const Op& op,
-                                           const std::vector<paddle::DataType>& dtypes,
+std::vector<paddle::DataType> infer_dtypes(const Op& op, PerInput<paddle::DataType> dtypes,
                                            const Attributes& attributes) {
-  Arguments arguments(op, convert(attributes));
-  for (paddle::DataType dtype : dtypes) {
-    arguments.add_input({"", dtype != paddle::DataType::UNDEFINED, {}, from_paddle(dtype)});
-  }
+  const auto to_array = [](paddle::DataType dtype) {
+    return Array{.present = true, .dtype = from_paddle(dtype)};
+  };
   std::vector<paddle::DataType> inferred;
-  for (const OutputSpec& spec : op.infer(arguments)) inferred.push_back(to_paddle(spec.dtype));
+  for (const OutputSpec& spec : infer(op, dtypes, attributes, to_array))
+    inferred.push_back(to_paddle(spec.dtype));
   return inferred;
+}
+
+void refuse_next_derivative(const Op& op, paddle::KernelFunc refuse) {
+  std::vector<std::string> inputs, outputs;
+  for (const std::string& output : op.outputs) inputs.push_back(paddle::Grad(output));
+  for (const std::string& input : op.inputs) {
+    if (input != kOptionTensors) outputs.push_back(paddle::Grad(input));
+  }
+  if (!op.is_gradient) {
+    inputs.resize(1);
+    outputs.resize(1);
+  }
+  paddle::OpMetaInfoBuilder builder("static_op_pf_" + std::string(without(op.name, "_grad")),
+                                    op.is_gradient ? 2 : 1);
+  builder.Inputs(std::vector(inputs)).Outputs(std::vector(outputs)).Attrs({kOptions});
+  if (!op.is_gradient) builder.SetInplaceMap({{inputs[0], outputs[0]}});
+  builder.SetKernelFn(refuse);
+}
+
+void throw_for_next_derivative(const Op& op) {
+  PADDLE_THROW(common::errors::Unimplemented(
+      "%s: %s", op.function,
+      op.is_gradient ? "there is no second derivative"
+                     : "an update in place has no gradient; pass a detached copy"));
 }
 
 }  // namespace detail

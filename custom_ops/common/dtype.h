@@ -9,6 +9,8 @@ enum class DType : int {
   kOther,
   kBool,
   kUint8,
+  kInt8,
+  kInt16,
   kInt32,
   kInt64,
   kFp8,
@@ -21,7 +23,7 @@ enum class DType : int {
 PF_HD int size_of(DType dtype) {
   if (dtype == DType::kInt64 || dtype == DType::kDouble) return 8;
   if (dtype == DType::kInt32 || dtype == DType::kFloat) return 4;
-  return dtype == DType::kHalf || dtype == DType::kBFloat16 ? 2 : 1;
+  return dtype == DType::kHalf || dtype == DType::kBFloat16 || dtype == DType::kInt16 ? 2 : 1;
 }
 
 struct Half {

@@ -6,7 +6,7 @@
 
 namespace pf {
 
-// int32, int64 or bool. Null when the input is absent.
+// int32 or int64. Null when the input is absent.
 struct Integers {
   const void* data = nullptr;
   DType dtype = DType::kInt64;
@@ -15,8 +15,7 @@ struct Integers {
 
   PF_HD int64_t operator[](int64_t index) const {
     if (dtype == DType::kInt64) return static_cast<const int64_t*>(data)[index];
-    if (dtype == DType::kInt32) return static_cast<const int32_t*>(data)[index];
-    return static_cast<const uint8_t*>(data)[index];
+    return static_cast<const int32_t*>(data)[index];
   }
 
   // N int32 or int64 values from `first` on, all in flight at once. Those past `count` are -1.
@@ -28,6 +27,16 @@ struct Integers {
     };
     dtype == DType::kInt64 ? read(static_cast<const int64_t*>(data))
                            : read(static_cast<const int32_t*>(data));
+  }
+};
+
+// Integers of any width, as rollouts store expert ids, or bools.
+struct NarrowIntegers : Integers {
+  PF_HD int64_t operator[](int64_t index) const {
+    if (dtype == DType::kInt64 || dtype == DType::kInt32) return Integers::operator[](index);
+    if (dtype == DType::kInt16) return static_cast<const int16_t*>(data)[index];
+    if (dtype == DType::kInt8) return static_cast<const int8_t*>(data)[index];
+    return static_cast<const uint8_t*>(data)[index];
   }
 };
 

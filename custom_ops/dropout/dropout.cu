@@ -1,4 +1,4 @@
-// x is read as a flat run of vectors whatever its rows are; only the mask look-up follows the tile.
+// x is read as a flat run of vectors whatever its rows are; only the mask look-up follows the window.
 #include "common/collectives.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"

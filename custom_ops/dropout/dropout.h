@@ -6,9 +6,9 @@
 
 namespace pf {
 
-// Maps the rows of a tile to positions in the mask of the full tensor. Axes that the tile covers
+// Maps the rows of a window to positions in the mask of the full tensor. Axes that the window covers
 // whole are merged, so a whole tensor is one row.
-struct TileMap {
+struct WindowMap {
   static constexpr int kMaxAxes = 8;  // Paddle has nine at most, and the innermost joins the row
 
   int64_t origin = 0;
@@ -62,19 +62,19 @@ struct ApplyMaskParams {
   void* out;
   int64_t numel;
   Mask mask;
-  TileMap tile;
+  WindowMap window;
   float keep_prob;
 
   // Bit i says whether value `first + i` of x is kept, for i < count <= 8.
   PF_HD uint32_t keep_bits(int64_t first, int count) const {
     if (keep_prob == 0) return 0;
-    if (tile.num_axes == 0) return mask.keep_bits(tile.origin + first, count);
+    if (window.num_axes == 0) return mask.keep_bits(window.origin + first, count);
 
-    auto [row, column] = tile.width.divide(first);
+    auto [row, column] = window.width.divide(first);
     uint32_t bits = 0;
     for (int done = 0; done < count; ++row, column = 0) {
-      const int part = min<int64_t>(count - done, tile.width.value() - column);
-      bits |= mask.keep_bits(tile.row_position(row) + column, part) << done;
+      const int part = min<int64_t>(count - done, window.width.value() - column);
+      bits |= mask.keep_bits(window.row_position(row) + column, part) << done;
       done += part;
     }
     return bits;

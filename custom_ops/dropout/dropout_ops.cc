@@ -13,38 +13,39 @@ float read_keep_prob(const Call& call) {
   return keep_prob;
 }
 
-// `shape` is that of a tile with at least one value, known to lie inside `full`.
-TileMap map_tile(const Shape& shape, const Shape& full, const Shape& start, int64_t mask_offset) {
-  TileMap tile;
-  tile.origin = mask_offset;
+// `shape` is that of a window with at least one value, known to lie inside `full`.
+WindowMap map_window(const Shape& shape, const Shape& full, const Shape& start, int64_t mask_offset) {
+  WindowMap window;
+  window.origin = mask_offset;
   int64_t width = 1, stride = 1;
   for (int axis = shape.rank() - 1; axis >= 0; stride *= full[axis--]) {
-    if (start.rank()) tile.origin += start[axis] * stride;
+    if (start.rank()) window.origin += start[axis] * stride;
     if (shape[axis] == 1) continue;
 
-    const int last = tile.num_axes - 1;
+    const int last = window.num_axes - 1;
     if (last < 0 && stride == width) {
       width *= shape[axis];
-    } else if (last >= 0 && stride == tile.strides[last] * tile.sizes[last].value()) {
-      tile.sizes[last] = IndexDivisor(tile.sizes[last].value() * shape[axis]);
+    } else if (last >= 0 && stride == window.strides[last] * window.sizes[last].value()) {
+      window.sizes[last] = IndexDivisor(window.sizes[last].value() * shape[axis]);
     } else {
-      tile.sizes[tile.num_axes] = IndexDivisor(shape[axis]);
-      tile.strides[tile.num_axes++] = stride;
+      window.sizes[window.num_axes] = IndexDivisor(shape[axis]);
+      window.strides[window.num_axes++] = stride;
     }
   }
-  tile.width = IndexDivisor(width);
-  return tile;
+  window.width = IndexDivisor(width);
+  return window;
 }
 
 // The gradient is the same op applied to the output's gradient.
-const Array& values_of(const Arguments& args) { return args["x"] ? args["x"] : args["out@GRAD"]; }
+std::string_view values_name(const Arguments& args) { return args.has("x") ? "x" : "out@GRAD"; }
 
 OutputSpecs infer_apply(const Arguments& args) {
-  return {{values_of(args).shape, values_of(args).dtype}};
+  const Array& x = args[values_name(args)];
+  return {{x.shape, x.dtype}};
 }
 
 void run_apply(Call& call) {
-  const Array &x = values_of(call), &mask = call["mask"];
+  const Array &x = call[values_name(call)], &mask = call["mask"];
   const bool packed = call.flag("packed");
   require_float(call, x);
   call.require<TypeError>(mask.dtype == DType::kUint8 || (mask.dtype == DType::kBool && !packed),
@@ -71,13 +72,13 @@ void run_apply(Call& call) {
   const float keep_prob = read_keep_prob(call);
   void* out = call.allocate_outputs()[0].data;
   if (x.shape.numel() == 0) return;
-  call.launch(ApplyMaskParams{x.dtype,
-                              x.data,
-                              out,
-                              x.shape.numel(),
-                              {mask.as<uint8_t>(), packed},
-                              map_tile(x.shape, full, start, mask_offset),
-                              keep_prob});
+  call.launch(ApplyMaskParams{.dtype = x.dtype,
+                              .x = x.data,
+                              .out = out,
+                              .numel = x.shape.numel(),
+                              .mask = {.bytes = mask.as<uint8_t>(), .packed = packed},
+                              .window = map_window(x.shape, full, start, mask_offset),
+                              .keep_prob = keep_prob});
 }
 
 OutputSpecs infer_make(const Arguments& args) {
@@ -88,42 +89,46 @@ OutputSpecs infer_make(const Arguments& args) {
 
 void run_make(Call& call) {
   const int64_t numel = call.integer("numel");
-  const bool seeded = call.flag("seeded");
+  const bool seeded = call.has("seed");
   call.require(numel >= 0, "the shape must not be negative");
   call.require(seeded || !call.is_capturing(),
                "a graph would replay one mask for ever; pass seed and offset, or make the mask "
                "outside the graph");
 
   const auto keep_below = static_cast<uint64_t>(read_keep_prob(call) * 0x1p32);
-  const uint64_t seed = seeded ? call.integer("seed") : call.fresh_seed();
-  const uint64_t offset = call.integer("offset");
-  call.launch(
-      MakeMaskParams{call.allocate_outputs()[0].as<uint8_t>(), numel, seed, offset, keep_below});
+  const uint64_t offset = call.wrapped("offset");
+  const uint64_t seed = seeded ? call.wrapped("seed") : call.fresh_seed();
+  call.launch(MakeMaskParams{.bytes = call.allocate_outputs()[0].as<uint8_t>(),
+                             .numel = numel,
+                             .seed = seed,
+                             .offset = offset,
+                             .keep_below = keep_below});
 }
-
-// Paddle 2.6 leaves list attributes out of shape inference, so they come last.
-const std::vector<std::string> kApplyAttributes = {
-    "keep_prob: float", "packed: bool", "mask_offset: int64_t", "full_shape: std::vector<int64_t>",
-    "start: std::vector<int64_t>"};
-
-const Op kApply{"apply_dropout_mask", {"x", "mask"}, kApplyAttributes, {"out"},
-                infer_apply,          run_apply};
-
-const Op kApplyGradient{"apply_dropout_mask", {"out@GRAD", "mask"}, kApplyAttributes,
-                        {"x@GRAD"},           infer_apply,          run_apply};
-
-// The nonce gives the op its place.
-const Op kMake{
-    "make_dropout_mask",
-    {"nonce"},
-    {"numel: int64_t", "keep_prob: float", "seeded: bool", "seed: int64_t", "offset: int64_t"},
-    {"mask"},
-    infer_make,
-    run_make};
 
 }  // namespace
 }  // namespace pf
 
-PF_REGISTER_OP(apply_dropout_mask, pf::kApply);
-PF_REGISTER_GRADIENT(apply_dropout_mask, pf::kApplyGradient);
-PF_REGISTER_OP(make_dropout_mask, pf::kMake);
+PD_BUILD_STATIC_OP(pf_apply_dropout_mask_v2)
+    .Inputs({"x", "mask", pf::kOptionTensors})
+    .Outputs({"out"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_apply)
+    .SetInferShapeFn(pf::infer_apply)
+    .SetInferDtypeFn(pf::infer_apply);
+
+PD_BUILD_STATIC_GRAD_OP(pf_apply_dropout_mask_v2)
+    .Inputs({paddle::Grad("out"), "mask", pf::kOptionTensors})
+    .Outputs({paddle::Grad("x")})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_apply)
+    .SetInferShapeFn(pf::infer_apply)
+    .SetInferDtypeFn(pf::infer_apply);
+
+// The nonce gives the op its place.
+PD_BUILD_STATIC_OP(pf_make_dropout_mask_v2)
+    .Inputs({"nonce", pf::kOptionTensors})
+    .Outputs({"mask"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_make)
+    .SetInferShapeFn(pf::infer_make)
+    .SetInferDtypeFn(pf::infer_make);

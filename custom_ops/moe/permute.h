@@ -9,6 +9,7 @@ namespace pf {
 // Where the scales of a dispatched row go. Strides are in scales.
 struct ScaleRouting {
   const void* from = nullptr;
+  int64_t from_row_stride = 0, from_column_stride = 1;
   void* to = nullptr;
   int count = 0, bytes_each = 4;
   int64_t expert_stride = 0, column_stride = 0, storage_bytes = 0;
@@ -18,7 +19,8 @@ struct ScaleRouting {
     const int64_t within = interleaved
                                ? (row / 128 * count + column) * 128 + row % 32 * 4 + row % 128 / 32
                                : column * column_stride + row;
-    const int64_t source = token * count + column, target = expert * expert_stride + within;
+    const int64_t source = token * from_row_stride + column * from_column_stride;
+    const int64_t target = expert * expert_stride + within;
     if (bytes_each == 4) {
       static_cast<uint32_t*>(to)[target] = static_cast<const uint32_t*>(from)[source];
     } else {
@@ -29,7 +31,7 @@ struct ScaleRouting {
 
 struct DispatchParams {
   const void* x = nullptr;
-  Integers expert_ids;
+  NarrowIntegers expert_ids;
   int64_t row_bytes = 0, first_expert = 0;
   int num_tokens = 0, top_k = 0, num_experts = 0;
   int capacity = -1;  // negative for the dropless layout

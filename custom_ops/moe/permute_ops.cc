@@ -8,10 +8,27 @@ namespace pf {
 namespace {
 
 constexpr int64_t kMaxRowBytes = 1 << 24;  // so that a batch of rows counts its units in 32 bits
+constexpr int64_t kMaxChoices = 1 << 30;   // for one token
+
+// FastDeploy's permute op pads no scales and returns its counts as a column.
+enum class Layout { kNative, kFastDeploy, kFastDeployInterleaved };
+
+Layout read_layout(const Arguments& args) {
+  if (!args.flag("as_fastdeploy")) return Layout::kNative;
+  return args.flag("make_scale_interleaved") ? Layout::kFastDeployInterleaved : Layout::kFastDeploy;
+}
+
+// -1 for the dropless layout.
+int64_t read_capacity(const Arguments& args) {
+  if (!args.has("capacity")) return -1;
+  const int64_t capacity = args.integer("capacity");
+  args.require(capacity >= 0, "capacity must not be negative, got ", capacity);
+  return capacity;
+}
 
 // A masked layout has rows [E, capacity]; the dropless one has T * K.
 Shape dispatched(const Arguments& args, int64_t width) {
-  const int64_t capacity = args.integer("capacity");
+  const int64_t capacity = read_capacity(args);
   if (capacity >= 0) return {args.integer("num_experts"), capacity, width};
   return {args["expert_ids"].shape.numel(), width};
 }
@@ -20,99 +37,107 @@ Shape dispatched(const Arguments& args, int64_t width) {
 OutputSpec scale_spec(const Arguments& args) {
   const Array& scale = args["x_scale"];
   const Shape shape = dispatched(args, scale.shape[-1]);
-  const std::string& layout = args.text("layout");
+  const Layout layout = read_layout(args);
   if (shape.rank() == 2) return {shape, scale.dtype, {1, round_up(shape[0], 4)}};
   const int64_t column =
-      layout == "native" && scale.dtype == DType::kInt32 ? round_up(shape[1], 4) : shape[1];
-  if (layout == "fastdeploy_interleaved")
+      layout == Layout::kNative && scale.dtype == DType::kInt32 ? round_up(shape[1], 4) : shape[1];
+  if (layout == Layout::kFastDeployInterleaved)
     return {shape, scale.dtype, {shape[2] * column, shape[2], 1}};
   return {shape, scale.dtype, {shape[2] * column, 1, column}};
 }
 
-template <bool kScales>
 OutputSpecs infer_dispatch(const Arguments& args) {
   const int64_t experts = clamp<int64_t>(args.integer("num_experts"), 0, kMaxExperts);
-  const bool native = !kScales || args.text("layout") == "native";
+  const bool native = read_layout(args) == Layout::kNative;
   OutputSpecs specs = {{dispatched(args, args["x"].shape[-1]), args["x"].dtype},
                        {args["expert_ids"].shape, DType::kInt32},
                        {native ? Shape{experts} : Shape{experts, 1}, DType::kInt32},
                        {{experts + 1}, DType::kInt32},
                        {{1}, DType::kInt32}};
-  if (kScales) specs.push_back(scale_spec(args));
+  if (args["x_scale"]) specs.push_back(scale_spec(args));
   return specs;
+}
+
+void require_few_choices(const Call& call, const Array& choices) {
+  call.require(choices.shape[1] <= kMaxChoices, choices.name, " may hold ", kMaxChoices,
+               " choices a token, got shape ", choices.shape);
 }
 
 DispatchParams read_dispatch(const Call& call) {
   const Array &x = call["x"], &ids = call["expert_ids"];
-  const int64_t experts = call.integer("num_experts"), capacity = call.integer("capacity");
+  const int64_t experts = call.integer("num_experts"), capacity = read_capacity(call);
+  const int64_t first_expert = call.integer("first_expert");
   call.require<TypeError>(is_float(x.dtype) || x.dtype == DType::kFp8 || x.dtype == DType::kUint8,
                           "x must be float32, 16-bit, FP8 or uint8, got ", x.dtype);
   require_rank(call, x, 2);
   call.require(ids.shape.rank() == 2 && ids.shape[0] == x.shape[0] && ids.shape[1] > 0,
                "expert_ids must have shape [", x.shape[0], ", K], got ", ids.shape);
+  require_few_choices(call, ids);
   call.require(0 < experts && experts <= kMaxExperts, "num_experts must be in [1, ", kMaxExperts,
                "], got ", experts);
-  call.require(capacity <= INT32_MAX / experts && ids.shape.numel() <= INT32_MAX &&
-                   ids.shape[1] <= INT32_MAX,
-               "rows and slots must number under 2^31");
-  call.require(call.integer("first_expert") >= 0, "first_expert must not be negative");
+  call.require(capacity <= INT32_MAX / experts, "num_experts * capacity must be under 2^31, got ",
+               experts, " * ", capacity);
+  call.require(ids.shape.numel() <= INT32_MAX, "expert_ids must hold under 2^31 ids, got shape ",
+               ids.shape);
+  call.require(first_expert >= 0, "first_expert must not be negative, got ", first_expert);
 
   const int64_t row_bytes = x.shape[1] * size_of(x.dtype);
   call.require(row_bytes <= kMaxRowBytes, "a row of x may hold ", kMaxRowBytes,
                " bytes, got shape ", x.shape);
-  return {x.data,
-          integers(call, ids),
-          row_bytes,
-          call.integer("first_expert"),
-          static_cast<int>(x.shape[0]),
-          static_cast<int>(ids.shape[1]),
-          static_cast<int>(experts),
-          static_cast<int>(max<int64_t>(capacity, -1)),
-          call.flag("zero_padding")};
+  return {.x = x.data,
+          .expert_ids = expert_ids(call, ids),
+          .row_bytes = row_bytes,
+          .first_expert = first_expert,
+          .num_tokens = static_cast<int>(x.shape[0]),
+          .top_k = static_cast<int>(ids.shape[1]),
+          .num_experts = static_cast<int>(experts),
+          .capacity = static_cast<int>(capacity),
+          .zero_padding = call.flag("zero_padding")};
 }
 
-void check_scales(const Call& call, const DispatchParams& params) {
-  const Array& scale = call["x_scale"];
+void check_scales(const Call& call, const Array& scale, const DispatchParams& params) {
   call.require<TypeError>(
       scale.dtype == DType::kFloat || scale.dtype == DType::kInt32 || scale.dtype == DType::kUint8,
       "x_scale must be float32, int32 or uint8, got ", scale.dtype);
   call.require(scale.shape.rank() == 2 && scale.shape[0] >= params.num_tokens &&
                    scale.shape[1] <= kMaxRowBytes / 4,
-               "x_scale must have shape [N, S] with N >= ", params.num_tokens, ", got ",
-               scale.shape);
+               "x_scale must have shape [N, S] with N >= ", params.num_tokens, " and S <= ",
+               kMaxRowBytes / 4, ", got ", scale.shape);
   call.require(
-      call.text("layout") != "fastdeploy_interleaved" ||
+      read_layout(call) != Layout::kFastDeployInterleaved ||
           (call["x"].dtype == DType::kUint8 && scale.dtype == DType::kFloat &&
            params.capacity % 128 == 0),
-      "interleaved scales need uint8 x, float32 scales and a capacity that is a multiple of 128");
+      "interleaved scales need x as uint8, x_scale as float32 and capacity as a multiple of 128");
 }
 
-ScaleRouting route_scales(const Call& call, const Array& out) {
-  const Array& scale = call["x_scale"];
+ScaleRouting route_scales(const Call& call, const Array& scale, const Array& out) {
   const Shape strides = scale_spec(call).strides;
   const int64_t storage = !out.data               ? 0
                           : out.shape.rank() == 2 ? out.shape[1] * strides[1]
                                                   : out.shape[0] * strides[0];
-  return {scale.data,
-          out.data,
-          static_cast<int>(scale.shape[1]),
-          size_of(scale.dtype),
-          strides[0],
-          strides[-1],
-          storage * size_of(scale.dtype),
-          call.text("layout") == "fastdeploy_interleaved"};
+  return {.from = scale.data,
+          .from_row_stride = scale.row_stride,
+          .from_column_stride = scale.column_stride,
+          .to = out.data,
+          .count = static_cast<int>(scale.shape[1]),
+          .bytes_each = size_of(scale.dtype),
+          .expert_stride = strides[0],
+          .column_stride = strides[-1],
+          .storage_bytes = storage * size_of(scale.dtype),
+          .interleaved = read_layout(call) == Layout::kFastDeployInterleaved};
 }
 
 void run_dispatch(Call& call) {
   DispatchParams params = read_dispatch(call);
-  if (call["x_scale"]) check_scales(call, params);
+  const Array& scale = call.view("x_scale");
+  if (scale) check_scales(call, scale, params);
   const std::vector<Array> outputs = call.allocate_outputs();
   params.out = outputs[0].data;
   params.slots = outputs[1].as<int32_t>();
   params.counts = outputs[2].as<int32_t>();
   params.offsets = outputs[3].as<int32_t>();
   params.dropped = outputs[4].as<int32_t>();
-  if (call["x_scale"]) params.scales = route_scales(call, outputs[5]);
+  if (scale) params.scales = route_scales(call, scale, outputs[5]);
   if (call.runs_kernels() && params.num_chunks() > 1)
     params.chunk_counts = call.scratch<uint32_t>(params.num_chunks() * params.num_experts);
   call.launch(params);
@@ -126,30 +151,32 @@ CombineParams read_combine(const Call& call, const Array& x) {
                           x.dtype);
   call.require(x.shape.rank() == 2 || x.shape.rank() == 3,
                "x must have shape [R, H] or [E, capacity, H], got ", x.shape);
+  call.require(x.shape[-1] <= kMaxRowBytes, "a row of x may hold ", kMaxRowBytes,
+               " values, got shape ", x.shape);
   require_rank(call, slots, 2);
-  call.require(slots.shape[1] <= kMaxExperts && x.shape[-1] <= kMaxRowBytes,
-               "slots or x is too wide: ", slots.shape, " and ", x.shape);
+  require_few_choices(call, slots);
   require_float(call, weights);
   require_shape(call, weights, slots.shape);
-  return {is_fp8 ? DType::kFp8 : x.dtype,
-          x.data,
-          integers(call, slots),
-          reals(call, weights),
-          x.shape.leading().numel(),
-          slots.shape[0],
-          x.shape[-1],
-          static_cast<int>(slots.shape[1])};
+  return {.dtype = is_fp8 ? DType::kFp8 : x.dtype,
+          .x = x.data,
+          .slots = integers(call, slots),
+          .weights = reals(call, weights),
+          .num_rows = x.shape.leading().numel(),
+          .num_tokens = slots.shape[0],
+          .width = x.shape[-1],
+          .top_k = static_cast<int>(slots.shape[1])};
 }
 
 // The gradient of dispatch is combine without weights.
-const Array& rows_of(const Arguments& args) { return args["x"] ? args["x"] : args["rows@GRAD"]; }
+std::string_view rows_name(const Arguments& args) { return args.has("x") ? "x" : "rows@GRAD"; }
 
 OutputSpecs infer_combine(const Arguments& args) {
-  return {{{args["slots"].shape[0], rows_of(args).shape[-1]}, rows_of(args).dtype}};
+  const Array& rows = args[rows_name(args)];
+  return {{{args["slots"].shape[0], rows.shape[-1]}, rows.dtype}};
 }
 
 void run_combine(Call& call) {
-  CombineParams params = read_combine(call, rows_of(call));
+  CombineParams params = read_combine(call, call[rows_name(call)]);
   params.out = call.allocate_outputs()[0].data;
   call.launch(params);
 }
@@ -166,45 +193,40 @@ void run_combine_gradient(Call& call) {
   const CombineParams forward = read_combine(call, x);
   const std::vector<Array> outputs = call.allocate_outputs();
   call.launch(CombineGradientParams{
-      forward, d_out.data, outputs[0].data, {outputs[1].data, outputs[1].dtype}});
+.forward = forward, .d_out = d_out.data, .d_x = outputs[0].data, .d_weights = mutable_reals(outputs[1])});
 }
-
-// Paddle hands a gradient op as many attributes as its forward op has, so both declare them.
-const std::vector<std::string> kDispatchAttributes = {
-    "num_experts: int64_t", "capacity: int64_t", "first_expert: int64_t", "zero_padding: bool"};
-
-const Op kDispatch{"dispatch",
-                   {"x", "expert_ids"},
-                   kDispatchAttributes,
-                   {"rows", "slots", "counts", "offsets", "dropped"},
-                   infer_dispatch<false>,
-                   run_dispatch};
-
-const Op kDispatchGradient{"dispatch", {"rows@GRAD", "slots"}, kDispatchAttributes,
-                           {"x@GRAD"}, infer_combine,          run_combine};
-
-const Op kDispatchScaled{"dispatch",
-                         {"x", "expert_ids", "x_scale"},
-                         {"num_experts: int64_t", "capacity: int64_t", "first_expert: int64_t",
-                          "zero_padding: bool", "layout: std::string"},
-                         {"rows", "slots", "counts", "offsets", "dropped", "rows_scale"},
-                         infer_dispatch<true>,
-                         run_dispatch};
-
-const Op kCombine{"combine", {"x", "slots", "weights"}, {}, {"out"}, infer_combine, run_combine};
-
-const Op kCombineGradient{"combine",
-                          {"x", "slots", "weights", "out@GRAD"},
-                          {},
-                          {"x@GRAD", "weights@GRAD"},
-                          infer_combine_gradient,
-                          run_combine_gradient};
 
 }  // namespace
 }  // namespace pf
 
-PF_REGISTER_OP(dispatch, pf::kDispatch);
-PF_REGISTER_GRADIENT(dispatch, pf::kDispatchGradient);
-PF_REGISTER_OP(dispatch_scaled, pf::kDispatchScaled);
-PF_REGISTER_OP(combine, pf::kCombine);
-PF_REGISTER_GRADIENT(combine, pf::kCombineGradient);
+PD_BUILD_STATIC_OP(pf_dispatch_v2)
+    .Inputs({"x", "expert_ids", pf::kOptionTensors})
+    .Outputs({"rows", "slots", "counts", "offsets", "dropped", "rows_scale"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_dispatch)
+    .SetInferShapeFn(pf::infer_dispatch)
+    .SetInferDtypeFn(pf::infer_dispatch);
+
+PD_BUILD_STATIC_GRAD_OP(pf_dispatch_v2)
+    .Inputs({paddle::Grad("rows"), "slots", pf::kOptionTensors})
+    .Outputs({paddle::Grad("x")})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_combine)
+    .SetInferShapeFn(pf::infer_combine)
+    .SetInferDtypeFn(pf::infer_combine);
+
+PD_BUILD_STATIC_OP(pf_combine_v2)
+    .Inputs({"x", "slots", "weights", pf::kOptionTensors})
+    .Outputs({"out"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_combine)
+    .SetInferShapeFn(pf::infer_combine)
+    .SetInferDtypeFn(pf::infer_combine);
+
+PD_BUILD_STATIC_GRAD_OP(pf_combine_v2)
+    .Inputs({"x", "slots", "weights", paddle::Grad("out"), pf::kOptionTensors})
+    .Outputs({paddle::Grad("x"), paddle::Grad("weights")})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_combine_gradient)
+    .SetInferShapeFn(pf::infer_combine_gradient)
+    .SetInferDtypeFn(pf::infer_combine_gradient);

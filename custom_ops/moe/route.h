@@ -17,7 +17,7 @@ struct RouteParams {
   Reals bias;  // [E]; under kGiven, the biased scores [T, E]
   bool renormalize = true;
   float routed_scale = 1.0f;
-  Integers given_ids;
+  NarrowIntegers given_ids;
 
   float* weights = nullptr;
   int64_t* ids = nullptr;

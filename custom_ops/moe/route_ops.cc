@@ -9,7 +9,7 @@ namespace {
 RouteParams read_route(const Call& call, const Array& logits, Scoring scoring) {
   require_float(call, logits);
   const int64_t experts = logits.shape[-1], top_k = call.integer("top_k");
-  const int64_t groups = call.integer("n_group"), top_groups = call.integer("topk_group");
+  const int64_t groups = call.integer("n_group", 1), top_groups = call.integer("topk_group", 1);
   call.require(0 < experts && experts <= kMaxExperts, "the last axis of ", logits.name,
                " must hold 1 to ", kMaxExperts, " experts, got shape ", logits.shape);
   call.require(groups > 0 && experts % groups == 0, "n_group must divide the ", experts,
@@ -18,28 +18,27 @@ RouteParams read_route(const Call& call, const Array& logits, Scoring scoring) {
                "], got ", top_groups);
   call.require(0 < top_k && top_k <= experts / groups * top_groups, "top_k must be in [1, ",
                experts / groups * top_groups, "], got ", top_k);
-  call.require(isfinite(call.real("routed_scale")), "routed_scale must be finite");
+  const float routed_scale = call.real("routed_scale", 1);
+  call.require(isfinite(routed_scale), "routed_scale must be finite, got ", routed_scale);
 
   const Array& bias = call["bias"];
   call.require(!bias || bias.shape == Shape{experts} || bias.shape == Shape{1, experts},
                "bias must have shape [", experts, "], got ", bias.shape);
-  return {reals(call, logits),
-          logits.shape.leading().numel(),
-          static_cast<int>(experts),
-          static_cast<int>(top_k),
-          static_cast<int>(groups),
-          static_cast<int>(top_groups),
-          scoring,
-          reals(call, bias),
-          call.flag("renormalize"),
-          call.real("routed_scale")};
+  return {.logits = reals(call, logits),
+          .num_tokens = logits.shape.leading().numel(),
+          .num_experts = static_cast<int>(experts),
+          .top_k = static_cast<int>(top_k),
+          .num_groups = static_cast<int>(groups),
+          .top_groups = static_cast<int>(top_groups),
+          .scoring = scoring,
+          .bias = reals(call, bias),
+          .renormalize = call.flag("renormalize", true),
+          .routed_scale = routed_scale};
 }
 
-Scoring read_scoring(const Call& call) {
-  const std::string& name = call.text("scoring");
-  call.require(name == "softmax" || name == "sigmoid",
-               "scoring must be 'softmax' or 'sigmoid', got '", name, "'");
-  return name == "softmax" ? Scoring::kSoftmax : Scoring::kSigmoid;
+Scoring read_scoring(const Arguments& args) {
+  return args.choice<Scoring>("scoring",
+                              {{"softmax", Scoring::kSoftmax}, {"sigmoid", Scoring::kSigmoid}});
 }
 
 // Leading axes are flattened into tokens.
@@ -59,9 +58,11 @@ void launch_route(Call& call, RouteParams params) {
 OutputSpecs infer_route(const Arguments& args) { return choice_specs(args, args["logits"]); }
 
 void run_route(Call& call) {
-  RouteParams params = read_route(call, call["logits"], read_scoring(call));
-  require_shape(call, call["expert_ids"], {params.num_tokens, params.top_k});
-  params.given_ids = integers(call, call["expert_ids"]);
+  const Array &logits = call["logits"], &ids = call["expert_ids"];
+  RouteParams params = read_route(call, logits, read_scoring(call));
+  if (!(ids.shape == logits.shape.with(-1, params.top_k)))
+    require_shape(call, ids, {params.num_tokens, params.top_k});
+  params.given_ids = expert_ids(call, ids);
   launch_route(call, params);
 }
 
@@ -73,10 +74,10 @@ void run_route_gradient(Call& call) {
   RouteParams params = read_route(call, call["logits"], read_scoring(call));
   require_dtype(call, call["weights@GRAD"], DType::kFloat);
   require_shape(call, call["weights@GRAD"], call["weights"].shape);
-  params.given_ids = integers(call, call["ids"]);
+  params.given_ids = expert_ids(call, call["ids"]);
   params.weights = call["weights"].as<float>();
   params.d_weights = call["weights@GRAD"].as<float>();
-  params.d_logits = {call.allocate_outputs()[0].data, call["logits"].dtype};
+  params.d_logits = mutable_reals(call.allocate_outputs()[0]);
   call.launch(params);
 }
 
@@ -102,38 +103,38 @@ void run_moe_scores(Call& call) {
   launch_route(call, read_route(call, call["logits"], Scoring::kSigmoid));
 }
 
-const std::vector<std::string> kGroupAttributes = {"top_k: int64_t", "n_group: int64_t",
-                                                   "topk_group: int64_t", "renormalize: bool",
-                                                   "routed_scale: float"};
-
-const std::vector<std::string> kRouteAttributes = {"top_k: int64_t",      "n_group: int64_t",
-                                                   "topk_group: int64_t", "renormalize: bool",
-                                                   "routed_scale: float", "scoring: std::string"};
-
-const Op kRoute{"route",          {"logits", "bias@OPTIONAL", "expert_ids@OPTIONAL"},
-                kRouteAttributes, {"weights", "ids"},
-                infer_route,      run_route};
-
-const Op kRouteGradient{"route",
-                        {"logits", "weights", "ids", "weights@GRAD"},
-                        kRouteAttributes,
-                        {"logits@GRAD"},
-                        infer_route_gradient,
-                        run_route_gradient};
-
-const Op kNoaux{"noaux_tc",       {"scores", "scores_with_bias"},
-                kGroupAttributes, {"scores_out", "weights", "ids"},
-                infer_noaux,      run_noaux,
-                "scores"};
-
-const Op kMoeScores{"get_moe_scores", {"logits", "bias@OPTIONAL"},
-                    kGroupAttributes, {"weights", "ids", "scores"},
-                    infer_moe_scores, run_moe_scores};
-
 }  // namespace
 }  // namespace pf
 
-PF_REGISTER_OP(route, pf::kRoute);
-PF_REGISTER_GRADIENT(route, pf::kRouteGradient);
-PF_REGISTER_OP(noaux_tc, pf::kNoaux);
-PF_REGISTER_OP(moe_scores, pf::kMoeScores);
+PD_BUILD_STATIC_OP(pf_route_v2)
+    .Inputs({"logits", pf::kOptionTensors})
+    .Outputs({"weights", "ids"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_route)
+    .SetInferShapeFn(pf::infer_route)
+    .SetInferDtypeFn(pf::infer_route);
+
+PD_BUILD_STATIC_GRAD_OP(pf_route_v2)
+    .Inputs({"logits", "weights", "ids", paddle::Grad("weights"), pf::kOptionTensors})
+    .Outputs({paddle::Grad("logits")})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_route_gradient)
+    .SetInferShapeFn(pf::infer_route_gradient)
+    .SetInferDtypeFn(pf::infer_route_gradient);
+
+PD_BUILD_STATIC_OP(pf_noaux_tc_v2)
+    .Inputs({"scores", "scores_with_bias", pf::kOptionTensors})
+    .Outputs({"scores_out", "weights", "ids"})
+    .Attrs({pf::kOptions})
+    .SetInplaceMap({{"scores", "scores_out"}})
+    .SetKernelFn(pf::run_noaux)
+    .SetInferShapeFn(pf::infer_noaux)
+    .SetInferDtypeFn(pf::infer_noaux);
+
+PD_BUILD_STATIC_OP(pf_get_moe_scores)
+    .Inputs({"logits", pf::kOptionTensors})
+    .Outputs({"weights", "ids", "scores"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_moe_scores)
+    .SetInferShapeFn(pf::infer_moe_scores)
+    .SetInferDtypeFn(pf::infer_moe_scores);

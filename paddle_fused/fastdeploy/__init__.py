@@ -12,14 +12,8 @@ from ._activation import (
 )
 from ._install import Installation, install
 from ._linking import extension_options
-from ._logits import (
-    LogprobsTensors,
-    apply_penalty_multi_scores,
-    apply_token_mask,
-    compute_logprobs,
-    gather_logprobs,
-    get_token_penalty_multi_scores,
-)
+from ._logits import apply_penalty_multi_scores, apply_token_mask, get_token_penalty_multi_scores
+from ._logprobs import LogprobsTensors, compute_logprobs, gather_logprobs
 from ._moe import (
     depermute_prefill_combine,
     get_moe_scores,

@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 from paddle import Tensor
 
-from .._paddle import is_tensor, require_strides, run
-from ..moe import combine, route
+from .._paddle import caller, is_tensor, require_strides, run
+
+_TOPK_SELECT = caller(
+    "moe_topk_select", logits="gating_logits", top_k="moe_topk", renormalize="apply_norm_weight"
+)
+_NOAUX = caller("noaux_tc", logits="scores", top_k="topk", routed_scale="routed_scaling_factor")
+_MOE_SCORES = caller(
+    "get_moe_scores",
+    logits="gating_output",
+    bias="e_score_correction_bias",
+    routed_scale="routed_scaling_factor",
+)
+_PERMUTE = caller(
+    "prefill_permute_to_masked_gemm",
+    x_scale="scale",
+    expert_ids="topk_ids",
+    num_experts="num_local_experts",
+    capacity="max_token_num",
+)
+_DEPERMUTE = caller("depermute_prefill_combine", slots="indice_map", weights="topk_weights")
 
 
 def moe_topk_select(
@@ -18,7 +37,15 @@ def moe_topk_select(
     enable_softmax_top_k_fused: bool = False,
 ) -> list[Tensor]:
     """`[ids, weights]` by softmax. The last flag only chooses a kernel upstream, and is ignored."""
-    weights, ids = route(gating_logits, moe_topk, bias=bias, renormalize=apply_norm_weight)
+    arguments = {
+        "caller": _TOPK_SELECT,
+        "logits": gating_logits,
+        "top_k": moe_topk,
+        "bias": bias,
+        "renormalize": apply_norm_weight,
+    }
+    weights, ids = run("route_v2", arguments)
+    ids.stop_gradient = True
     return [ids, weights]
 
 
@@ -39,10 +66,21 @@ def noaux_tc(
         if isinstance(renormalize, bool):
             raise TypeError("noaux_tc: routed_scaling_factor is missing")
         renormalize, routed_scaling_factor = True, renormalize
-    options = topk, n_group, topk_group, renormalize, routed_scaling_factor
-    if is_tensor(scores) and 0 in scores.shape:  # Paddle 2 cannot update an empty tensor in place
-        return [scores, *run("moe_scores", scores, None, *options)[:2]]
-    return list(run("noaux_tc", scores, scores_with_bias, *options))
+    options = {
+        "caller": _NOAUX,
+        "top_k": topk,
+        "n_group": n_group,
+        "topk_group": topk_group,
+        "renormalize": renormalize,
+        "routed_scale": routed_scaling_factor,
+    }
+    return list(
+        run("noaux_tc_v2", {"scores": scores, "scores_with_bias": scores_with_bias, **options})
+    )
+
+
+def _at_least_one(count: Any) -> Any:
+    return 1 if isinstance(count, Real) and count < 1 else count
 
 
 def get_moe_scores(
@@ -61,10 +99,17 @@ def get_moe_scores(
         raise ValueError(
             "get_moe_scores: redundant experts and other later options are not supported"
         )
-    weights, ids, scores = run(
-        "moe_scores", gating_output, e_score_correction_bias,
-        top_k, max(n_group, 1), max(topk_group, 1), renormalize, routed_scaling_factor,
-    )  # fmt: skip
+    arguments = {
+        "caller": _MOE_SCORES,
+        "logits": gating_output,
+        "bias": e_score_correction_bias,
+        "top_k": top_k,
+        "n_group": _at_least_one(n_group),
+        "topk_group": _at_least_one(topk_group),
+        "renormalize": renormalize,
+        "routed_scale": routed_scaling_factor,
+    }
+    weights, ids, scores = run("get_moe_scores", arguments)
     return scores, weights, ids
 
 
@@ -85,17 +130,22 @@ def prefill_permute_to_masked_gemm(
     make_scale_interleaved: bool = False,
 ) -> list[Tensor]:
     """`[permute_x, permute_scale, permuted_indice_map, token_nums_per_expert]`, in token order."""
-    if max_token_num < 0:
-        raise ValueError(
-            "prefill_permute_to_masked_gemm: max_token_num must not be negative, "
-            f"got {max_token_num}"
-        )
+    for name, value in ("scale", scale), ("max_token_num", max_token_num):
+        if value is None:
+            raise TypeError(f"prefill_permute_to_masked_gemm: {name} cannot be None")
     if not make_scale_interleaved:
         require_strides("prefill_permute_to_masked_gemm")
-    layout = "fastdeploy_interleaved" if make_scale_interleaved else "fastdeploy"
-    rows, slots, counts, _, _, scales = run(
-        "dispatch_scaled", x, topk_ids, scale, num_local_experts, max_token_num, 0, False, layout
-    )
+    arguments = {
+        "caller": _PERMUTE,
+        "x": x,
+        "x_scale": scale,
+        "expert_ids": topk_ids,
+        "num_experts": num_local_experts,
+        "capacity": max_token_num,
+        "as_fastdeploy": True,
+        "make_scale_interleaved": make_scale_interleaved,
+    }
+    rows, slots, counts, _, _, scales = run("dispatch_v2", arguments)
     return [rows, scales, slots, counts]
 
 
@@ -108,4 +158,5 @@ def depermute_prefill_combine(
             f"depermute_prefill_combine: indice_map must have {num_worst_tokens} rows, "
             f"got shape {indice_map.shape}"
         )
-    return combine(x, indice_map, topk_weights)
+    arguments = {"caller": _DEPERMUTE, "x": x, "slots": indice_map, "weights": topk_weights}
+    return run("combine_v2", arguments)[0]

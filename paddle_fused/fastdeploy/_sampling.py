@@ -8,10 +8,12 @@ from typing import Any
 
 from paddle import Tensor
 
-from .._paddle import in_dynamic_mode, is_tensor, run
-from ..sampling import _sample_probs
+from .._paddle import caller, in_dynamic_mode, is_tensor, nonce, run
 
 _RULES = {"base_non_truncated": "non-truncated", "rejection": "rejection"}
+_REJECTION = caller("rejection_top_p_sampling", x="probs", ps="top_p")
+_TOP_K_TOP_P = caller("top_k_top_p_sampling", ps="top_p")
+_MIN_P = caller("min_p_sampling", min_p="min_p_arr")
 
 
 def _may_filter(host_copy: Sequence[Any] | None) -> bool:
@@ -32,14 +34,23 @@ def rejection_top_p_sampling(
     probs: Tensor, top_p: Tensor, top_k: Tensor | None = None, seed: int = -1
 ) -> Tensor:
     """`[B, 1]` ids. Top-k and top-p both judge the original probabilities, and ties all stay."""
-    return _sample_probs(
-        probs, top_p, "rejection", top_k=top_k, seed=seed, joint=True, greedy_top_1=False
-    )[1]
+    arguments = {
+        "caller": _REJECTION,
+        "x": probs,
+        "ps": top_p,
+        "top_k": top_k,
+        "seed": seed,
+        "nonce": nonce(seed),
+        "rule": "rejection",
+        "joint": True,
+        "greedy_top_1": False,
+    }
+    return run("top_p_sampling_v2", arguments)[1]
 
 
 def top_k_renorm_probs(probs: Tensor, top_k: Tensor) -> Tensor:
     """Keeps what is at least the k-th largest value and renormalises. k <= 0 copies the row."""
-    return run("top_k_renorm_probs", probs, top_k)[0]
+    return run("top_k_renorm_probs_v2", {"probs": probs, "top_k": top_k})[0]
 
 
 def min_p_sampling(
@@ -49,7 +60,9 @@ def min_p_sampling(
 
     With two arguments this is upstream's op, and with three its Python wrapper.
     """
-    return run("min_p_sampling", probs, min_p_arr)[0] if _may_filter(min_p_arr_cpu) else probs
+    if not _may_filter(min_p_arr_cpu):
+        return probs
+    return run("min_p_sampling_v2", {"caller": _MIN_P, "probs": probs, "min_p": min_p_arr})[0]
 
 
 def top_k_top_p_sampling(
@@ -74,14 +87,17 @@ def top_k_top_p_sampling(
         rule = "non-truncated"
 
     rejection = rule == "rejection"
-    scores, ids, *_ = _sample_probs(
-        x,
-        top_p,
-        rule,
-        top_k=top_k if _may_filter(top_k_list) else None,
-        threshold=None if rejection else threshold,
-        seeds=beside(x, topp_seed),
-        seed=seed,
-        joint=rejection and order != "top_k_first",
-    )
+    arguments = {
+        "caller": _TOP_K_TOP_P,
+        "x": x,
+        "ps": top_p,
+        "top_k": top_k if _may_filter(top_k_list) else None,
+        "threshold": None if rejection else threshold,
+        "topp_seed": beside(x, topp_seed),
+        "seed": seed,
+        "nonce": nonce(seed) if topp_seed is None else None,
+        "rule": rule,
+        "joint": rejection and order != "top_k_first",
+    }
+    scores, ids, *_ = run("top_p_sampling_v2", arguments)
     return None if rejection else scores, ids

@@ -1,4 +1,4 @@
-#include "sampling/row_cpu.h"
+#include "sampling/cpu/cpu_row.h"
 
 #include <algorithm>
 #include <unordered_map>
@@ -45,11 +45,11 @@ float weigh(const float* values, uint32_t first_token, Weights weights, Cut cut)
 }  // namespace
 
 void load_scores(const Scores& scores, int64_t row, bool raw, float* values) {
-  cpu::widen(scores.data, scores.dtype, row * scores.width, scores.vocab, values);
+  cpu::widen(scores.data, scores.dtype, row * scores.row_stride, scores.vocab, values);
   if (raw) return;
   if (scores.edits.any()) apply_edits(scores, row, values);
   for (int first = 0; scores.bitmask && first < scores.vocab; first += 32) {
-    const uint32_t allowed = scores.mask_word(row, first / 32);
+    const uint32_t allowed = scores.bitmask.word(row, first / 32);
     for (int i = 0; i < min(32, scores.vocab - first); ++i) {
       values[first + i] = allowed >> i & 1 ? values[first + i] : -kInfinity;
     }

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "common/philox.h"
-#include "sampling/edits.h"
+#include "sampling/core/edits.h"
 
 namespace pf {
 
-// Device scratch, a part for each row. arguments.cc sizes it; the CPU kernels use none of it.
+// Device scratch, a part for each row. readers.cc sizes it; the CPU kernels use none of it.
 struct SamplingScratch {
   TileSummary* summaries = nullptr;      // [B, tiles]
   TileSummary* raw_summaries = nullptr;  // the same before edits and temperature, if wanted
@@ -21,25 +21,31 @@ struct SamplingScratch {
 
 constexpr int kMaxSharedTiles = 2048;
 
+// xgrammar's: a set bit allows its token. Tokens past a row's words are forbidden.
+struct Bitmask {
+  const uint32_t* words = nullptr;
+  int words_per_row = 0;
+
+  PF_HD explicit operator bool() const { return words; }
+  PF_HD uint32_t word(int64_t row, int index) const {
+    return index < words_per_row ? (words + row * words_per_row)[index] : 0;
+  }
+};
+
 // Rows of logits or probabilities, and all that changes a token's score.
 struct Scores {
   void* data = nullptr;
   DType dtype = DType::kFloat;
-  int64_t num_rows = 0;
+  int64_t num_rows = 0, row_stride = 0;
   int width = 0, vocab = 0;  // columns past `vocab` are padding
   bool are_probs = false;
-  const uint32_t* bitmask = nullptr;
-  int mask_words = 0;
+  Bitmask bitmask;
   Edits edits;
   SamplingScratch scratch;
 
   PF_HD int num_tiles() const { return ceil_div<uint32_t>(vocab, kTile); }
   PF_HD float input(int64_t row, int64_t token) const {
-    return Reals{data, dtype}[row * width + token];
-  }
-
-  PF_HD uint32_t mask_word(int64_t row, int word) const {
-    return word < mask_words ? bitmask[row * mask_words + word] : 0;
+    return Reals{data, dtype}[row * row_stride + token];
   }
 };
 
@@ -68,33 +74,24 @@ struct Filters {
   bool joint = false;        // top-p on probabilities ignores what top-k removed
   bool greedy_top_1 = true;  // false lets tied maxima share k = 1
 
-  // compute_logprobs switches options on by row, and top-p only for rows with a length.
-  IntegerOption temperature_on{{}, 1}, top_p_on{{}, 1};
-  Integers lengths[3];
-
-  PF_HD float temperature_of(int64_t row) const {
-    return temperature_on[row] ? temperature[row] : 1.0f;
-  }
-
   // A greedy row is weighed at temperature 1, for its logprobs.
   PF_HD static Scale scale_at(const Scores& scores, float temperature) {
     return Scale::of(scores.are_probs, temperature > 0 ? temperature : 1.0f);
   }
 
   PF_HD Request request(const Scores& scores, int64_t row) const {
-    const float heat = temperature_of(row), p = top_p[row];
+    const float heat = temperature[row], p = top_p[row];
     const int64_t k = top_k[row];
-    const bool idle = lengths[0] && lengths[0][row] + lengths[1][row] + lengths[2][row] <= 0;
     const int kept = 0 < k && k < scores.vocab ? k : 0;
     const bool greedy = (!(heat > 0) && nucleus != Nucleus::kInclusive) || (k == 1 && greedy_top_1);
-    return {scale_at(scores, heat),
-            greedy,
-            kept,
-            p < 1 && top_p_on[row] && !idle ? max(p, 0.0f) : 1.0f,
-            min_p[row],
-            threshold[row],
-            nucleus,
-            !scores.are_probs || (kept && !joint)};
+    return {.scale = scale_at(scores, heat),
+            .greedy = greedy,
+            .top_k = kept,
+            .top_p = p < 1 ? max(p, 0.0f) : 1.0f,
+            .min_p = min_p[row],
+            .threshold = threshold[row],
+            .nucleus = nucleus,
+            .renormalized = !scores.are_probs || (kept && !joint)};
   }
 };
 
@@ -118,9 +115,8 @@ struct Seeds {
   PF_HD Random for_row(int64_t row) const {
     const int64_t key = seed[row];
     const auto stream = static_cast<uint32_t>(row + 1);
-    if (key == -1 && minus_one_is_unseeded) return {fresh, 0, stream, true};
-    return {static_cast<uint64_t>(key), static_cast<uint64_t>(offset[row]), seed.rows ? 0 : stream,
-            false};
+    if (key == -1 && minus_one_is_unseeded) return {.key = fresh, .offset = 0, .stream = stream, .unseeded = true};
+    return {.key = static_cast<uint64_t>(key), .offset = static_cast<uint64_t>(offset[row]), .stream = seed.rows ? 0 : stream, .unseeded = false};
   }
 };
 
@@ -163,7 +159,7 @@ struct RewriteParams {
 
   PF_HD float finish(float score, float heat) const {
     if (bit_cast<uint32_t>(score) == kBannedScoreBits) return -1e10f;
-    if (heat != 0 && heat != 1) score /= heat;
+    if (heat > 0 && heat != 1 && score > -kInfinity) score /= heat;
     return score < floor ? floor : score;
   }
 };

@@ -15,7 +15,7 @@
 //   weighs_under(cut, limit, dropped)    whether the cut keeps less mass; `dropped` is behind it
 #pragma once
 
-#include "sampling/sampling.h"
+#include "sampling/core/params.h"
 
 namespace pf {
 
@@ -32,10 +32,10 @@ struct Boundary {
 
 // What top-k, min-p and the threshold leave, and how much of that top-p allows.
 struct Kept {
-  Key cut;
-  Mass mass, limit;
-  float unit;  // the probability that counts as 1
-  bool greedy;
+  Key cut = kKeepAll;
+  Mass mass = 0, limit = 0;
+  float unit = 1.0f;  // the probability that counts as 1
+  bool greedy = false;
 };
 
 // The final distribution: the tokens that `cut` keeps. If one of them straddles the limit it is
@@ -61,7 +61,7 @@ template <class Row>
 PF_HD Kept apply_filters(Row& row, const Request& request) {
   const Scale scale = request.scale;
   const Weights& weights = row.weights();
-  Kept kept{kKeepAll, 0, 0, 1.0f, request.greedy};
+  Kept kept{.greedy = request.greedy};
   if (kept.greedy) return kept;
 
   // Upstream's ops on probabilities keep every token that ties with the k-th.
@@ -69,12 +69,8 @@ PF_HD Kept apply_filters(Row& row, const Request& request) {
     const Key kth = row.kth_best(request.top_k, first_key(scale.masked()) + 1);
     if (kth != kNoKey) kept.cut = scale.linear ? last_key(score_of(kth)) : kth;
   }
-  if (request.min_p > 0) {
-    const float floor = scale.linear
-                            ? request.min_p * row.best_score()
-                            : row.best_score() + log2f(min(request.min_p, 1.0f)) / scale.rate;
-    kept.cut = max(kept.cut, last_key(floor));
-  }
+  if (request.min_p > 0)
+    kept.cut = max(kept.cut, last_key(scale.least_score(row.best_score(), request.min_p)));
   kept.mass = row.narrow(kept.cut);
 
   const float mass = static_cast<float>(kept.mass);

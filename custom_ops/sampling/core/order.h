@@ -57,6 +57,14 @@ struct Scale {
   // Probabilities stop low enough for their sum to stay finite.
   PF_HD float largest() const { return linear ? 0x1p100f : kLargestFloat; }
 
+  // The lowest score that weighs at least `share` of the best. Large logits lie far apart, so the
+  // sum is rounded up.
+  PF_HD float least_score(float best, float share) const {
+    if (linear) return share * best;
+    const float gap = log2f(min(share, 1.0f)) / rate, nearest = best + gap;
+    return nearest - best < gap ? from_ordered(to_ordered(nearest) + 1) : nearest;
+  }
+
   // NaN counts as masked.
   PF_HD float sanitize(float x) const { return clamp(x, masked(), largest()); }
 };

@@ -4,7 +4,7 @@
 
 #include "common/collectives.cuh"
 #include "common/pack.cuh"
-#include "sampling/sampling.h"
+#include "sampling/core/params.h"
 
 namespace pf {
 
@@ -59,10 +59,9 @@ struct TileChanges {
       first_edit = starts[0], last_edit = starts[1];
     }
     if (source.bitmask) {
-      const uint32_t* words = source.bitmask + row * source.mask_words + tile * kRuns;
       PF_UNROLL
       for (int run = 0; run < kRuns; ++run)
-        allowed[run] = tile * kRuns + run < source.mask_words ? words[run] : 0;
+        allowed[run] = source.bitmask.word(row, tile * kRuns + run);
     }
   }
 };

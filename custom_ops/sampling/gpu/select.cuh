@@ -6,8 +6,8 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "sampling/shortlist.cuh"
-#include "sampling/tile_row.cuh"
+#include "sampling/gpu/shortlist.cuh"
+#include "sampling/gpu/tile_row.cuh"
 
 namespace pf {
 

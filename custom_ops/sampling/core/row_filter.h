@@ -1,7 +1,7 @@
 // How the filter ops turn a row's scores into their output.
 #pragma once
 
-#include "sampling/rules.h"
+#include "sampling/core/rules.h"
 
 namespace pf {
 

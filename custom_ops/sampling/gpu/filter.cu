@@ -1,7 +1,7 @@
 // Writes filtered rows. When rows are few, several blocks each find the same cut and write a slice
 // of the row, which is quicker than a further launch.
-#include "sampling/row_filter.h"
-#include "sampling/select.cuh"
+#include "sampling/core/row_filter.h"
+#include "sampling/gpu/select.cuh"
 
 namespace pf {
 namespace {

@@ -1,6 +1,6 @@
 // Finishes each row with one block: cut, weigh, draw and report. Every form gives the same tokens.
-#include "sampling/sample_row.h"
-#include "sampling/select.cuh"
+#include "sampling/core/sample_row.h"
+#include "sampling/gpu/select.cuh"
 
 namespace pf {
 namespace {
@@ -37,7 +37,7 @@ void run_gpu(const DrawParams& params, Stream stream) {
 
   // With more rows than the card holds at once, one row's finish hides behind another's scan.
   const bool aligned =
-      is_aligned(scores.data, kVectorBytes) && scores.width % kRun == 0 && scores.vocab >= kTile;
+      is_aligned(scores.data, kVectorBytes) && scores.row_stride % kRun == 0 && scores.vocab >= kTile;
   if (plain && aligned && rows > 4 * sms) {
     count_replay(scores.scratch.replay, stream);
     return launch(draw_kernel<Source::kUnscanned>, row_launch_shape(scores, rows), stream, params);

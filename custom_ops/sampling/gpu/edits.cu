@@ -1,7 +1,7 @@
 // Turns each row's id lists into edited scores, in token order, with the start of each tile's
 // share. A bitmap of the tokens named gives each its place; integer atomics then merge repeats.
 #include "common/launch.cuh"
-#include "sampling/tile.cuh"
+#include "sampling/gpu/tile.cuh"
 
 namespace pf {
 namespace {

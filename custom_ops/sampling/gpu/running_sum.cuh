@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/collectives.cuh"
-#include "sampling/order.h"
+#include "sampling/core/order.h"
 
 namespace pf {
 

@@ -2,9 +2,9 @@
 // A tile whose best token is behind a cut is never loaded.
 #pragma once
 
-#include "sampling/rules.h"
-#include "sampling/running_sum.cuh"
-#include "sampling/tile.cuh"
+#include "sampling/core/rules.h"
+#include "sampling/gpu/running_sum.cuh"
+#include "sampling/gpu/tile.cuh"
 
 namespace pf {
 
@@ -41,7 +41,7 @@ class TileRow {
         row_(row),
         header_(reinterpret_cast<Header*>(shared)),
         block_(&header_->slots),
-        data_(static_cast<const char*>(scores.data) + row * scores.width * size_of(scores.dtype)),
+        data_(static_cast<const char*>(scores.data) + row * scores.row_stride * size_of(scores.dtype)),
         sums_(&header_->sums, num_tiles()) {
     if (leads()) header_->num_listed = 0;
   }

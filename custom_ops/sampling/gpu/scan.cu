@@ -1,6 +1,6 @@
 // The passes over every token: summarise each tile, or write its edited scores back.
 #include "common/launch.cuh"
-#include "sampling/tile.cuh"
+#include "sampling/gpu/tile.cuh"
 
 namespace pf {
 namespace {
@@ -30,7 +30,7 @@ scan_kernel(const Scores scores, const Filters filters, const uint32_t blocks_pe
   const uint32_t row = blockIdx.x / blocks_per_row;
   const int num_tiles = scores.num_tiles();
   const int index = (blockIdx.x - row * blocks_per_row) * kGroups + group_idx();
-  const T* data = static_cast<const T*>(scores.data) + int64_t{row} * scores.width;
+  const T* data = static_cast<const T*>(scores.data) + row * scores.row_stride;
   await_previous_kernel();
 
   // Groups past the end repeat the last tile, because their warp needs them for its shuffles.
@@ -39,7 +39,7 @@ scan_kernel(const Scores scores, const Filters filters, const uint32_t blocks_pe
   TileChanges changes;
   stored.load(data, scores.vocab, loaded);
   if constexpr (!kPlain) changes.load(scores, row, loaded);
-  const Scale scale = Filters::scale_at(scores, filters.temperature_of(row));
+  const Scale scale = Filters::scale_at(scores, filters.temperature[row]);
 
   Tile tile = Tile::widen(stored, loaded);
   const auto summarize = [&](Scale at, TileSummary* summaries) {
@@ -68,7 +68,7 @@ rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
   StoredTile<T> stored;
   TileChanges changes;
   const int loaded = min(index, scores.num_tiles() - 1);
-  stored.load(static_cast<const T*>(scores.data) + row * scores.width, scores.vocab, loaded);
+  stored.load(static_cast<const T*>(scores.data) + row * scores.row_stride, scores.vocab, loaded);
   changes.load(scores, row, loaded);
   Tile tile = Tile::widen(stored, loaded);
   tile.adjust(scores, row, changes, reinterpret_cast<float*>(shared_memory()));
@@ -86,7 +86,7 @@ rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
       changed |= values[i] != stored.runs[run][i];
     }
     const int token = tile.token(run * kRun);
-    T* to = static_cast<T*>(scores.data) + row * scores.width + token;
+    T* to = static_cast<T*>(scores.data) + row * scores.row_stride + token;
     if (changed) Pack<T, kRun>::round(values).store_some(to, scores.vocab - token);
   }
 }

@@ -2,9 +2,10 @@
 #include <algorithm>
 
 #include "common/cpu_convert.h"
-#include "sampling/row_cpu.h"
-#include "sampling/row_filter.h"
-#include "sampling/sample_row.h"
+#include "sampling/cpu/cpu_row.h"
+#include "sampling/core/logprob_options.h"
+#include "sampling/core/row_filter.h"
+#include "sampling/core/sample_row.h"
 
 namespace pf {
 namespace {
@@ -41,6 +42,10 @@ void run_cpu(const FilterParams& params) {
   });
 }
 
+void run_cpu(const LogprobOptionsParams& params) {
+  for (int64_t row = 0; row < params.num_rows; ++row) params.write(row);
+}
+
 void run_cpu(const RewriteParams& params) {
   const Scores& scores = params.scores;
   cpu::parallel_for(params.num_listed, scores.vocab, [&](int64_t first, int64_t last) {
@@ -51,7 +56,7 @@ void run_cpu(const RewriteParams& params) {
       load_scores(scores, row, false, values.data());
       const float temperature = params.temperature[row];
       for (float& value : values) value = params.finish(value, temperature);
-      cpu::narrow(values.data(), scores.vocab, scores.data, scores.dtype, row * scores.width);
+      cpu::narrow(values.data(), scores.vocab, scores.data, scores.dtype, row * scores.row_stride);
     }
   });
 }

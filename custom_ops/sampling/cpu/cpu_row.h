@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "sampling/rules.h"
+#include "sampling/core/rules.h"
 
 namespace pf {
 

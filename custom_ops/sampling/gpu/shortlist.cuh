@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/collectives.cuh"
-#include "sampling/rules.h"
+#include "sampling/core/rules.h"
 
 namespace pf {
 

@@ -1,7 +1,7 @@
 // What the draw ops write for one row: its token, and the logprobs of that and of the best ones.
 #pragma once
 
-#include "sampling/rules.h"
+#include "sampling/core/rules.h"
 
 namespace pf {
 
@@ -52,7 +52,7 @@ PF_HD Drawn write_token(Row& row, const DrawParams& params, int64_t row_idx,
                         const Request& request) {
   const Scores& scores = params.scores;
   const bool valid = row.best_score() > request.scale.masked();
-  Drawn drawn{first_key(request.scale.masked()), {kKeepAll, 0, 0, 1.0f, false}};
+  Drawn drawn{first_key(request.scale.masked()), {}};
   int64_t id = 0;
   if (kReports && params.given_tokens) {
     id = params.given_tokens[row_idx];

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/views.h"
-#include "sampling/order.h"
+#include "sampling/core/order.h"
 
 namespace pf {
 
@@ -83,12 +83,14 @@ struct Edits {
   };
 
   PF_HD Penalties penalties(int64_t row) const {
-    return {repetition[row], frequency[row], presence[row]};
+    const float divisor = repetition[row];
+    return {.repetition = divisor > 0 ? divisor : 1.0f, .frequency = frequency[row], .presence = presence[row]};
   }
 
   // `bias_slot` is one past the last slot of the bias list that names the token, or 0.
   PF_HD float apply(int64_t row, const Penalties& by, float score, Edit edit,
                     uint32_t bias_slot) const {
+    if (!(score > -kInfinity)) return score;  // no edit revives a masked token
     if (edit & kBanned) return bit_cast<float>(kBannedScoreBits);
     if (bias_slot) score += bias_values[row * bias.row_stride + bias_slot - 1];
     if (edit & kHeldEos) score = held_eos_score;

@@ -1,0 +1,113 @@
+#include "sampling/ops/readers.h"
+
+#include "binding/call.h"
+
+namespace pf {
+
+Scores read_logits(const Call& call, std::string_view name) {
+  const Array& input = call.rows(name);
+  require_float(call, input);
+  require_rank(call, input, 2);
+  call.require(0 < input.shape[1] && input.shape[1] <= kMaxVocab, "the vocabulary must hold 1 to ",
+               kMaxVocab, " tokens, got ", name, " of shape ", input.shape);
+  const int width = input.shape[1];
+  return {.data = input.data,
+          .dtype = input.dtype,
+          .num_rows = input.shape[0],
+          .row_stride = input.row_stride,
+          .width = width,
+          .vocab = width};
+}
+
+Scores read_probs(const Call& call, std::string_view name) {
+  Scores scores = read_logits(call, name);
+  scores.are_probs = true;
+  return scores;
+}
+
+const Array& per_row_tensor(const Call& call, int64_t num_rows, std::string_view name) {
+  const Array& x = call[name];
+  call.require(!x || (is_column(x.shape) && x.shape[0] >= num_rows), name,
+               " must have shape [N] or [N, 1] with N >= ", num_rows, ", got ", x.shape);
+  return x;
+}
+
+Reals per_row_reals(const Call& call, const Scores& scores, std::string_view name) {
+  return reals(call, per_row_tensor(call, scores.num_rows, name));
+}
+
+Integers per_row_integers(const Call& call, const Scores& scores, std::string_view name) {
+  return integers(call, per_row_tensor(call, scores.num_rows, name));
+}
+
+RealOption real_option(const Call& call, const Scores& scores, std::string_view name,
+                       float fallback) {
+  if (call.is_tensor(name)) return {per_row_reals(call, scores, name), fallback};
+  return {.scalar = call.real(name, fallback)};
+}
+
+IntegerOption integer_option(const Call& call, const Scores& scores, std::string_view name,
+                             int64_t fallback) {
+  if (call.is_tensor(name)) return {per_row_integers(call, scores, name), fallback};
+  return {.scalar = call.integer(name, fallback)};
+}
+
+IntegerOption seed_option(const Call& call, const Scores& scores, std::string_view name,
+                          int64_t fallback) {
+  if (call.is_tensor(name)) return {per_row_integers(call, scores, name), fallback};
+  return {.scalar = call.wrapped(name, fallback)};
+}
+
+IdLists id_lists(const Call& call, const Scores& scores, const Array& ids) {
+  if (!ids) return {};
+  const bool shared = ids.shape.rank() == 1;
+  call.require(shared || (ids.shape.rank() == 2 && ids.shape[0] >= scores.num_rows), ids.name,
+               " must have shape [L], or [N, L] with N >= ", scores.num_rows, ", got ", ids.shape);
+  call.require(ids.shape[-1] <= kMaxListWidth, ids.name, " may hold ", kMaxListWidth,
+               " ids a row, got shape ", ids.shape);
+  return {.ids = integers(call, ids),
+          .row_stride = shared ? 0 : ids.row_stride,
+          .width = static_cast<int>(ids.shape[-1])};
+}
+
+Bitmask read_bitmask(const Call& call, int64_t num_rows) {
+  const Array& mask = call["token_bitmask"];
+  if (!mask) return {};
+  require_dtype(call, mask, DType::kInt32);
+  call.require(mask.shape.rank() == 2 && mask.shape[0] >= num_rows && 0 < mask.shape[1] &&
+                   mask.shape[1] <= kMaxVocab,
+               "token_bitmask must have shape [N, words] with N >= ", num_rows, ", got ",
+               mask.shape);
+  return {.words = mask.as<uint32_t>(), .words_per_row = static_cast<int>(mask.shape[1])};
+}
+
+void provide_fresh_seed(Call& call, DrawParams& params) {
+  Seeds& seeds = params.seeds;
+  if (!seeds.seed.rows) seeds.minus_one_is_unseeded = seeds.seed.scalar == -1;
+  if (!seeds.minus_one_is_unseeded) return;
+  seeds.fresh = call.fresh_seed();
+  if (call.is_capturing()) params.scores.scratch.replay = call.scratch<uint64_t>(1);
+}
+
+void reserve_edits(Call& call, Scores& scores) {
+  if (!call.runs_kernels() || !scores.edits.any()) return;
+  SamplingScratch& scratch = scores.scratch;
+  scratch.edit_capacity = min(scores.edits.num_slots(), scores.vocab);
+  scratch.edit_starts = call.scratch<uint32_t>(scores.num_rows * (scores.num_tiles() + 1));
+  scratch.edits = call.scratch<Edit>(scores.num_rows * scratch.edit_capacity);
+  scratch.edited_scores = call.scratch<float>(scores.num_rows * scratch.edit_capacity);
+  if (scores.edits.bias.width)
+    scratch.bias_slots = call.scratch<uint32_t>(scores.num_rows * scratch.edit_capacity);
+}
+
+void reserve_scratch(Call& call, Scores& scores, bool raw_summaries) {
+  if (!call.runs_kernels()) return;
+  reserve_edits(call, scores);
+  SamplingScratch& scratch = scores.scratch;
+  const int64_t num_tiles = scores.num_rows * scores.num_tiles();
+  scratch.summaries = call.scratch<TileSummary>(num_tiles);
+  if (raw_summaries) scratch.raw_summaries = call.scratch<TileSummary>(num_tiles);
+  if (scores.num_tiles() > kMaxSharedTiles) scratch.tile_lists = call.scratch<uint16_t>(num_tiles);
+}
+
+}  // namespace pf

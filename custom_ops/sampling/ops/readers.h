@@ -1,0 +1,43 @@
+// Reads the arguments that the sampling ops share.
+#pragma once
+
+#include "binding/checks.h"
+#include "sampling/core/params.h"
+
+namespace pf {
+
+// The matrix `name` as [B, V] scores, read where it lies.
+Scores read_logits(const Call& call, std::string_view name);
+Scores read_probs(const Call& call, std::string_view name);
+
+// A tensor [N] or [N, 1], which may be a server's buffer with N > num_rows.
+const Array& per_row_tensor(const Call& call, int64_t num_rows, std::string_view name);
+
+// Such a tensor, or one number for all rows.
+RealOption real_option(const Call& call, const Scores& scores, std::string_view name,
+                       float fallback = 0);
+IntegerOption integer_option(const Call& call, const Scores& scores, std::string_view name,
+                             int64_t fallback = 0);
+
+// Such a tensor, or None.
+Reals per_row_reals(const Call& call, const Scores& scores, std::string_view name);
+Integers per_row_integers(const Call& call, const Scores& scores, std::string_view name);
+
+// [N, L] ids with N >= B, or [L] ids for every row.
+IdLists id_lists(const Call& call, const Scores& scores, const Array& ids);
+
+// `token_bitmask`, with at least `num_rows` rows.
+Bitmask read_bitmask(const Call& call, int64_t num_rows);
+
+// A seed or an offset: a per-row tensor, or any integer.
+IntegerOption seed_option(const Call& call, const Scores& scores, std::string_view name,
+                          int64_t fallback);
+
+// Takes a seed from Paddle's generator if any row may need one.
+void provide_fresh_seed(Call& call, DrawParams& params);
+
+// The scratch for edits alone, and for edits and tile summaries.
+void reserve_edits(Call& call, Scores& scores);
+void reserve_scratch(Call& call, Scores& scores, bool raw_summaries = false);
+
+}  // namespace pf
