@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
+from paddle.base.framework import OpProtoHolder
 
-from .. import activation, sampling
-from .._paddle import in_dynamic_mode
-from . import _activation, _logits, _moe, _sampling
+from .. import activation
+from .._paddle import is_tensor, keep_untranslated
+from . import _activation, _logits, _moe, _paddle_functions, _sampling
 
 
 class Swap(NamedTuple):
     name: str
     ours: Callable[..., Any]
-    needs_original: Callable[..., bool] | None = None  # for the calls that ours does not cover
+    needs_original: Callable[..., bool] | None = None  # ours would accept the call, but differ
 
 
 def _by_name(*functions: Callable[..., Any]) -> list[Swap]:
     return [Swap(function.__name__, function) for function in functions]
-
-
-def _swiglu(x: Tensor, y: Tensor | None = None, name: str | None = None) -> Tensor:
-    return activation.swiglu(x, y)
-
-
-def _is_double_or_sharded(x: Tensor, y: Tensor | None = None, name: str | None = None) -> bool:
-    return "64" in str(x.dtype) or (in_dynamic_mode() and x.is_dist())
 
 
 _SCORING_ARGUMENTS = [
@@ -41,16 +35,30 @@ def _depends_on_revision(*arguments: Any, **named: Any) -> bool:
     """Without `renormalize`, early revisions of `get_moe_scores` do and later ones do not."""
     if len(arguments) < len(_SCORING_ARGUMENTS) and "renormalize" not in named:
         return True
+    if os.environ.get("FD_USE_PHI_MOE_TOPK", "0") != "0":  # its first output is then left raw
+        return True
     later = {name: value for name, value in named.items() if name not in _SCORING_ARGUMENTS}
     return _moe.sets_later_options(arguments[len(_SCORING_ARGUMENTS) :], later)
 
 
-def _uses_keywords(*arguments: Any, **named: Any) -> bool:
-    return bool(named)  # each revision has its own names
+def _may_be_logits_and_bias(first: Any = None, second: Any = None, *_: Any, **named: Any) -> bool:
+    """One revision of `noaux_tc` takes those. At one token they are shaped like scores, and only
+    the names under which upstream registered its inputs tell them apart."""
+    if is_tensor(first) and is_tensor(second):
+        shape = first.shape
+        if len(shape) > 1 and shape[0] != 1 and shape == second.shape:
+            return False
+    registered = OpProtoHolder.instance().op_proto_map.get("static_op_noaux_tc")
+    return registered is None or registered.inputs[-1].name != "scores_with_bias"
 
 
 _LAYERS = "fastdeploy.model_executor.layers"
-_SWIGLU = [Swap("swiglu", _swiglu, _is_double_or_sharded)]
+_SWIGLU = [Swap("swiglu", _paddle_functions.swiglu, _paddle_functions.swiglu_needs_paddle)]
+_TOP_P_SAMPLING = Swap(
+    "top_p_sampling",
+    _paddle_functions.top_p_sampling,
+    _paddle_functions.top_p_sampling_needs_paddle,
+)
 
 # A FastDeploy build may lack some of these ops, as the DCU one does, and then gains them.
 OP_MODULE = "fastdeploy.model_executor.ops.gpu"
@@ -67,20 +75,17 @@ SWAPS: dict[str, list[Swap]] = {
         _logits.get_token_penalty_multi_scores,
         _moe.depermute_prefill_combine,
         _moe.moe_topk_select,
-        _moe.noaux_tc,
         _moe.prefill_permute_to_masked_gemm,
         _sampling.min_p_sampling,
         _sampling.rejection_top_p_sampling,
         _sampling.top_k_renorm_probs,
-    ),
+    )
+    + [Swap("noaux_tc", _moe.noaux_tc, _may_be_logits_and_bias)],
     f"{_LAYERS}.moe.moe": [Swap("get_moe_scores", _moe.get_moe_scores, _depends_on_revision)],
-    f"{_LAYERS}.sample.ops.apply_penalty_multi_scores": [
-        Swap("apply_penalty_multi_scores", _logits.apply_penalty_multi_scores, _uses_keywords)
-    ],
     f"{_LAYERS}.sample.ops.top_k_top_p_sampling": _by_name(
         _sampling.min_p_sampling, _sampling.top_k_top_p_sampling
     ),
-    "paddle.tensor": _by_name(sampling.top_p_sampling),
+    "paddle.tensor": [_TOP_P_SAMPLING],
     "paddle.nn.functional": _SWIGLU,
     "paddle.incubate.nn.functional": _SWIGLU,
 }
@@ -91,3 +96,10 @@ TENSOR_CLASSES = {
     "paddle.pir.Value": paddle.pir.Value,
     "paddle.static.Variable": paddle.static.Variable,
 }
+
+keep_untranslated(
+    function
+    for swaps in SWAPS.values()
+    for swap in swaps
+    for function in (swap.ours, swap.needs_original)
+)

@@ -2,8 +2,11 @@
 
 import importlib
 import importlib.util
+import pickle
 import sys
-from types import ModuleType
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import paddle
@@ -52,6 +55,12 @@ def stand_in(op_library, monkeypatch):
         del sys.modules[name]
 
 
+@pytest.fixture(autouse=True)
+def leave_nothing_installed():
+    yield
+    ours.install().undo()
+
+
 @pytest.fixture(params=[0, 1, len(MODULES)], ids=["before_imports", "between", "after_imports"])
 def installation(request, stand_in):
     for name in MODULES[: request.param]:
@@ -74,7 +83,8 @@ def functions():
 
 
 def is_ours(function):
-    return getattr(function, "__module__", "").startswith("paddle_fused")
+    inner = getattr(function, "__wrapped__", function)
+    return getattr(inner, "__module__", "").startswith("paddle_fused")
 
 
 def run_layer():
@@ -100,7 +110,7 @@ def test_every_copy_is_ours_and_nothing_else_is(installation):
     kept = {path.rpartition(".")[2] for path, value in functions().items() if not is_ours(value)}
     assert kept == {
         *("apply", "sample", "moe_expert_ffn", "static_op_moe_expert_ffn"),
-        "load_op_meta_info_and_register_op",
+        *("apply_penalty_multi_scores", "load_op_meta_info_and_register_op"),
     }
     for path, function in functions().items():
         name = path.rpartition(".")[2].removeprefix("static_op_")
@@ -145,6 +155,101 @@ def test_a_second_install_is_the_first_and_an_old_undo_is_harmless():
         first.undo()
         assert second is not first and is_ours(paddle.tensor.top_p_sampling)
     assert not is_ours(paddle.tensor.top_p_sampling)
+
+
+def is_installed():
+    return is_ours(paddle.tensor.top_p_sampling)
+
+
+def test_a_block_leaves_an_earlier_install_in_force():
+    outer = ours.install()
+    for _ in range(2):
+        with ours.install(), ours.install():
+            pass
+        assert is_installed()
+    outer.undo()
+    assert not is_installed()
+
+
+def test_only_the_outermost_block_undoes():
+    with ours.install():
+        with pytest.raises(KeyError), ours.install():
+            raise KeyError
+        assert is_installed()
+    assert not is_installed()
+
+
+def test_blocks_in_two_threads_may_overlap():
+    with ThreadPoolExecutor(1) as other:
+        with ours.install():
+            theirs = other.submit(lambda: ours.install().__enter__()).result()
+        assert is_installed()
+        other.submit(theirs.__exit__, None, None, None).result()
+    assert not is_installed()
+
+
+def module_that_reacts(monkeypatch, reaction, **members):
+    """An imported module that calls `reaction` before one of its members is rebound."""
+
+    class Reacting(ModuleType):
+        def __setattr__(self, name, value):
+            reaction()
+            super().__setattr__(name, value)
+
+    module = Reacting("reacting")
+    vars(module).update(members)
+    monkeypatch.setitem(sys.modules, "reacting", module)
+    return module
+
+
+def test_every_thread_waits_for_the_whole_swap(monkeypatch):
+    one_returned = threading.Event()
+    module = module_that_reacts(
+        monkeypatch, lambda: one_returned.wait(0.5), draw=paddle.tensor.top_p_sampling
+    )
+
+    def install(_):
+        installation, complete = ours.install(), is_ours(module.draw)
+        one_returned.set()
+        return installation, complete
+
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(install, range(4))) == {(ours.install(), True)}
+
+
+@pytest.mark.parametrize("error", [AttributeError, KeyboardInterrupt])
+def test_a_failed_install_leaves_nothing_and_can_be_repeated(stand_in, monkeypatch, error):
+    def fail():
+        raise error
+
+    for name in MODULES:
+        load(name)
+    before = functions(), list(sys.meta_path), paddle.tensor.top_p_sampling
+    with monkeypatch.context() as patch:
+        module_that_reacts(patch, fail, draw=paddle.tensor.top_p_sampling)
+        with pytest.raises(error):
+            ours.install()
+    assert (functions(), sys.meta_path, paddle.tensor.top_p_sampling) == before
+    with ours.install():
+        assert is_installed() and is_ours(load(OPS).noaux_tc)
+
+
+def test_an_import_that_ends_after_undo_is_not_swapped(stand_in):
+    with ours.install():
+        spec = importlib.util.find_spec(OPS)
+    sys.modules[OPS] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[OPS])
+    assert not any(map(is_ours, functions().values()))
+
+
+def test_a_swapped_function_pickles_as_what_it_replaced(installation):
+    swapped = {path: value for path, value in functions().items() if is_ours(value)}
+    paddles = paddle.tensor.top_p_sampling, getattr(incubate, "swiglu", None)
+    for function in (*swapped.values(), *paddles):
+        assert pickle.loads(pickle.dumps(function)) is function
+    pickled = pickle.dumps(paddles[0])
+    installation.undo()
+    assert pickle.loads(pickled) is paddle.tensor.top_p_sampling
 
 
 def test_undo_spares_a_users_own_import_and_later_patch(stand_in, monkeypatch):
@@ -205,6 +310,102 @@ def test_routing_that_depends_on_the_revision_is_left_to_it(
     with ours.install():
         routing = load(MOE).get_moe_scores(*arguments, *options, **named)
     assert len(routing) == outputs and to_numpy(routing[1]).item() == weight
+
+
+def test_routing_that_finishes_in_python_is_left_to_upstream(stand_in, monkeypatch):
+    monkeypatch.setenv("FD_USE_PHI_MOE_TOPK", "1")
+    with ours.install():
+        monkeypatch.setattr(load(MOE), "noaux_tc", lambda *arguments: "upstream's")
+        arguments = to_tensor([[0, -1]]), 1, 1, 1, 1.0, to_tensor([0, 0]), True
+        assert load(MOE).get_moe_scores(*arguments) == "upstream's"
+
+
+def declare_noaux_tc(monkeypatch, *inputs):
+    """A process can register an op only once, so this edits Paddle's record of it."""
+    load(OPS)
+    records = paddle.base.framework.OpProtoHolder.instance().op_proto_map
+    record = SimpleNamespace(inputs=[SimpleNamespace(name=name) for name in inputs])
+    if inputs:
+        monkeypatch.setitem(records, "static_op_noaux_tc", record)
+    else:
+        monkeypatch.delitem(records, "static_op_noaux_tc")
+
+
+@pytest.mark.parametrize("inputs", [("gating_output", "e_score_correction_bias"), ()], ids=len)
+@pytest.mark.parametrize("tokens", [0, 1, 3])
+@pytest.mark.parametrize("bias_shape", [(4,), (1, 4)], ids=str)
+def test_noaux_tc_of_logits_and_a_bias_is_upstreams(
+    stand_in, monkeypatch, inputs, tokens, bias_shape
+):
+    declare_noaux_tc(monkeypatch, *inputs)
+    logits, bias = to_tensor(np.full((tokens, 4), 3)), to_tensor(np.zeros(bias_shape))
+    with ours.install(), pytest.raises(OSError, match=OWN_KERNEL):
+        load(OPS).noaux_tc(logits, bias, 1, 1, 2, True, 1.0)
+    assert (to_numpy(logits) == 3).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_noaux_tc_of_scores_is_ours(stand_in, tokens):
+    scores, biased = (to_tensor([row] * tokens) for row in ([0.5, 0.25], [0.5, 0.75]))
+    with ours.install():
+        _, weights, ids = load(OPS).noaux_tc(scores, biased, 1, 1, 1, False, 2.0)
+    assert (weights.tolist(), ids.tolist()) == ([[0.5]] * tokens, [[1]] * tokens)
+
+
+@pytest.mark.parametrize(
+    "op, options",
+    [
+        ("per_token_quant", (128, False, "an argument of a later revision")),
+        ("per_token_quant", (64,)),
+        ("get_token_penalty_multi_scores", (None,) * 13),
+    ],
+)
+def test_a_call_that_we_refuse_goes_to_upstream(stand_in, op, options):
+    with ours.install(), pytest.raises(OSError, match=OWN_KERNEL):
+        getattr(load(OPS), op)(to_tensor([[1, 2]]), *options)
+
+
+def test_an_op_that_upstream_lacks_reports_our_refusal(stand_in):
+    with ours.install(), pytest.raises(ValueError, match="even length"):
+        load(OPS).swigluoai(to_tensor([[1, 2, 3]]), 1.0, 7.0, "interleave")
+
+
+def test_a_number_that_changes_under_sot_keeps_our_op(stand_in):
+    def step(logits, top_k):
+        return ops.moe_topk_select(logits, None, top_k, True, False)[0]
+
+    with ours.install():
+        ops, static = load(OPS), paddle.jit.to_static(step, full_graph=False)
+        for top_k in 1, 2, 3, 4:
+            assert static(to_tensor([[4, 3, 2, 1]]), top_k).tolist() == [list(range(top_k))]
+
+
+@pytest.mark.parametrize("pre_token_ids", [None, [[0]]], ids=str)
+def test_the_newest_penalty_wrapper_reaches_our_op(installation, pre_token_ids):
+    floats = map(to_tensor, ([[4, 4, 4]], [2], [0], [0], [1]))
+    history, bad, *numbers = (
+        to_tensor(v, "int64") for v in ([[1]], [[-1]], [1], [0], [1], [0], [2])
+    )
+    last = pre_token_ids and to_tensor(pre_token_ids, "int64")
+    logits = load(WRAPPERS).apply_penalty_multi_scores(history, *floats, bad, *numbers, last)
+    assert to_numpy(logits).tolist() == [[4, 2, 4]]
+
+
+@pytest.mark.parametrize("sampling_class", [None, "base", "unknown"])
+@pytest.mark.parametrize("rocm, share", [(True, 0.2 / 0.95), (False, 0.05 / 0.8)])
+def test_dcu_keeps_the_last_token_of_the_nucleus_whole(
+    stand_in, monkeypatch, sampling_class, rocm, share
+):
+    monkeypatch.setattr(paddle, "is_compiled_with_rocm", lambda: rocm)
+    monkeypatch.delenv("FD_SAMPLING_CLASS", raising=False)
+    if sampling_class:
+        monkeypatch.setenv("FD_SAMPLING_CLASS", sampling_class)
+    draws = 4000
+    probs, top_p = to_tensor([[0.75, 0.2, 0.03, 0.02]] * draws), to_tensor([0.8] * draws)
+    with ours.install():
+        ids = to_numpy(load(SAMPLER).draw(probs, top_p, seed=1)[1])
+    assert ids.max() == 1
+    assert abs(ids.mean() - share) < 5 * (share * (1 - share) / draws) ** 0.5
 
 
 def test_penalties_may_be_passed_by_the_revisions_keywords(stand_in):

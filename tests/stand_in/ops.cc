@@ -9,6 +9,8 @@ using Tensors = std::vector<paddle::Tensor>;
 
 Tensors refuse(const paddle::Tensor&) { PD_THROW("the stand-in's own kernel ran"); }
 
+Tensors refuse_pair(const paddle::Tensor& x, const paddle::Tensor&) { return refuse(x); }
+
 // Paddle tidies the inputs of an op, so the faults that a C++ caller can make are made here.
 Tensors expert_ffn(const paddle::Tensor& x, const paddle::Tensor& counts, std::string fault) {
   auto view = std::make_shared<phi::DenseTensor>(static_cast<phi::DenseTensor&>(*x.impl()));
@@ -26,6 +28,12 @@ PD_BUILD_OP(static_op_moe_expert_ffn)
     .Outputs({"out"})
     .SetKernelFn(PD_KERNEL(expert_ffn));
 
+// Upstream's revisions of this op differ in the names of their inputs.
+PD_BUILD_OP(static_op_noaux_tc)
+    .Inputs({"scores", "scores_with_bias"})
+    .Outputs({"out"})
+    .SetKernelFn(PD_KERNEL(refuse_pair));
+
 #define UPSTREAM_OP(name) \
   PD_BUILD_OP(static_op_##name).Inputs({"x"}).Outputs({"out"}).SetKernelFn(PD_KERNEL(refuse))
 
@@ -38,7 +46,6 @@ UPSTREAM_OP(group_swiglu_with_masked);
 UPSTREAM_OP(masked_per_token_quant);
 UPSTREAM_OP(min_p_sampling);
 UPSTREAM_OP(moe_topk_select);
-UPSTREAM_OP(noaux_tc);
 UPSTREAM_OP(per_token_quant);
 UPSTREAM_OP(per_token_quant_padding);
 UPSTREAM_OP(prefill_permute_to_masked_gemm);

@@ -9,7 +9,7 @@ load_op_meta_info_and_register_op(os.environ["STAND_IN_LIBRARY"])
 
 
 def _function(name):
-    count = 3 if name == "static_op_moe_expert_ffn" else 1
+    count = {"static_op_moe_expert_ffn": 3, "static_op_noaux_tc": 2}.get(name, 1)
     return lambda *arguments: paddle.base.core.eager._run_custom_op(name, *arguments[:count])[0]
 
 
