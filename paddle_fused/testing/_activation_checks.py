@@ -13,15 +13,14 @@ from numpy.typing import ArrayLike
 import paddle_fused
 
 from . import activation, dropout, quant
-from ._compare import EPSILON, Checks, assert_equal, assert_rounded, gradients, require
+from ._activation_asserts import assert_activation, assert_gradient, assert_quantized
+from ._compare import assert_equal, assert_rounded, require
+from ._differences import STEP, elementwise_gradients
+from ._seeded import Seeded
 from .activation import Floats
 from .tensors import round_to, to_numpy, to_tensor
 
 _BOUND = 4  # of the inputs
-_STEP = 1e-6  # of finite differences
-
-# About 16 float32 roundings: 4 to 8 in exp or erfc, and one for each other step.
-_ERROR = 16 * EPSILON
 
 
 class _Rows:
@@ -46,11 +45,11 @@ class _Rows:
             return to_numpy(tensor)
         stored = tensor.numpy()
         if zero_padding:
-            require(f"{what} is zero past the counts", self.live | ~stored.any(axis=-1))
+            require(self.live | ~stored.any(axis=-1), f"{what} is zero past the counts")
         return to_numpy(paddle.to_tensor(stored[self.live]))
 
 
-class ActivationChecks(Checks):
+class ActivationChecks(Seeded):
     def check_swiglu(
         self, shape: Sequence[int], *, dtype: str = "bfloat16", pair: bool = False, **options: Any
     ) -> None:
@@ -97,7 +96,7 @@ class ActivationChecks(Checks):
 
         def operand() -> Floats:
             values = round_to(random.uniform(-_BOUND, _BOUND, half), dtype)
-            on_kink = abs(abs(values) - (options.get("limit") or np.inf)) < 2 * _STEP
+            on_kink = abs(abs(values) - (options.get("limit") or np.inf)) < 2 * STEP
             return np.where(on_kink, 0, values)
 
         def join(g: Floats, u: Floats) -> list[Floats]:
@@ -120,20 +119,13 @@ class ActivationChecks(Checks):
         out = getattr(paddle_fused, name)(
             *inputs, **{keyword: rows.counts}, zero_padding=zero_padding, **options
         )
-        expected = reference(g, u)
-        actual = rows.read(name, out, zero_padding)
-        assert_rounded(name, actual, expected, dtype, _ERROR * (abs(expected) + 1))
+        assert_activation(rows.read(name, out, zero_padding), reference(g, u), dtype, name)
 
-        # The terms of a derivative can cancel, and each is as large as an input.
         d_out = round_to(random.uniform(-1, 1, half), dtype)
-        slopes = [
-            d_out * (reference(g + dg, u + du) - reference(g - dg, u - du)) / (2 * _STEP)
-            for dg, du in [(_STEP, 0), (0, _STEP)]
-        ]
+        slopes = join(*elementwise_gradients(reference, [g, u], d_out))
         what = f"the gradient of {name}"
-        for grad, slope in zip(paddle.grad(out, inputs, rows.tensor(d_out, dtype)), join(*slopes)):
-            actual = rows.read(what, grad, zero_padding=True)
-            assert_rounded(what, actual, slope, dtype, _ERROR * (abs(slope) + _BOUND))
+        for grad, slope in zip(paddle.grad(out, inputs, rows.tensor(d_out, dtype)), slopes):
+            assert_gradient(rows.read(what, grad, zero_padding=True), slope, dtype, _BOUND, what)
 
     def check_quantize_fp8(
         self,
@@ -152,7 +144,7 @@ class ActivationChecks(Checks):
         outputs = paddle_fused.quantize_fp8(
             rows.tensor(values, dtype), rows.counts, ue8m0=ue8m0, zero_padding=zero_padding
         )
-        _assert_quantized("quantize_fp8", outputs, values, rows, ue8m0, zero_padding)
+        _check_quantized_rows("quantize_fp8", outputs, values, rows, ue8m0, zero_padding)
 
     def check_swiglu_fp8(
         self,
@@ -169,12 +161,11 @@ class ActivationChecks(Checks):
         values = round_to(self._random().uniform(-_BOUND, _BOUND, rows.shape), dtype)
         x = rows.tensor(values, dtype)
         hidden = rows.read("swiglu", paddle_fused.swiglu(x, counts=rows.counts, **options), False)
-        expected = activation.swiglu(values, **options)
-        assert_rounded("swiglu", hidden, expected, dtype, _ERROR * (abs(expected) + 1))
+        assert_activation(hidden, activation.swiglu(values, **options), dtype, "swiglu")
         outputs = paddle_fused.swiglu_fp8(
             x, rows.counts, ue8m0=ue8m0, zero_padding=zero_padding, **options
         )
-        _assert_quantized("swiglu_fp8", outputs, hidden, rows, ue8m0, zero_padding)
+        _check_quantized_rows("swiglu_fp8", outputs, hidden, rows, ue8m0, zero_padding)
 
     def check_apply_dropout_mask(
         self,
@@ -194,20 +185,20 @@ class ActivationChecks(Checks):
         x = to_tensor(values, dtype, stop_gradient=False)
         out = paddle_fused.apply_dropout_mask(x, to_tensor(mask, "uint8"), keep_prob, **options)
         expected = dropout.apply_dropout_mask(values, mask, keep_prob, **options)
-        assert_rounded("apply_dropout_mask", to_numpy(out), expected, dtype, 0.0)
-        (grad,) = gradients(out, [x], d_out, dtype)
+        assert_rounded(out, expected, dtype, what="apply_dropout_mask")
+        (grad,) = paddle.grad(out, [x], to_tensor(d_out, dtype))
         expected = dropout.apply_dropout_mask(d_out, mask, keep_prob, **options)
-        assert_rounded("the gradient of apply_dropout_mask", grad, expected, dtype, 0.0)
+        assert_rounded(grad, expected, dtype, what="the gradient of apply_dropout_mask")
 
     def check_make_dropout_mask(
         self, shape: Sequence[int], keep_prob: float = 0.9, *, offset: int = 0
     ) -> None:
         mask = paddle_fused.make_dropout_mask(shape, keep_prob, seed=self.seed, offset=offset)
         expected = dropout.make_dropout_mask(shape, keep_prob, seed=self.seed, offset=offset)
-        assert_equal("make_dropout_mask", to_numpy(mask), expected)
+        assert_equal(mask, expected, "make_dropout_mask")
 
 
-def _assert_quantized(
+def _check_quantized_rows(
     name: str,
     outputs: Sequence[paddle.Tensor],
     values: Floats,
@@ -220,8 +211,7 @@ def _assert_quantized(
     if rows.live is not None:
         if zero_padding:
             zero = ~(q.any(axis=-1) | scale.any(axis=-1))
-            require(f"{name} is zero past the counts", rows.live | zero)
+            require(rows.live | zero, f"{name} is zero past the counts")
         q, scale, expected_scale = q[rows.live], scale[rows.live], expected_scale[: len(values)]
-    assert_equal(f"the bytes of {name}", q, expected_q)
-    assert_equal(f"the scales of {name}", scale, expected_scale)
-    require(f"the scales of {name} are column-major", not scale.size or outputs[1].strides[-2] == 1)
+    assert_quantized((q, scale), (expected_q, expected_scale), name=name)
+    require(not scale.size or outputs[1].strides[-2] == 1, f"the scales of {name} are column-major")

@@ -55,7 +55,8 @@ class _Build(OpChecks, unittest.TestCase):
     device = "cpu"
 
     # The emulator, which runs GPU kernels on the CPU, takes milliseconds for each row.
-    draws = 64 if library.kernels.startswith("emulator") else 4000
+    emulated = library.kernels.startswith("emulator")
+    draws = 64 if emulated else 4000
 
     def setUp(self) -> None:
         self.addCleanup(paddle.set_device, paddle.get_device())
@@ -135,6 +136,13 @@ class _Build(OpChecks, unittest.TestCase):
         options.update(dtypes=["bfloat16"], top_p_mode="truncated", num_logprobs=300, spread=1.0)
         for mode in ("processed", "filtered"):
             self.each(self.check_sample, [8, 1000], logprobs_mode=mode, vocab_size=990, **options)
+
+    def test_sampling_at_full_power(self) -> None:
+        if self.emulated:
+            self.skipTest("takes too many draws for the emulator")
+        self.check_sample([4, 4100], temperature=0.8, top_k=50, top_p=0.9)
+        self.check_sample([4, 4100], top_p=0.9)
+        self.check_top_p_sampling([4, 4100])
 
     def test_sample_at_the_sizes_that_change_the_launch(self) -> None:
         # A block shrinks as the batch grows, and the tiles of a long row leave shared memory.

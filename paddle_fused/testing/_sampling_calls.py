@@ -1,0 +1,68 @@
+"""The samplers, from NumPy to NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import ArrayLike
+
+import paddle_fused
+
+from .._library import library
+from ._calls import map_arrays, on_device
+from .sampling import Floats, Integers
+from .tensors import to_numpy, to_tensor
+
+# The emulator, which runs GPU kernels on the CPU, takes milliseconds for each row.
+DRAWS = 200 if library.kernels.startswith("emulator") else 4000
+
+_VALUES_A_CALL = 2**24
+
+
+def sample(logits: ArrayLike, dtype: str = "float32", **options: Any) -> Any:
+    result: Any = paddle_fused.sample(to_tensor(logits, dtype), **on_device(options))
+    return result._make(None if part is None else to_numpy(part) for part in result)
+
+
+def sampling_probs(logits: ArrayLike, dtype: str = "float32", **options: Any) -> Floats:
+    return to_numpy(paddle_fused.sampling_probs(to_tensor(logits, dtype), **on_device(options)))
+
+
+def repeated_tensor(rows: ArrayLike, count: int, dtype: str = "float32") -> paddle.Tensor:
+    return paddle.to_tensor(np.repeat(to_tensor(rows, dtype).numpy(), count, axis=0))
+
+
+def draw_ids(
+    function: Callable[..., Any],
+    rows: ArrayLike,
+    *arguments: Any,
+    count: int = DRAWS,
+    dtype: str = "float32",
+    seed: int = 1,
+    **options: Any,
+) -> Integers:
+    """`[B, count]` independent ids from a sampler that returns `(values, ids)`.
+
+    Rows and per-row options are repeated. Calls after the first take the seeds after `seed`.
+    """
+    batch, width = np.shape(rows)
+    num_calls = min(-(-count * batch * width // _VALUES_A_CALL), count)
+    repeats = -(-count // num_calls)
+    x = repeated_tensor(rows, repeats, dtype)
+    arguments, options = on_device(
+        map_arrays(lambda array: np.repeat(array, repeats, axis=0), (arguments, options))
+    )
+    calls = (function(x, *arguments, seed=seed + step, **options) for step in range(num_calls))
+    return np.hstack([to_numpy(call[1]).reshape(batch, repeats) for call in calls])[:, :count]
+
+
+def draw(logits: ArrayLike, count: int = DRAWS, dtype: str = "float32", **options: Any) -> Integers:
+    """`[B, count]` independent tokens from `sample`."""
+
+    def sampler(x: paddle.Tensor, **tensors: Any) -> tuple[None, paddle.Tensor]:
+        return None, paddle_fused.sample(x, **tensors).token_ids
+
+    return draw_ids(sampler, logits, count=count, dtype=dtype, **options)
