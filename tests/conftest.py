@@ -2,12 +2,15 @@
 
 import paddle
 import pytest
+from backend import EMULATED, HAS_GPU
 
 from paddle_fused._library import library
 
-EMULATED = library.kernels.startswith("emulator")
-HAS_GPU = bool(library.kernels) and not EMULATED and paddle.device.cuda.device_count() > 0
 PLACES = ["cpu", "gpu"] if HAS_GPU else ["cpu"]
+
+# A GPU build would multiply float32 matrices with 10-bit fractions.
+if hasattr(paddle.base.core, "set_cublas_switch"):
+    paddle.base.core.set_cublas_switch(False)
 
 
 def pytest_report_header():

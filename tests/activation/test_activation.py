@@ -6,28 +6,21 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 import pytest
-from activation_checks import (
-    EPSILON,
-    TYPE_ERRORS,
-    assert_activation,
-    assert_gradient,
-    assert_rounded,
-    assert_same,
-    dtype_name,
-    each_dtype,
-    emulator_only,
-    every_value,
-    finite_differences,
-    forward_and_backward,
-    offset_view,
-    poison_padding,
-    uniform,
-)
+from backend import TYPE_ERRORS, emulator_only
+from inputs import INPUT_BOUND, each_dtype, every_value, offset_view, poison_padding, uniform
 
 import paddle_fused
 from paddle_fused import geglu, glu, group_swiglu_with_masked, swiglu
 from paddle_fused.testing import activation as reference
 from paddle_fused.testing import to_numpy, to_tensor
+from paddle_fused.testing._activation_asserts import (
+    ACTIVATION_ERROR,
+    assert_activation,
+    assert_gradient,
+)
+from paddle_fused.testing._calls import forward_and_backward
+from paddle_fused.testing._compare import assert_equal, assert_rounded, dtype_name
+from paddle_fused.testing._differences import elementwise_gradients
 
 inf, nan = np.inf, np.nan
 LIMIT = 2.5 + 2**-12  # no 16-bit input lies on this kink
@@ -76,7 +69,7 @@ def check(variant, shape, dtype, counts=None, count_dtype="int32", offsets=(0, 0
     def exact(g, u):
         return variant.run(reference, *variant.arrange(g, u), counts=counts)
 
-    expected, slopes = exact(g, u), finite_differences(exact, [g, u], d_out)
+    expected, slopes = exact(g, u), elementwise_gradients(exact, [g, u], d_out)
     if counts is not None:
         g, u, d_out = (poison_padding(rows, counts) for rows in (g, u, d_out))
         live = reference.live_rows(counts, shape[1])
@@ -92,10 +85,10 @@ def check(variant, shape, dtype, counts=None, count_dtype="int32", offsets=(0, 0
     written = ... if masking.get("zero_padding") else live
     assert (plain.shape, dtype_name(plain)) == (list(shape), dtype)
     assert_activation(out[written], expected[written], dtype)
-    assert_same(to_numpy(plain)[written], out[written])
+    assert_equal(to_numpy(plain)[written], out[written])
     for gradient, slope, tensor, array in zip(gradients, variant.arrange(*slopes), inputs, arrays):
-        assert_gradient(gradient, slope, dtype)
-        assert_same(tensor, array)
+        assert_gradient(gradient, slope, dtype, INPUT_BOUND)
+        assert_equal(tensor, array)
     if counts is not None:
         for zeroed in [*gradients, out] if written is ... else gradients:
             assert not zeroed[~live].any()
@@ -169,8 +162,8 @@ def test_glu_splits_any_even_axis(shape, dtype):
             lambda x, axis=axis: glu(x, axis), [to_tensor(x, dtype)], to_tensor(d_out, dtype)
         )
         assert_activation(out, exact(*halves), dtype)
-        slopes = finite_differences(exact, halves, d_out)
-        assert_gradient(gradient, np.concatenate(slopes, axis), dtype)
+        slopes = elementwise_gradients(exact, halves, d_out)
+        assert_gradient(gradient, np.concatenate(slopes, axis), dtype, INPUT_BOUND)
 
 
 @pytest.mark.parametrize("zero_padding", [False, True])
@@ -242,7 +235,7 @@ def test_the_negative_tail_keeps_its_relative_precision():
     g = -np.arange(1, 320) / 4
     x, sigmoid = to_tensor(np.stack([g, np.ones_like(g)], -1)), 1 / (1 + np.exp(-g))
     out, [gradient] = forward_and_backward(swiglu, [x], to_tensor(np.ones((len(g), 1))))
-    slack = 16 * EPSILON * sigmoid * (1 - g)
+    slack = ACTIVATION_ERROR * sigmoid * (1 - g)
     assert_rounded(out[:, 0], g * sigmoid, "float32", slack)
     assert_rounded(gradient[:, 0], sigmoid * (1 + g * (1 - sigmoid)), "float32", slack)
 
@@ -272,7 +265,7 @@ def test_a_second_backward_agrees_and_either_input_may_be_frozen(trained):
     for _ in range(2):
         [gradient] = paddle.grad(out, inputs[trained], d_out, retain_graph=True)
         assert to_numpy(gradient) == pytest.approx([(1.855341, 0.731059)[trained], 0], abs=1e-6)
-    assert_same(d_out, [1, 1])
+    assert_equal(d_out, [1, 1])
 
 
 @pytest.mark.paddle_kernels
@@ -282,9 +275,9 @@ def test_strided_inputs_and_output_gradients_are_read_correctly():
     out, [gradient] = forward_and_backward(
         swiglu, [to_tensor(x)[:, 2:18]], to_tensor(d_out).transpose([1, 0])
     )
-    assert_same(out, expected[0])
-    assert_same(gradient, expected[1][0])
-    assert_same(swiglu(to_tensor(x)[:, 2:18]), out)
+    assert_equal(out, expected[0])
+    assert_equal(gradient, expected[1][0])
+    assert_equal(swiglu(to_tensor(x)[:, 2:18]), out)
 
 
 def ones(*shape, dtype="float32"):

@@ -9,13 +9,14 @@ import sys
 import numpy as np
 import paddle
 import pytest
-from activation_checks import DTYPES, every_value, forward_and_backward, uniform
+from inputs import DTYPES, every_value, uniform
 from processes import python_path
 
 import paddle_fused as ops
 from paddle_fused import fastdeploy
 from paddle_fused._library import library
 from paddle_fused.testing import to_numpy, to_tensor
+from paddle_fused.testing._calls import forward_and_backward
 
 
 def results(dtype):

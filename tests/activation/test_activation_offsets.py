@@ -7,16 +7,13 @@ tests run at a small size on every back end.
 import numpy as np
 import paddle
 import pytest
-from activation_checks import (
-    assert_activation,
-    assert_gradient,
-    assert_same,
-    finite_differences,
-    uniform,
-)
+from inputs import INPUT_BOUND, uniform
 
 import paddle_fused as ops
 from paddle_fused.testing import activation, dropout, quant, to_numpy, to_tensor
+from paddle_fused.testing._activation_asserts import assert_activation, assert_gradient
+from paddle_fused.testing._compare import assert_equal
+from paddle_fused.testing._differences import elementwise_gradients
 
 DTYPE = "bfloat16"
 
@@ -67,8 +64,8 @@ class TestSmall:
         out = ops.swiglu(x, counts=counts, interleaved=interleaved)
         [gradient] = paddle.grad(out, x, self.tensor(d_out, out.shape))
         assert_activation(self.read(out), activation.swiglu(*halves), DTYPE)
-        slopes = finite_differences(activation.swiglu, halves, d_out)
-        assert_gradient(self.read(gradient), arrange(*slopes), DTYPE)
+        slopes = elementwise_gradients(activation.swiglu, halves, d_out)
+        assert_gradient(self.read(gradient), arrange(*slopes), DTYPE, INPUT_BOUND)
 
     def test_masked_rows_of_one_value(self):
         x, capacity = uniform((3, 2 * self.width), DTYPE), self.capacity * self.width
@@ -85,8 +82,8 @@ class TestSmall:
         if fused:
             values = to_numpy(ops.swiglu(to_tensor(values, DTYPE)))
         expected_q, expected_scale = quant.quantize_fp8(values, ue8m0=ue8m0)
-        assert_same(self.read(q), expected_q)
-        assert_same(scale.numpy()[np.unravel_index(self.probes, leading)], expected_scale[:3])
+        assert_equal(self.read(q), expected_q)
+        assert_equal(scale.numpy()[np.unravel_index(self.probes, leading)], expected_scale[:3])
 
     @pytest.mark.parametrize("margin", [0, 3], ids=["whole", "tile"])
     def test_dropout(self, margin):
@@ -99,7 +96,7 @@ class TestSmall:
         index = np.array(self.probes)[:, None] * full[1] + margin + np.arange(x.shape[1])
         words = dropout._philox(index[..., None] // 4 * [1, 0, 0, 0], 9)
         keep = np.take_along_axis(words, index[..., None] % 4, -1)[..., 0] < 2**31
-        assert_same(self.read(out), 2 * x * keep)
+        assert_equal(self.read(out), 2 * x * keep)
 
 
 @pytest.mark.gpu

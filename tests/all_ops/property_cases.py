@@ -8,13 +8,13 @@ import os
 
 import numpy as np
 import paddle
+from backend import EMULATED
 
-from paddle_fused._library import library
 from paddle_fused.testing import round_to, to_numpy, to_tensor
+from paddle_fused.testing._calls import map_arrays
 
 FLOATS = ["float32", "float16", "bfloat16"]
 INTEGERS = ["int32", "int64"]
-EMULATED = library.kernels.startswith("emulator")
 
 # Paddle's own kernels copy a strided view, and its PyPI GPU wheel lacks them for newer cards.
 CAN_COPY_VIEWS = not paddle.__version__.startswith("2.")
@@ -106,12 +106,7 @@ class Case:
 
     def on_device(self, value):
         """Replaces each array among some options by a tensor."""
-        if isinstance(value, dict):
-            return {name: self.on_device(item) for name, item in value.items()}
-        if isinstance(value, tuple):
-            items = [self.on_device(item) for item in value]
-            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-        return self.tensor(value) if isinstance(value, np.ndarray) else value
+        return map_arrays(self.tensor, value)
 
     def assert_inputs_unchanged(self):
         for whole, frozen, before in self._kept:

@@ -1,14 +1,22 @@
 """On random shapes, dtypes, views and device values, the ops agree with their references."""
 
 import numpy as np
-import sampling_checks
-from activation_checks import EPSILON, assert_quantized, assert_rounded, assert_same
-from moe_checks import WEIGHT_RTOL, close_calls
-from numpy.testing import assert_allclose
-from property_cases import EMULATED, EXTREME_FLOATS, FLOATS, INTEGERS, for_random_cases
+from backend import EMULATED
+from property_cases import EXTREME_FLOATS, FLOATS, INTEGERS, for_random_cases
 
 import paddle_fused as pf
 from paddle_fused.testing import activation, dropout, moe, quant, round_to, sampling, to_numpy
+from paddle_fused.testing._activation_asserts import assert_activation, assert_quantized
+from paddle_fused.testing._compare import assert_equal, assert_rounded
+from paddle_fused.testing._frequencies import assert_kept
+from paddle_fused.testing._moe_asserts import assert_combined, assert_dispatched, assert_routed
+from paddle_fused.testing._sampling_asserts import (
+    assert_logprobs_close,
+    assert_probs,
+    assert_sampled,
+    narrow_and_wide,
+    nudged_top_p,
+)
 
 MAX_VOCAB = 3000 if EMULATED else 20000
 
@@ -45,7 +53,7 @@ def test_gated_activations(case):
     # An infinity times a tail that float32 rounds to 0 may be either infinite or NaN.
     got = to_numpy(out)
     got = np.where(np.isinf(expected) & np.isnan(got), expected, got)
-    assert_rounded(got, expected, dtype, 16 * EPSILON * (abs(expected) + 1))
+    assert_activation(got, expected, dtype)
 
 
 @for_random_cases(80)
@@ -75,14 +83,14 @@ def test_dropout(case):
     entries, seed = int(np.prod(full)) + offset, int(case.rng.integers(2**63))
 
     mask = dropout.make_dropout_mask([entries], 0.6, seed=seed, offset=offset)
-    assert_same(pf.make_dropout_mask([entries], 0.6, seed=seed, offset=offset), mask)
+    assert_equal(pf.make_dropout_mask([entries], 0.6, seed=seed, offset=offset), mask)
     if not packed:
         mask = case.rng.integers(0, 3, entries).astype(case.pick("bool", "uint8"))
     x = case.floats(shape, dtype, EXTREME_FLOATS)
     options = {"packed": packed, "full_shape": full, "start": start, "mask_offset": offset}
     out = pf.apply_dropout_mask(case.tensor(x, dtype), case.tensor(mask), keep_prob, **options)
     expected = dropout.apply_dropout_mask(x, mask, keep_prob, **options)
-    assert_rounded(out, expected, dtype, 2 * EPSILON * abs(expected) + 2.0**-149)
+    assert_rounded(out, expected, dtype)
 
 
 @for_random_cases(120)
@@ -95,17 +103,11 @@ def test_route(case):
     options |= {"renormalize": case.chance(), "routed_scale": case.pick(1.0, 2.5)}
     if case.chance():
         options["bias"] = round_to(case.rng.uniform(-1, 1, experts), "float32")
-    clear = ~close_calls(logits, top_k, **options)
     if case.chance(0.3):
         options["expert_ids"] = case.integers([len(logits), top_k], experts, case.pick(*INTEGERS))
 
     outputs = pf.route(case.tensor(logits, dtype), top_k, **case.on_device(options))
-    weights, ids = map(to_numpy, outputs)
-    assert_same(ids[clear], moe.route(logits, top_k, **options)[1][clear])
-    if "expert_ids" not in options:
-        assert all(len(set(row) & set(range(experts))) == top_k for row in ids.tolist())
-    expected, _ = moe.route(logits, top_k, **(options | {"expert_ids": ids}))
-    assert_allclose(weights, expected, WEIGHT_RTOL, 2e-38)
+    assert_routed(*outputs, logits, top_k, least_firm_share=0, **options)
 
 
 @for_random_cases(100)
@@ -120,9 +122,7 @@ def test_dispatch(case):
 
     arguments = case.tensor(x, dtype), case.tensor(ids), experts, capacity
     sent = pf.dispatch(*arguments, zero_padding=True, **case.on_device(options))
-    for got, expected in zip(sent, moe.dispatch(x, ids, experts, capacity, **options)):
-        if expected is not None:
-            assert_same(got, expected)
+    assert_dispatched(sent, moe.dispatch(x, ids, experts, capacity, **options), zero_padding=True)
 
 
 @for_random_cases(100)
@@ -133,8 +133,7 @@ def test_combine(case):
     slots = case.integers(shape, int(np.prod(x.shape[:-1])), case.pick(*INTEGERS))
     weights = case.floats(shape, weight_dtype)
     out = pf.combine(case.tensor(x, dtype), case.tensor(slots), case.tensor(weights, weight_dtype))
-    slack = (shape[1] + 1) * EPSILON * moe.combine(abs(x), slots, abs(weights))
-    assert_rounded(out, moe.combine(x, slots, weights), dtype, slack)
+    assert_combined(out, x, slots, weights, dtype)
 
 
 def random_filters(case, rows, vocab):
@@ -170,24 +169,21 @@ def test_sample_and_its_distribution(case):
     rows, vocab, dtype = case.size(5), case.size(MAX_VOCAB, 1), case.pick(*FLOATS)
     logits = round_to(np.round(case.floats([rows, vocab]) * 256) / 256, dtype)
     options = random_filters(case, rows, vocab)
-    narrow, wide = (
-        sampling.sampling_probs(logits, **sampling_checks.nudged(options, sign)) for sign in (-1, 1)
-    )
+    narrow, wide = narrow_and_wide(logits, **options)
     x, tensors = case.tensor(logits, dtype), case.on_device(options)
-    sampling_checks.assert_between(to_numpy(pf.sampling_probs(x, **tensors)), narrow, wide)
+    assert_probs(pf.sampling_probs(x, **tensors), narrow, wide)
 
     seeds = case.tensor(case.integers([rows], 99, "int64"))
     count = case.size(min(options.get("vocab_size", vocab), 20))
     drawn = pf.sample(x, seed=seeds, offset=seeds, num_logprobs=count, **tensors)
     ids, valid, logprobs, ranks, top_ids, top_logprobs = map(to_numpy, drawn)
-    assert_same(valid, wide.any(axis=1))
-    assert np.where(valid, wide[np.arange(rows), ids] > 0, ids == 0).all()
+    assert_sampled(drawn, wide)
 
     expected = sampling.sample_logprobs(logits, ids, num_logprobs=count, **options)
     for got, want in zip((logprobs, ranks, top_ids, top_logprobs), expected):
         # Beside a logit of +inf, a logprob of -3.4e38 may overflow to -inf.
         got, want = (np.maximum(part[valid], -1e38) for part in (got, want))
-        assert_allclose(got, want, 4 * EPSILON, sampling_checks.SLACK)
+        assert_logprobs_close(got, want, roundings=4)
 
 
 @for_random_cases(80)
@@ -201,9 +197,9 @@ def test_top_p_sampling(case):
     tensors = case.tensor(probs, dtype), case.tensor(ps)
     outputs = pf.top_p_sampling(*tensors, seed=1, k=count, mode=mode, return_top=True)
     values, ids, _, top_ids = map(to_numpy, outputs)
-    wide = sampling.top_p_sampling_probs(probs, ps * (1 + sampling_checks.SLACK), mode=mode)
-    assert (np.take_along_axis(wide, ids, 1) > 0).all()
+    wide = sampling.top_p_sampling_probs(probs, nudged_top_p(ps, 1), mode=mode)
+    assert_kept(ids, wide)
 
     mass = np.fmax(probs, 0)
-    assert_same(np.fmax(values, 0), np.take_along_axis(mass, ids, 1))
-    assert_same(np.take_along_axis(mass, top_ids, 1), -np.sort(-mass)[:, :count])
+    assert_equal(np.fmax(values, 0), np.take_along_axis(mass, ids, 1))
+    assert_equal(np.take_along_axis(mass, top_ids, 1), -np.sort(-mass)[:, :count])

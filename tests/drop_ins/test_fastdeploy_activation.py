@@ -2,16 +2,10 @@
 
 import numpy as np
 import pytest
-from activation_checks import (
-    assert_activation,
-    assert_gradient,
-    assert_quantized,
-    assert_same,
+from inputs import (
+    INPUT_BOUND,
     blocks_of_all_sizes,
-    dtype_name,
     each_dtype,
-    finite_differences,
-    forward_and_backward,
     offset_view,
     poison_padding,
     uniform,
@@ -20,6 +14,14 @@ from activation_checks import (
 from paddle_fused import fastdeploy as ops
 from paddle_fused import quantize_fp8
 from paddle_fused.testing import activation, quant, to_numpy, to_tensor
+from paddle_fused.testing._activation_asserts import (
+    assert_activation,
+    assert_gradient,
+    assert_quantized,
+)
+from paddle_fused.testing._calls import forward_and_backward
+from paddle_fused.testing._compare import assert_equal, dtype_name
+from paddle_fused.testing._differences import elementwise_gradients
 
 RANGE_VARIABLE = "PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE"
 DENSE_OFFSET = float(np.float32(5e-7))
@@ -81,7 +83,8 @@ def test_swigluoai_is_a_different_function_for_each_type(layout, width, dtype):
         to_tensor(d_out, dtype),
     )
     assert_activation(out, exact(*halves), dtype)
-    assert_gradient(gradient, arrange(finite_differences(exact, halves, d_out)), dtype)
+    slopes = elementwise_gradients(exact, halves, d_out)
+    assert_gradient(gradient, arrange(slopes), dtype, INPUT_BOUND)
 
 
 @each_dtype
@@ -98,7 +101,7 @@ def test_gelu_tanh_takes_any_shape_at_any_address(shape, dtype):
             to_tensor(d_out, dtype),
         )
         assert_activation(out, exact(x), dtype)
-        assert_gradient(gradient, finite_differences(exact, [x], d_out)[0], dtype)
+        assert_gradient(gradient, elementwise_gradients(exact, [x], d_out)[0], dtype, INPUT_BOUND)
 
 
 @each_format
@@ -162,7 +165,7 @@ def test_the_range_variable_changes_only_these_ops(ue8m0, monkeypatch):
     tensor = to_tensor(x, "bfloat16")
     expected = quant._quantize(x, None, ue8m0, range_factor=7, ue8m0_offset=DENSE_OFFSET)
     assert_quantized(ops.per_token_quant(tensor, 128, ue8m0), expected)
-    assert_same(quantize_fp8(tensor, ue8m0=ue8m0)[1], quant.quantize_fp8(x, ue8m0=ue8m0)[1])
+    assert_equal(quantize_fp8(tensor, ue8m0=ue8m0)[1], quant.quantize_fp8(x, ue8m0=ue8m0)[1])
 
 
 @pytest.mark.parametrize("name", QUANTIZERS[2:])

@@ -5,12 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from sampling_checks import (
-    DTYPES,
-    make_rows,
-    on_device,
-    pack_bits,
-)
+from inputs import DTYPES
+from sampling_inputs import make_rows, pack_bits
 
 from paddle_fused.fastdeploy import (
     apply_penalty_multi_scores,
@@ -19,6 +15,7 @@ from paddle_fused.fastdeploy import (
     get_token_penalty_multi_scores,
 )
 from paddle_fused.testing import round_to, to_numpy, to_tensor
+from paddle_fused.testing._calls import on_device
 
 inf, nan = np.inf, np.nan
 

@@ -5,23 +5,16 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from sampling_checks import (
-    DTYPES,
-    ROWS,
-    assert_logprobs_close,
-    f32,
-    log,
-    make_rows,
-    on_device,
-    real_logits,
-    softmax,
-)
+from inputs import DTYPES
+from sampling_inputs import ROWS, f32, log, make_rows, real_logits, softmax
 
 from paddle_fused.fastdeploy import (
     compute_logprobs,
     gather_logprobs,
 )
 from paddle_fused.testing import round_to, to_numpy, to_tensor
+from paddle_fused.testing._calls import on_device
+from paddle_fused.testing._sampling_asserts import assert_logprobs_close
 
 inf, nan = np.inf, np.nan
 LOWEST = {"float32": -(2 - 2**-23) * 2**127, "float16": -65504, "bfloat16": -(2 - 2**-7) * 2**127}

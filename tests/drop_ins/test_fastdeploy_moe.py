@@ -3,17 +3,8 @@
 import numpy as np
 import paddle
 import pytest
-from moe_checks import (
-    DTYPES,
-    WEIGHT_RTOL,
-    WRONG_TYPE,
-    assert_live_rows_equal,
-    assert_rounded,
-    assert_routed,
-    normal,
-    stored,
-    zeros,
-)
+from backend import TYPE_ERRORS
+from inputs import DTYPES, normal, stored, zeros
 from numpy.testing import assert_allclose, assert_array_equal
 
 from paddle_fused.fastdeploy import (
@@ -25,6 +16,12 @@ from paddle_fused.fastdeploy import (
 )
 from paddle_fused.testing import moe as reference
 from paddle_fused.testing import to_numpy, to_tensor
+from paddle_fused.testing._moe_asserts import (
+    WEIGHT_RTOL,
+    assert_combined,
+    assert_live_rows_equal,
+    assert_routed,
+)
 
 inf, nan = np.inf, np.nan
 
@@ -183,8 +180,7 @@ def test_depermute_writes_zeros_for_a_token_without_slots(top_k):
     out = depermute_prefill_combine(
         to_tensor(x, "bfloat16"), to_tensor(slots, "int32"), to_tensor(weights), 5
     )
-    error = top_k * 2**-24 * reference.combine(abs(x), slots, weights)
-    assert_rounded(out, reference.combine(x, slots, weights), "bfloat16", error)
+    assert_combined(out, x, slots, weights, "bfloat16")
 
 
 def permute(dtype, *options):
@@ -201,7 +197,7 @@ BAD_CALLS = [
     (ValueError, "scores_with_bias must have shape", lambda: noaux(1, 1, 2, 1.0, width=4)),
     (ValueError, "n_group must divide", lambda: noaux(3, 1, 2, True, 1.0)),
     (TypeError, "routed_scaling_factor is missing", lambda: noaux(1, 1, 2, True)),
-    (WRONG_TYPE, "scores must be float32", lambda: noaux(1, 1, 2, 1.0, dtype="float16")),
+    (TYPE_ERRORS, "scores must be float32", lambda: noaux(1, 1, 2, 1.0, dtype="float16")),
     (
         ValueError,
         "later options",

@@ -3,22 +3,9 @@
 import numpy as np
 import paddle
 import pytest
-from sampling_checks import (
-    DRAWS,
-    DTYPES,
-    EMULATED,
-    ROWS,
-    SLACK,
-    assert_drawn_from,
-    draw_ids,
-    f32,
-    make_probs,
-    normalized,
-    on_device,
-    real_logits,
-    softmax,
-    supports,
-)
+from backend import EMULATED
+from inputs import DTYPES
+from sampling_inputs import ROWS, f32, make_probs, normalized, real_logits, softmax
 
 from paddle_fused import top_p_sampling
 from paddle_fused.fastdeploy import (
@@ -28,6 +15,10 @@ from paddle_fused.fastdeploy import (
     top_k_top_p_sampling,
 )
 from paddle_fused.testing import round_to, to_numpy, to_tensor
+from paddle_fused.testing._calls import on_device
+from paddle_fused.testing._frequencies import assert_drawn_from, supports
+from paddle_fused.testing._sampling_asserts import SLACK
+from paddle_fused.testing._sampling_calls import DRAWS, draw_ids
 from paddle_fused.testing.sampling import top_p_sampling_probs
 
 inf, nan = np.inf, np.nan

@@ -6,20 +6,13 @@ import re
 import numpy as np
 import paddle
 import pytest
-from activation_checks import (
-    assert_rounded,
-    assert_same,
-    dtype_name,
-    each_dtype,
-    every_value,
-    forward_and_backward,
-    offset_view,
-    uniform,
-)
+from inputs import each_dtype, every_value, offset_view, uniform
 
 from paddle_fused import apply_dropout_mask, make_dropout_mask
 from paddle_fused.testing import dropout as reference
 from paddle_fused.testing import to_numpy, to_tensor
+from paddle_fused.testing._calls import forward_and_backward
+from paddle_fused.testing._compare import assert_equal, assert_rounded, dtype_name
 
 inf, nan = np.inf, np.nan
 each_kind = pytest.mark.parametrize("kind", ["bool", "uint8", "bits"])
@@ -32,11 +25,6 @@ def random_mask(entries, kind, seed=0):
     if kind == "uint8":
         return (keep * rng.choice([1, 2, 127, 128, 255], entries)).astype(np.uint8)
     return np.packbits(keep, bitorder="little") if kind == "bits" else keep
-
-
-def assert_scaled(actual, expected, dtype):
-    """One division, which may round either way when it is all but a tie."""
-    assert_rounded(actual, expected, dtype, abs(expected) * 2.0**-40)
 
 
 def check(shape, kind, dtype="float32", x_offset=0, byte_offset=0, **tile):
@@ -53,10 +41,10 @@ def check(shape, kind, dtype="float32", x_offset=0, byte_offset=0, **tile):
         lambda x: apply_dropout_mask(x, mask_tensor, **options), [x_tensor], to_tensor(d_out, dtype)
     )
     assert dtype_name(plain) == dtype
-    assert_same(plain, out)
-    assert_scaled(out, reference.apply_dropout_mask(x, mask, **options), dtype)
-    assert_scaled(gradient, reference.apply_dropout_mask(d_out, mask, **options), dtype)
-    assert_same(x_tensor, x)
+    assert_equal(plain, out)
+    assert_rounded(out, reference.apply_dropout_mask(x, mask, **options), dtype)
+    assert_rounded(gradient, reference.apply_dropout_mask(d_out, mask, **options), dtype)
+    assert_equal(x_tensor, x)
 
 
 @each_dtype
@@ -119,10 +107,10 @@ def test_sequences_of_a_packed_batch_share_one_mask():
         first = end - math.prod(shape)
         scores, expected = (flat[first:end].reshape(shape) for flat in (x, 2 * x * keep))
         options = dict(keep_prob=0.5, packed=True, mask_offset=first)
-        assert_same(apply_dropout_mask(to_tensor(scores), mask, **options), expected)
+        assert_equal(apply_dropout_mask(to_tensor(scores), mask, **options), expected)
         options.update(full_shape=shape, start=(1, 0, 1))
         tile = apply_dropout_mask(to_tensor(scores[1:, :, 1:]), mask, **options)
-        assert_same(tile, expected[1:, :, 1:])
+        assert_equal(tile, expected[1:, :, 1:])
 
 
 @each_dtype
@@ -143,32 +131,32 @@ def test_known_values(x, keep_prob, expected, dtype):
         to_tensor(x, dtype),
     )
     for result in (out, gradient, reference.apply_dropout_mask(x, mask, keep_prob)):
-        assert_same(result, expected)
+        assert_equal(result, expected)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_value_is_divided_and_rounded_once(dtype):
     x = every_value(dtype)
     out = apply_dropout_mask(to_tensor(x, dtype), to_tensor(np.ones(len(x)), "bool"), 0.9)
-    assert_scaled(out, x / float(np.float32(0.9)), dtype)
+    assert_rounded(out, x / float(np.float32(0.9)), dtype)
 
 
 def test_bits_are_read_low_first_with_no_padding_between_rows():
     x, mask = to_tensor(np.ones((2, 5))), to_tensor([[0x4D, 0x02, 0xFF]], "uint8")
-    assert_same(apply_dropout_mask(x, mask, 1, packed=True), [[1, 0, 1, 1, 0], [0, 1, 0, 0, 1]])
+    assert_equal(apply_dropout_mask(x, mask, 1, packed=True), [[1, 0, 1, 1, 0], [0, 1, 0, 0, 1]])
 
 
 def test_no_mask_passes_the_input_through():
     x = to_tensor([1, nan])
     assert apply_dropout_mask(x, None, 0.5) is x
-    assert_same(reference.apply_dropout_mask([1, nan], None, 0.5), [1, nan])
+    assert_equal(reference.apply_dropout_mask([1, nan], None, 0.5), [1, nan])
 
 
 @pytest.mark.paddle_kernels
 def test_strided_inputs_are_read_in_their_own_order():
     x, mask = uniform((5, 7)), random_mask(35, "bool").reshape(5, 7)
     out = apply_dropout_mask(to_tensor(x).T, to_tensor(mask, "bool").T, 0.5)
-    assert_same(out, (2 * x * mask).T)
+    assert_equal(out, (2 * x * mask).T)
 
 
 # The known answers that Random123 publishes.
@@ -218,7 +206,7 @@ def test_made_masks_match_the_reference(shape, place):
         mask = make_dropout_mask(shape, keep_prob, seed=seed, offset=offset)
         expected = reference.make_dropout_mask(shape, keep_prob, seed=int(seed), offset=offset)
         assert dtype_name(mask) == "uint8"
-        assert_same(mask, expected)
+        assert_equal(mask, expected)
         assert 0 in shape or mask.place.is_gpu_place() == (place == "gpu")
 
 

@@ -4,22 +4,23 @@ import itertools
 
 import numpy as np
 import pytest
-from moe_checks import (
-    DTYPES,
-    HAS_FP8,
-    assert_live_rows_equal,
-    assert_rounded,
-    decode_fp8,
-    finite_differences,
-    normal,
-    stored,
-    zeros,
-)
+from backend import HAS_FP8
+from inputs import DTYPES, normal, stored, zeros
 from numpy.testing import assert_array_equal
 
 from paddle_fused import combine, dispatch, quantize_fp8
 from paddle_fused.testing import moe as reference
 from paddle_fused.testing import to_numpy, to_tensor
+from paddle_fused.testing._compare import FP8, assert_rounded
+from paddle_fused.testing._differences import loss_gradient
+from paddle_fused.testing._moe_asserts import (
+    assert_combine_gradients,
+    assert_combined,
+    assert_dispatch_gradient,
+    assert_dispatched,
+    assert_live_rows_equal,
+)
+from paddle_fused.testing.quant import decode_fp8
 
 nan = np.nan
 large = pytest.mark.large
@@ -44,13 +45,8 @@ def check_dispatch(x, ids, experts, capacity, dtype="float32", id_dtype="int64",
     sent = dispatch(tensor, to_tensor(ids, id_dtype), experts, capacity, **options)
     zero_padding = options.pop("zero_padding", False)
     expected = reference.dispatch(x, ids, experts, capacity, **options)
-    for name in "slots", "counts", "offsets", "dropped":
-        actual, wanted = to_numpy(getattr(sent, name)), getattr(expected, name).astype(np.int32)
-        assert_array_equal(actual, wanted, name, strict=True)
-    assert sent.x.dtype == tensor.dtype and sent.x_scale is None
-    assert_live_rows_equal(sent.x, expected.x, expected.slots)
-    if zero_padding:
-        assert_array_equal(to_numpy(sent.x), expected.x)
+    assert_dispatched(sent, expected, zero_padding)
+    assert sent.x.dtype == tensor.dtype
 
 
 # tokens, top_k, experts
@@ -160,11 +156,7 @@ def test_scales_follow_their_rows(dtype, tokens, columns, capacity, strides, zer
     )
     expected = reference.dispatch(x, ids, 4, capacity, x_scale=scale, first_expert=2)
     assert sent.x_scale.get_strides() == strides
-    assert_array_equal(to_numpy(sent.counts), expected.counts)
-    assert_live_rows_equal(sent.x, expected.x, expected.slots)
-    assert_live_rows_equal(sent.x_scale, expected.x_scale, expected.slots)
-    if zero_padding:
-        assert_array_equal(to_numpy(sent.x_scale), expected.x_scale)
+    assert_dispatched(sent, expected, zero_padding)
 
 
 @pytest.mark.paddle_kernels  # Paddle makes the column-major scales contiguous first
@@ -178,10 +170,6 @@ def test_quantising_commutes_with_dispatch(ue8m0):
     for actual, expected in zip(before, after):
         assert actual.get_strides() == expected.get_strides()
         assert_live_rows_equal(actual, to_numpy(expected), to_numpy(plain.slots))
-
-
-def summing_error(x, slots, weights):
-    return slots.shape[1] * 2**-24 * reference.combine(abs(x), slots, abs(weights))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -204,8 +192,7 @@ def test_combine_sums_in_float32_and_skips_bad_slots(dtype, tokens, top_k, width
             to_tensor(slots, slot_dtype),
             to_tensor(weights, weight_dtype),
         )
-        expected = reference.combine(x, slots, weights)
-        assert_rounded(out, expected, dtype, summing_error(x, slots, weights))
+        assert_combined(out, x, slots, weights, dtype)
 
 
 @pytest.mark.parametrize("width", [5, 64])
@@ -216,10 +203,7 @@ def test_combine_rounds_fp8_to_the_nearest_value(width):
     x = stored(codes, "fp8")
     out = combine(x, to_tensor(slots, "int64"), to_tensor(weights))
     assert out.dtype == x.dtype
-    exact = reference.combine(decode_fp8(codes), slots, weights)
-    nearest = np.nanmin(abs(exact[..., None] - decode_fp8(np.arange(256))), axis=-1)
-    error = summing_error(decode_fp8(codes), slots, weights)
-    assert (abs(decode_fp8(to_numpy(out)) - exact) <= nearest + 2 * error).all()
+    assert_combined(decode_fp8(to_numpy(out)), decode_fp8(codes), slots, weights, FP8)
 
 
 def test_combine_adds_in_the_order_of_the_choices():
@@ -250,7 +234,7 @@ def test_repeated_calls_give_the_same_bits():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("capacity", [None, 3])
 @pytest.mark.parametrize("width", [3, 16])
-def test_dispatch_gradient_matches_finite_differences(dtype, capacity, width):
+def test_dispatch_gradient_sums_each_tokens_rows(dtype, capacity, width):
     rng = np.random.default_rng(7)
     x, ids = normal(rng, 6, width, dtype=dtype), make_ids(rng, 6, 3, 4)
     leaf = to_tensor(x, dtype, stop_gradient=False)
@@ -261,12 +245,7 @@ def test_dispatch_gradient_matches_finite_differences(dtype, capacity, width):
         reference.dispatch(x, ids, 4, capacity),
     )
     sent.x.backward(to_tensor(np.where(expected.x == 0, nan, d_rows), dtype))
-
-    def loss(x):
-        return (reference.dispatch(x, ids, 4, capacity).x * d_rows).sum()
-
-    error = summing_error(d_rows, expected.slots, np.ones(ids.shape))
-    assert_rounded(leaf.grad, finite_differences(loss, x, step=1), dtype, error + 1e-12)
+    assert_dispatch_gradient(leaf.grad, d_rows, expected.slots, dtype)
 
 
 @pytest.mark.parametrize(
@@ -283,15 +262,11 @@ def test_combine_gradients_match_finite_differences(dtype, weight_dtype, shape):
     x_leaf = to_tensor(x, dtype, stop_gradient=False)
     weight_leaf = to_tensor(weights, weight_dtype, stop_gradient=False)
     combine(x_leaf, to_tensor(slots, "int64"), weight_leaf).backward(to_tensor(d_out, dtype))
+    gradients = x_leaf.grad, weight_leaf.grad
+    assert_combine_gradients(gradients, x, slots, weights, d_out, dtype, weight_dtype)
 
-    def losses(x, weights):
-        return (reference.combine(x, slots, weights) * d_out).sum(axis=0)
-
-    # Each column has a loss of its own, so a whole row can be nudged at once.
-    nudges = np.eye(9).reshape(9, *shape[:-1], 1)
-    d_x = np.reshape([losses(x + row, weights) - losses(x, weights) for row in nudges], shape)
-    d_weights = finite_differences(lambda weights: losses(x, weights).sum(), weights, step=1)
-    assert_rounded(x_leaf.grad, d_x, dtype, 2**-24 * abs(d_x) + 1e-12)
+    # On these inputs the roundings of a long sum mostly cancel, so a tighter bound holds too.
+    d_weights = loss_gradient(lambda w: (reference.combine(x, slots, w) * d_out).sum(), weights, 1)
     error = shape[-1] ** 0.5 * 2**-23 * np.nanmax(abs(x)) * abs(d_out).max()
     assert_rounded(weight_leaf.grad, d_weights, weight_dtype, error)
     assert_array_equal(to_numpy(x_leaf), x)

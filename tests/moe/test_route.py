@@ -5,20 +5,13 @@ import itertools
 import numpy as np
 import paddle
 import pytest
-from moe_checks import (
-    DTYPES,
-    WEIGHT_RTOL,
-    assert_rounded,
-    assert_routed,
-    finite_differences,
-    normal,
-    zeros,
-)
+from inputs import DTYPES, normal, zeros
 from numpy.testing import assert_allclose, assert_array_equal
 
 from paddle_fused import route
 from paddle_fused.testing import moe as reference
 from paddle_fused.testing import round_to, to_numpy, to_tensor
+from paddle_fused.testing._moe_asserts import WEIGHT_RTOL, assert_route_gradient, assert_routed
 
 inf, nan = np.inf, np.nan
 SCORINGS = ["softmax", "sigmoid"]
@@ -238,12 +231,7 @@ def test_gradient_matches_finite_differences(scoring, renormalize, dtype, shape,
     d_weights = normal(rng, logits.size // shape[-1], top_k)
     options = dict(options, scoring=scoring, renormalize=renormalize)
     actual, options["expert_ids"] = gradient_of(logits, d_weights, dtype, **options)
-
-    def loss(x):
-        return (reference.route(x, top_k, **options)[0] * d_weights).sum()
-
-    error = WEIGHT_RTOL * abs(reference.route(logits, top_k, **options)[0] * d_weights).max()
-    assert_rounded(actual, finite_differences(loss, logits), dtype, error)
+    assert_route_gradient(actual, logits, d_weights, dtype, **options)
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)

@@ -6,13 +6,10 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
-from activation_checks import (
-    assert_quantized,
-    assert_same,
+from backend import emulator_only
+from inputs import (
     blocks_of_all_sizes,
-    dtype_name,
     each_dtype,
-    emulator_only,
     every_value,
     offset_view,
     poison_padding,
@@ -22,6 +19,8 @@ from activation_checks import (
 from paddle_fused import quantize_fp8, swiglu, swiglu_fp8
 from paddle_fused.testing import quant as reference
 from paddle_fused.testing import round_to, to_numpy, to_tensor
+from paddle_fused.testing._activation_asserts import assert_quantized
+from paddle_fused.testing._compare import assert_equal, dtype_name
 from paddle_fused.testing.activation import live_rows
 
 inf, nan = np.inf, np.nan
@@ -63,15 +62,17 @@ def storage(scale):
 @each_dtype
 def test_the_reference_encodes_as_ml_dtypes_does(dtype):
     values = values_to_encode(dtype)
-    assert_same(reference.encode_fp8(values), third_party_encoding(values))
+    assert_equal(reference.encode_fp8(values), third_party_encoding(values))
     known = reference.encode_fp8([256, 17, 19, 470, -inf, nan])
-    assert_same(known, [0x78, 0x58, 0x5A, 0x7E, 0xFE, 0x7F])
+    assert_equal(known, [0x78, 0x58, 0x5A, 0x7E, 0xFE, 0x7F])
 
 
 @pytest.mark.host
 def test_the_reference_decodes_as_ml_dtypes_does():
     codes = np.arange(256, dtype=np.uint8)
-    assert_same(reference.decode_fp8(codes), codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64))
+    assert_equal(
+        reference.decode_fp8(codes), codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+    )
 
 
 @each_format
@@ -84,7 +85,7 @@ def test_the_op_encodes_every_value_in_range_as_ml_dtypes_does(dtype, ue8m0):
     rows = np.resize(values, (len(values) // 127 + 1, 127))
     x = np.pad(rows, [(0, 0), (0, 1)], constant_values=448)  # so that each scale is 1
     q, scale = quantize_fp8(to_tensor(x, dtype), ue8m0=ue8m0)
-    assert_same(q, third_party_encoding(x))
+    assert_equal(q, third_party_encoding(x))
     assert (to_numpy(scale)[: len(x)] == (127 if ue8m0 else 1)).all()
 
 
@@ -177,8 +178,8 @@ def test_padded_rows_are_left_unwritten():
 def test_known_blocks(block, ue8m0, codes, scale, dtype):
     spare = [0] * (128 - len(block))
     outputs = quantize_fp8(to_tensor([block + spare], dtype), ue8m0=ue8m0)
-    assert_same(outputs[0], [codes + spare])
-    assert_same(outputs[1], [[scale], [0], [0], [0]])
+    assert_equal(outputs[0], [codes + spare])
+    assert_equal(outputs[1], [[scale], [0], [0], [0]])
 
 
 @each_format
@@ -206,7 +207,7 @@ def test_a_non_finite_value_stays_so_and_spares_other_blocks(bad, dtype, ue8m0):
     x[0, 200] = bad
     spoilt = round_trip(x)
     assert not np.isfinite(spoilt[1, 200 - 128])
-    assert_same(np.delete(spoilt, 1, 0), np.delete(clean, 1, 0))
+    assert_equal(np.delete(spoilt, 1, 0), np.delete(clean, 1, 0))
 
 
 @each_format
@@ -241,7 +242,7 @@ def test_the_fused_op_rounds_to_the_input_type_first(options, value, interleaved
     inputs = to_tensor(x, "bfloat16"), to_tensor([1, 3], "int32")
     assert_quantized(swiglu_fp8(*inputs, zero_padding=True, **options), expected)
     for array, same in zip(reference.swiglu_fp8(x, [1, 3], dtype="bfloat16", **options), expected):
-        assert_same(array, same)
+        assert_equal(array, same)
 
 
 @each_dtype

@@ -3,48 +3,17 @@
 import numpy as np
 import paddle
 import pytest
-from sampling_checks import (
-    DTYPES,
-    EMULATED,
-    MIXES,
-    MODES,
-    ROWS,
-    SLACK,
-    assert_logprobs_close,
-    filters,
-    log,
-    make_rows,
-    nudged,
-    random_edits,
-    real_logits,
-    sample,
-)
+from backend import EMULATED
+from inputs import DTYPES
+from sampling_inputs import MIXES, MODES, ROWS, filters, log, make_rows, random_edits, real_logits
 
 import paddle_fused
 from paddle_fused.testing import round_to, to_tensor
-from paddle_fused.testing import sampling as reference
+from paddle_fused.testing._sampling_asserts import SLACK, assert_logprobs_close, check_logprobs
+from paddle_fused.testing._sampling_calls import sample
 
 inf, nan = np.inf, np.nan
 every_stage = pytest.mark.parametrize("stage", ["raw", "processed", "filtered"])
-
-
-def check_logprobs(logits, stage, count, dtype="float32", **options):
-    """Checks all four outputs, and that asking for them does not change the token."""
-    asked = dict(num_logprobs=count, logprobs_mode=stage)
-    result = sample(logits, dtype, seed=4, **asked, **options)
-    np.testing.assert_array_equal(result[:2], sample(logits, dtype, seed=4, **options)[:2])
-
-    # Only the filtered stage depends on where a float32 limit falls.
-    bounds = [
-        reference.sample_logprobs(logits, result.token_ids, **asked, **nudged(options, sign))
-        for sign in ([-1, 1] if stage == "filtered" else [0])
-    ]
-    logprobs, ranks, top_ids, top_logprobs = zip(*bounds)
-    np.testing.assert_array_equal(result.ranks, ranks[0])
-    np.testing.assert_array_equal(result.top_ids, top_ids[0])
-    for got, ends in [(result.logprobs, logprobs), (result.top_logprobs, top_logprobs)]:
-        assert_logprobs_close(got, np.clip(got, np.min(ends, axis=0), np.max(ends, axis=0)))
-    return result
 
 
 @pytest.mark.parametrize(

@@ -3,35 +3,34 @@
 import numpy as np
 import paddle
 import pytest
-from sampling_checks import (
-    DRAWS,
-    DTYPES,
-    EMULATED,
+from backend import EMULATED
+from inputs import DTYPES
+from sampling_inputs import (
     FALLING,
     MIXES,
     MODES,
-    PROB_RTOL,
     ROWS,
-    assert_drawn_from,
-    check_draws,
-    check_probs,
-    draw,
     filters,
     log,
     make_rows,
-    on_device,
     random_edits,
     real_logits,
-    repeated_tensor,
-    sample,
-    sampling_probs,
-    supports,
 )
 
 import paddle_fused
 from paddle_fused import Penalties
 from paddle_fused.testing import sampling as reference
 from paddle_fused.testing import to_numpy
+from paddle_fused.testing._calls import on_device
+from paddle_fused.testing._frequencies import assert_drawn_from, supports
+from paddle_fused.testing._sampling_asserts import PROB_RTOL, check_draws, check_probs
+from paddle_fused.testing._sampling_calls import (
+    DRAWS,
+    draw,
+    repeated_tensor,
+    sample,
+    sampling_probs,
+)
 
 inf, nan = np.inf, np.nan
 large = pytest.mark.large

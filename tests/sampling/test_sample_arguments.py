@@ -3,22 +3,16 @@
 import numpy as np
 import paddle
 import pytest
-from sampling_checks import (
-    DTYPES,
-    FALLING,
-    PROB_RTOL,
-    check_probs,
-    make_rows,
-    on_device,
-    random_edits,
-    sample,
-    sampling_probs,
-)
+from inputs import DTYPES
+from sampling_inputs import FALLING, make_rows, random_edits
 
 import paddle_fused
 from paddle_fused import Penalties, _paddle
 from paddle_fused.testing import sampling as reference
 from paddle_fused.testing import to_numpy, to_tensor
+from paddle_fused.testing._calls import on_device
+from paddle_fused.testing._sampling_asserts import PROB_RTOL, check_probs
+from paddle_fused.testing._sampling_calls import sample, sampling_probs
 
 inf, nan = np.inf, np.nan
 

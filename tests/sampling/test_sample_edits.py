@@ -2,26 +2,14 @@
 
 import numpy as np
 import pytest
-from sampling_checks import (
-    DTYPES,
-    FALLING,
-    MIXES,
-    MODES,
-    PROB_RTOL,
-    check_draws,
-    check_probs,
-    f32,
-    filters,
-    make_rows,
-    pack_bits,
-    random_edits,
-    sample,
-    sampling_probs,
-)
+from inputs import DTYPES
+from sampling_inputs import FALLING, MIXES, MODES, f32, filters, make_rows, pack_bits, random_edits
 
 from paddle_fused import Penalties
 from paddle_fused.testing import round_to
 from paddle_fused.testing import sampling as reference
+from paddle_fused.testing._sampling_asserts import PROB_RTOL, check_draws, check_probs
+from paddle_fused.testing._sampling_calls import sample, sampling_probs
 
 inf, nan = np.inf, np.nan
 

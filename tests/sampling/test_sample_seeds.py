@@ -3,24 +3,14 @@
 import numpy as np
 import paddle
 import pytest
-from sampling_checks import (
-    BATCHES,
-    DRAWS,
-    DTYPES,
-    MODES,
-    assert_drawn_from,
-    filters,
-    make_rows,
-    map_arrays,
-    on_device,
-    random_edits,
-    repeated_tensor,
-    sample,
-    sampling_probs,
-)
+from inputs import DTYPES
+from sampling_inputs import BATCHES, MODES, filters, make_rows, random_edits
 
 import paddle_fused
 from paddle_fused.testing import to_numpy, to_tensor
+from paddle_fused.testing._calls import map_arrays, on_device
+from paddle_fused.testing._frequencies import assert_drawn_from
+from paddle_fused.testing._sampling_calls import DRAWS, repeated_tensor, sample, sampling_probs
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -2,19 +2,14 @@
 
 import numpy as np
 import pytest
-from sampling_checks import (
-    DTYPES,
-    SLACK,
-    assert_between,
-    make_rows,
-    real_logits,
-    sample,
-    sampling_probs,
-)
+from inputs import DTYPES
+from sampling_inputs import make_rows, real_logits
 
 from paddle_fused import Penalties
 from paddle_fused.fastdeploy import apply_token_mask
 from paddle_fused.testing import round_to, to_numpy, to_tensor
+from paddle_fused.testing._sampling_asserts import assert_probs, nudged_top_p
+from paddle_fused.testing._sampling_calls import sample, sampling_probs
 
 pytestmark = [pytest.mark.slow, pytest.mark.large]
 
@@ -81,11 +76,10 @@ def test_the_kept_set_is_that_of_transformers(temperature, top_k, top_p, min_p, 
     options = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, **edits)
     ours = sampling_probs(logits, **options)
     narrow, wide = (
-        their_probs(logits, steps, history, top_p * (1 + sign * SLACK) if top_p < 1 else 1)
-        for sign in (-1, 1)
+        their_probs(logits, steps, history, float(nudged_top_p(top_p, sign))) for sign in (-1, 1)
     )
     assert ours[narrow > 0].all()
-    assert_between(ours, narrow, wide)
+    assert_probs(ours, narrow, wide)
     assert wide[np.arange(len(wide)), sample(logits, seed=0, **options).token_ids].all()
 
 

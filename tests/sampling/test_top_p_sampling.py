@@ -5,27 +5,16 @@ import inspect
 import numpy as np
 import paddle
 import pytest
-from sampling_checks import (
-    BATCHES,
-    DRAWS,
-    DTYPES,
-    EMULATED,
-    MODES,
-    ROWS,
-    assert_drawn_from,
-    draw_ids,
-    f32,
-    make_probs,
-    normalized,
-    on_device,
-    real_logits,
-    repeated_tensor,
-    softmax,
-    supports,
-)
+from backend import EMULATED
+from inputs import DTYPES
+from sampling_inputs import BATCHES, MODES, ROWS, f32, make_probs, normalized, real_logits, softmax
 
 from paddle_fused import top_p_sampling
 from paddle_fused.testing import round_to, to_numpy, to_tensor
+from paddle_fused.testing._calls import on_device
+from paddle_fused.testing._frequencies import assert_drawn_from, supports
+from paddle_fused.testing._sampling_asserts import assert_top_reported
+from paddle_fused.testing._sampling_calls import DRAWS, draw_ids, repeated_tensor
 from paddle_fused.testing.sampling import top_p_sampling_probs
 
 inf, nan = np.inf, np.nan
@@ -38,7 +27,7 @@ def call(x, ps, dtype="float32", **options):
     return [to_numpy(output) for output in outputs]
 
 
-def check_draws(x, ps, count=DRAWS, dtype="float32", **options):
+def check_top_p_draws(x, ps, count=DRAWS, dtype="float32", **options):
     ids = draw_ids(top_p_sampling, x, f32(ps), count=count, dtype=dtype, **options)
     assert_drawn_from(ids, top_p_sampling_probs(x, f32(ps), **options))
 
@@ -133,14 +122,14 @@ def test_extreme_random_numbers_never_pick_an_impossible_token(mode):
 @pytest.mark.parametrize("kind", ["peaked", "flat", "tied", "mostly_masked"])
 def test_draws_over_several_tiles(kind, mode):
     ps = [0.67] if EMULATED else [0.0313, 0.3, 0.67, 0.95, 1]
-    check_draws(make_probs([kind] * len(ps), 391), ps, mode=mode)
+    check_top_p_draws(make_probs([kind] * len(ps), 391), ps, mode=mode)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_draws_with_a_threshold_in_each_dtype(dtype, mode):
     x = make_probs(["flat"], 261, dtype)
-    check_draws(x, [0.6], dtype=dtype, mode=mode, threshold=f32([np.sort(x[0])[-6]]))
+    check_top_p_draws(x, [0.6], dtype=dtype, mode=mode, threshold=f32([np.sort(x[0])[-6]]))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -148,13 +137,13 @@ def test_draws_with_a_threshold_in_each_dtype(dtype, mode):
 def test_draws_from_unnormalised_rows(scale, mode):
     ps = [0.25] if EMULATED else [0.25, 0.9, 1]
     x = round_to(scale * make_probs(["flat"] * len(ps), 150), "float32")
-    check_draws(x, ps, DRAWS // 2, mode=mode)
+    check_top_p_draws(x, ps, DRAWS // 2, mode=mode)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_exact_support_of_a_nucleus_too_small_for_rejection(mode):
     x = np.full((1, 1024), 2.0**-10)
-    check_draws(x, [2.5 / 1024], DRAWS // 2, mode=mode)
+    check_top_p_draws(x, [2.5 / 1024], DRAWS // 2, mode=mode)
 
 
 @pytest.mark.large
@@ -190,17 +179,15 @@ def test_the_value_is_the_input_at_the_id_and_the_input_is_unchanged(dtype):
 @pytest.mark.parametrize("k", [0, 1, 5, 21, 256, 257, 700])
 def test_return_top_gives_the_k_best_and_does_not_filter(k, dtype):
     x = make_probs(ROWS, 700, dtype)
-    out, ids, top_scores, top_ids = call(x, 0.9, dtype, seed=3, k=k, return_top=True)
-    np.testing.assert_array_equal(top_ids, np.argsort(-x, axis=1, kind="stable")[:, :k])
-    np.testing.assert_array_equal(top_scores, np.take_along_axis(x, top_ids, axis=1))
-    np.testing.assert_array_equal(call(x, 0.9, dtype, seed=3, k=k), [out, ids])
+    outputs = call(x, 0.9, dtype, seed=3, k=k, return_top=True)
+    assert_top_reported(outputs, x, k)
+    np.testing.assert_array_equal(call(x, 0.9, dtype, seed=3, k=k), outputs[:2])
 
 
 @pytest.mark.parametrize("k", [20, 300])
 def test_return_top_on_real_logits(k):
     x = round_to(softmax(real_logits()[: 2 if EMULATED else 6]), "bfloat16")
-    top_ids = call(x, 0.9, "bfloat16", k=k, return_top=True)[3]
-    np.testing.assert_array_equal(top_ids, np.argsort(-x, axis=1, kind="stable")[:, :k])
+    assert_top_reported(call(x, 0.9, "bfloat16", k=k, return_top=True), x, k)
 
 
 @pytest.mark.paddle_kernels
