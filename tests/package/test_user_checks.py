@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 from processes import python_path, run
+from sampling_inputs import normalized
 
 import paddle_fused
 from paddle_fused import fastdeploy, testing
@@ -145,6 +146,125 @@ def test_a_wrong_gradient_fails(op, index, monkeypatch):
     monkeypatch.setattr(paddle, "grad", too_large)
     with pytest.raises(AssertionError, match=f"the gradient of {op}"):
         check(op)
+
+
+SMALL_FAULTS = {
+    "hotter": ("temperature", lambda heat: heat * 1.1),
+    "colder": ("temperature", lambda heat: heat * 0.9),
+    "larger_k": ("top_k", lambda k: k + 1),
+    "smaller_k": ("top_k", lambda k: k - 1),
+    "larger_p": ("top_p", lambda p: p + 0.05),
+    "smaller_p": ("top_p", lambda p: p - 0.05),
+}
+
+# A call of `check_sample`, and the seeds to try it with.
+CALLS = [
+    (dict(shape=[4, 32000], temperature=1.0, top_k=50, top_p=0.9), [0]),
+    (dict(shape=[4, 151936], temperature=0.8, top_k=20, top_p=0.8), [1]),
+    (dict(shape=[4, 1100], temperature=1.0, top_k=1000), [2]),
+    (dict(shape=[4, 1100], temperature=1.0, top_k=1000, top_p=0.9), [3]),
+    (dict(shape=[4, 300], temperature=0.6, top_k=50, top_p=0.9, top_p_mode="truncated"), range(3)),
+    (dict(shape=[4, 300], temperature=1.0, top_p=0.9), range(3)),
+    (dict(shape=[4, 300], temperature=1.0, top_k=50), range(3)),
+    (dict(shape=[8, 8], temperature=1.0, top_k=3, top_p=0.7), range(3)),
+    (dict(shape=[8, 5], temperature=1.5, top_k=2), range(3)),
+]
+
+
+def checks_with(seeds):
+    return [type("Checks", (testing.OpChecks,), {"seed": seed})() for seed in seeds]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("ops", [["sample"], ["sample", "sampling_probs"]], ids=["sample", "both"])
+@pytest.mark.parametrize(
+    "call, seeds, fault",
+    [
+        pytest.param(call, seeds, fault, id="-".join(map(str, [*call.values(), fault])))
+        for call, seeds in CALLS
+        for fault, (option, _) in SMALL_FAULTS.items()
+        if option in call
+    ],
+)
+def test_a_slightly_wrong_sampler_fails(call, seeds, fault, ops, monkeypatch):
+    option, change = SMALL_FAULTS[fault]
+    for op in ops:
+        break_op(monkeypatch, op, with_options(**{option: change(call[option])}))
+    for checks in checks_with(seeds):
+        with pytest.raises(AssertionError, match="wrong rates|only kept tokens|sampling_probs"):
+            checks.check_sample(**call)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("call, seeds", CALLS, ids=[str(list(call.values())) for call, _ in CALLS])
+def test_a_right_sampler_passes_at_full_power(call, seeds):
+    for checks in checks_with(seeds):
+        checks.check_sample(**call)
+
+
+@pytest.mark.host
+def test_a_fault_in_one_setting_of_a_per_row_option_fails(monkeypatch):
+    def fault(op, logits, top_k, **options):
+        ks = to_numpy(top_k)
+        return op(logits, top_k=to_tensor(ks - (ks == 60), "int64"), **options)
+
+    call = dict(shape=[3, 300], top_k=np.array([5, 0, 60]), top_p=0.9)
+    testing.OpChecks().check_sample(**call)
+    break_op(monkeypatch, "sample", fault)
+    with pytest.raises(AssertionError, match="on a probe of {'top_k': 60"):
+        testing.OpChecks().check_sample(**call)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("shift, heat", [(0.05, 1), (-0.05, 1), (0, 1.1), (0, 0.9)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        dict(shape=[4, 1000]),
+        dict(shape=[4, 300], top_p=0.7, mode="non-truncated", threshold=0.01),
+        dict(shape=[8, 5], top_p=0.5, mode="non-truncated"),
+    ],
+    ids=str,
+)
+def test_a_slightly_wrong_top_p_sampling_fails(call, shift, heat, monkeypatch):
+    def fault(op, x, ps, *args, **options):
+        if heat != 1:
+            x = to_tensor(normalized(to_numpy(x) ** (1 / heat)))
+        return op(x, to_tensor(to_numpy(ps) + shift), *args, **options)
+
+    # The values that it returns would give a skewed row away before its frequencies do.
+    def only_in_draws(op, *args, **options):
+        return op(*args, **options) if options.get("return_top") else fault(op, *args, **options)
+
+    break_op(monkeypatch, "top_p_sampling", only_in_draws)
+    for checks in checks_with(range(3)):
+        with pytest.raises(AssertionError, match="wrong rates|only kept tokens"):
+            checks.check_top_p_sampling(**call)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("draws, most_rows", [(64, 100), (200, 450)])
+def test_few_draws_stay_cheap(draws, most_rows, monkeypatch):
+    rows = []
+
+    def counted(op, x, *args, **options):
+        rows.append(x.shape[0])
+        return op(x, *args, **options)
+
+    for op in ("sample", "top_p_sampling"):
+        break_op(monkeypatch, op, counted)
+    for name, options in [("sample", dict(top_k=20)), ("top_p_sampling", {})]:
+        rows.clear()
+        getattr(testing.OpChecks(), f"check_{name}")([8, 300], top_p=0.8, draws=draws, **options)
+        assert draws <= sum(rows) <= most_rows
+
+
+@pytest.mark.host
+def test_200_draws_find_twice_the_temperature(monkeypatch):
+    break_op(monkeypatch, "sample", with_options(temperature=2.0))
+    for checks in checks_with(range(3)):
+        with pytest.raises(AssertionError, match="wrong rates|only kept tokens"):
+            checks.check_sample([4, 32000], top_k=20, top_p=0.8, draws=200)
 
 
 @pytest.mark.host
