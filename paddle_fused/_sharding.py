@@ -1,4 +1,5 @@
-"""The two ends of a region where each rank of a group computes one term of a sum."""
+"""What a layer needs when each rank of a group holds part of its weights, and computes one term
+of a sum."""
 
 from __future__ import annotations
 
@@ -7,6 +8,27 @@ from typing import Any
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
+from paddle.base.framework import EagerParamBase
+
+
+class ShardInitializer(paddle.nn.initializer.Initializer):
+    """Draws the shard of every rank in turn, and keeps this rank's.
+
+    Ranks with one seed so get distinct shards, and still agree on all that they draw later.
+    """
+
+    def __init__(self, initializer: Any, group: Any) -> None:
+        super().__init__()
+        self._initializer, self._ranks, self._rank = initializer, group.nranks, group.rank
+
+    def forward(self, weight: Tensor, block: Any = None) -> Any:
+        if not paddle.in_dynamic_mode():
+            return self._initializer(weight, block)
+        for rank in range(self._ranks):
+            is_ours = rank == self._rank
+            shard = weight if is_ours else EagerParamBase(weight.shape, weight.dtype)
+            self._initializer(shard, block)
+        return None
 
 
 def _all_reduce(group: Any, x: Tensor) -> Tensor:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.base.initializer import _global_weight_initializer
 
-from ._sharding import sum_gradient_over, sum_over
+from . import _layer_options
+from ._float32 import Float32Layer
+from ._sharding import ShardInitializer, sum_gradient_over, sum_over
 from .activation import swiglu
 from .moe import combine, dispatch, route
 
@@ -44,17 +49,34 @@ def _paddle_gemm(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     return paddle.concat(products) if len(products) > 1 else products[0]
 
 
-def _new_weight(layer: paddle.nn.Layer, shape: list[int], attr: Any, dtype: str) -> Tensor:
-    initializer = paddle.nn.initializer.Normal(std=shape[-2] ** -0.5)
-    return layer.create_parameter(shape, attr, dtype, default_initializer=initializer)
+def _new_weight(
+    layer: paddle.nn.Layer, shape: list[int], attr: Any, dtype: str, sharded_over: Any = None
+) -> Tensor:
+    default = paddle.nn.initializer.Normal(std=shape[-2] ** -0.5)
+    if sharded_over is not None:
+        attr = copy.copy(paddle.ParamAttr._to_attr(attr))
+        chosen = attr.initializer or _global_weight_initializer() or default
+        attr.initializer = ShardInitializer(chosen, sharded_over)
+    return layer.create_parameter(shape, attr, dtype, default_initializer=default)
 
 
-class _Router(paddle.nn.Layer):
-    """A layer of its own, so that `amp.decorate` casts the experts and leaves it in float32."""
+def _ids_by_token(expert_ids: Tensor, x: Tensor, top_k: int) -> Tensor:
+    if paddle.in_dynamic_mode():  # a graph may not know its shapes
+        leading = list(x.shape[:-1])
+        shapes = [*leading, top_k], [math.prod(leading), top_k]
+        if list(expert_ids.shape) not in shapes:
+            allowed = shapes[0] if x.ndim == 2 else f"{shapes[0]} or {shapes[1]}"
+            raise ValueError(
+                f"MoELayer: expert_ids must have shape {allowed}, got {list(expert_ids.shape)}"
+            )
+    return expert_ids if expert_ids.ndim == 2 else expert_ids.reshape([-1, top_k])
+
+
+class _Router(Float32Layer):
+    """In float32 beside experts of any dtype, since rounding changes which experts win."""
 
     def __init__(self, shape: list[int], weight_attr: Any, correction_bias: bool) -> None:
         super().__init__()
-        self._cast_to_low_precision = self._cast_to_low_precison = False  # Paddle 3, and 2
         self.weight = _new_weight(self, shape, weight_attr, "float32")
         bias = paddle.to_tensor(np.zeros(shape[1], np.float32)) if correction_bias else None
         self.register_buffer("correction_bias", bias)
@@ -66,7 +88,9 @@ class MoELayer(paddle.nn.Layer):
     Args:
         capacity: rows for each expert. With it the layer never waits for the device, and drops
             what does not fit. Without it nothing is dropped, and work follows the tokens.
-        scoring, n_group, topk_group, renormalize, routed_scale: as in `route`.
+        scoring, n_group, topk_group, renormalize, routed_scale: as in `route`. With `top_k=1`,
+            `renormalize` makes every weight the same, so the router gets no gradient: turn it off
+            to train.
         correction_bias: keep a buffer, `router.correction_bias`, as the bias of `route`.
         num_shared_experts: experts that every token passes through, by Paddle's own matmul.
         swiglu_options: `beta`, `limit`, `up_bias` and `interleaved`.
@@ -75,7 +99,10 @@ class MoELayer(paddle.nn.Layer):
             The rows are in the layout of `dispatch`; unused ones may be left unwritten.
         group: a `paddle.distributed` group. Each rank holds an equal run of the experts, must be
             given the same tokens, router and shared experts, and returns the whole result.
-        dtype: of the experts' weights. The router's are float32.
+            Seed all ranks alike; their experts still differ. To clip by the global norm, use
+            `paddle.incubate.distributed.models.moe.ClipGradByGlobalNorm(norm, lambda weight:
+            weight.is_distributed, group)`. That of `paddle.nn` lets the routers drift apart.
+        dtype: of the experts' weights. The router's are float32, and stay so under every cast.
         weight_attr: an initializer, or a `paddle.ParamAttr` without a name, for every weight.
 
     Weights multiply from the right: `router.weight` is `[hidden, num_experts]`, `up_gate_weight`
@@ -109,18 +136,24 @@ class MoELayer(paddle.nn.Layer):
         weight_attr: Any = None,
     ) -> None:
         super().__init__()
+        dtype = dtype or paddle.get_default_dtype()
+        self._route_options: dict[str, Any] = {
+            "scoring": scoring,
+            "n_group": n_group,
+            "topk_group": topk_group,
+            "renormalize": renormalize,
+            "routed_scale": routed_scale,
+        }
+        _layer_options.check_sizes(hidden_size, intermediate_size, num_experts, num_shared_experts)
+        _layer_options.check_group(group, num_experts)
         ranks, rank = (1, 0) if group is None else (group.nranks, group.rank)
-        if rank < 0:
-            raise ValueError("MoELayer: this process is not in the group")
-        if min(hidden_size, intermediate_size) <= 0 or num_shared_experts < 0:
-            raise ValueError(
-                "MoELayer: sizes must be positive and num_shared_experts not negative, "
-                f"got {hidden_size}, {intermediate_size} and {num_shared_experts}"
-            )
-        if num_experts % ranks:
-            raise ValueError(f"MoELayer: {num_experts} experts do not divide among {ranks} ranks")
-        if not 0 < top_k <= num_experts:
-            raise ValueError(f"MoELayer: top_k must be in [1, {num_experts}], got {top_k}")
+        _layer_options.check_capacity(capacity, num_experts // ranks)
+        _layer_options.check_routing(
+            num_experts, correction_bias, top_k=top_k, **self._route_options
+        )
+        _layer_options.check_swiglu_options(swiglu_options)
+        _layer_options.check_products(gate=gate, gemm=gemm)
+        _layer_options.check_weights(dtype, weight_attr)
 
         self.capacity = capacity
         self._hidden_size, self._top_k = hidden_size, top_k
@@ -129,20 +162,16 @@ class MoELayer(paddle.nn.Layer):
         self._group = group if ranks > 1 else None
         self._gate, self._gemm = gate or _paddle_gate, gemm or _paddle_gemm
         self._swiglu_options = dict(swiglu_options or {})
-        self._route_options: dict[str, Any] = {
-            "scoring": scoring,
-            "n_group": n_group,
-            "topk_group": topk_group,
-            "renormalize": renormalize,
-            "routed_scale": routed_scale,
-        }
 
         def weight(*shape: int) -> Tensor:
-            return _new_weight(self, list(shape), weight_attr, dtype or paddle.get_default_dtype())
+            return _new_weight(self, list(shape), weight_attr, dtype)
+
+        def weight_of_experts(*shape: int) -> Tensor:
+            return _new_weight(self, [self._num_local, *shape], weight_attr, dtype, self._group)
 
         self.router = _Router([hidden_size, num_experts], weight_attr, correction_bias)
-        self.up_gate_weight = weight(self._num_local, hidden_size, 2 * intermediate_size)
-        self.down_weight = weight(self._num_local, intermediate_size, hidden_size)
+        self.up_gate_weight = weight_of_experts(hidden_size, 2 * intermediate_size)
+        self.down_weight = weight_of_experts(intermediate_size, hidden_size)
         self.up_gate_weight.is_distributed = self.down_weight.is_distributed = ranks > 1
 
         shared = num_shared_experts * intermediate_size
@@ -150,11 +179,14 @@ class MoELayer(paddle.nn.Layer):
         self.shared_down_weight = weight(shared, hidden_size) if shared else None
 
     def forward(self, x: Tensor, expert_ids: Tensor | None = None) -> Tensor:
-        """Maps `[..., hidden_size]` to the same shape. `expert_ids` replays a routing."""
+        """Maps `[..., hidden_size]` to the same shape. `expert_ids` replays a routing: it is
+        `[..., top_k]` with the leading axes of `x`, or with those flattened."""
         if x.ndim == 0 or x.shape[-1] != self._hidden_size:
             raise ValueError(
                 f"MoELayer: the last axis of x must be {self._hidden_size}, got shape {x.shape}"
             )
+        if hasattr(expert_ids, "shape"):  # `route` refuses what is not a tensor
+            expert_ids = _ids_by_token(expert_ids, x, self._top_k)
         tokens = x if x.ndim == 2 else x.reshape([-1, self._hidden_size])
         logits = self._gate(tokens, self.router.weight)
         weights, chosen = route(
@@ -184,9 +216,16 @@ class MoELayer(paddle.nn.Layer):
             return out
         return out.reshape(x.shape if paddle.in_dynamic_mode() else paddle.shape(x))
 
+    def _reads_unused_rows(self) -> bool:
+        """Unwritten rows may hold NaN, which a weight gradient or Paddle's check would meet."""
+        return (
+            paddle.is_grad_enabled()
+            or (self.capacity is not None and self._gemm is _paddle_gemm)
+            or paddle.get_flags("FLAGS_check_nan_inf")["FLAGS_check_nan_inf"]
+        )
+
     def _routed_experts(self, tokens: Tensor, weights: Tensor, expert_ids: Tensor) -> Tensor:
-        # A weight gradient sums over every row, and 0 times the NaN in an unwritten one is NaN.
-        zero_padding = paddle.is_grad_enabled()
+        zero_padding = self._reads_unused_rows()
         sent = dispatch(
             tokens,
             expert_ids,

@@ -1,5 +1,8 @@
 """`MoELayer`: its results, its training, its stored format, and a user's own gate and GEMM."""
 
+import contextlib
+import copy
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from paddle.amp.auto_cast import amp_initialize
 
 from paddle_fused import MoELayer
-from paddle_fused.testing import to_numpy, to_tensor
+from paddle_fused.layer import _paddle_gemm
+from paddle_fused.testing import round_to, to_numpy, to_tensor
 
 paddle_kernels = pytest.mark.paddle_kernels
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 16, 12, 8, 3
@@ -179,6 +183,118 @@ def test_the_router_stays_float32_beside_16_bit_experts():
             assert tensor.dtype == (paddle.float32 if "router" in name else paddle.bfloat16), name
 
 
+def in_place_to(tensor, device=None, dtype=None, *options):
+    """`Tensor._to` as older Paddles have it. Without that, `Layer.astype` casts nothing."""
+    return paddle.nn.Layer()._transform(tensor, device, dtype, True)
+
+
+CASTS = {
+    "to": lambda layer: layer.to(dtype="bfloat16"),
+    "to a device": lambda layer: layer.to("cpu", paddle.bfloat16),
+    "astype": lambda layer: layer.astype("bfloat16"),
+    "bfloat16": lambda layer: layer.bfloat16(),
+    "float16": lambda layer: layer.float16(),
+    "amp": lambda layer: amp_initialize([layer], "bfloat16", excluded_layers=None),
+}
+
+
+@paddle_kernels
+@pytest.mark.host
+@pytest.mark.parametrize("cast", CASTS.values(), ids=CASTS)
+@pytest.mark.parametrize("through", ["router", "layer", "parent"])
+def test_no_cast_rounds_the_router(monkeypatch, cast, through):
+    for name in "is_bfloat16_supported", "is_float16_supported":
+        monkeypatch.setattr(paddle.amp, name, lambda: True)
+    monkeypatch.setattr(paddle.Tensor, "_to", in_place_to)
+    layer = copy.deepcopy(make_layer(correction_bias=True))
+    before = state_of(layer.router)
+    for _ in range(2):
+        cast(dict(router=layer.router, layer=layer, parent=paddle.nn.Sequential(layer))[through])
+
+    assert (layer.down_weight.dtype == paddle.float32) == (through == "router")
+    for name, tensor in layer.router.state_dict().items():
+        assert tensor.dtype == paddle.float32
+        assert_array_equal(to_numpy(tensor), before[name])
+        assert tensor.to("float16").dtype == paddle.float16  # a gate may ask for this
+
+
+@paddle_kernels
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("as_numpy", [False, True])
+def test_a_state_dict_with_a_16_bit_router_loads(dtype, as_numpy):
+    values = state_of(paddle.nn.Sequential(make_layer(correction_bias=True)))
+    saved = {name: to_tensor(array, dtype) for name, array in values.items()}
+    model = paddle.nn.Sequential(MoELayer(HIDDEN, INTERMEDIATE, EXPERTS, 1, correction_bias=True))
+    model.to(dtype=dtype)
+    model.set_state_dict({name: each.numpy() if as_numpy else each for name, each in saved.items()})
+    for name, tensor in model.state_dict().items():
+        assert (tensor.dtype == paddle.float32) == ("router" in name)
+        assert_array_equal(to_numpy(tensor), round_to(values[name], dtype))
+
+
+@paddle_kernels
+@pytest.mark.host
+def test_a_layer_can_be_copied_after_a_partial_load():
+    layer = make_layer(correction_bias=True)
+    with pytest.warns(UserWarning, match="Skip loading"):
+        layer.set_state_dict({})
+    twins = [copy.deepcopy(layer)]
+    if paddle.Tensor.__reduce_ex__ is not object.__reduce_ex__:  # older Paddles pickle no tensor
+        twins.append(pickle.loads(pickle.dumps(layer)))
+    for twin in twins:
+        twin.router.weight.set_value(np.zeros((HIDDEN, EXPERTS), np.float32))
+        assert to_numpy(layer.router.weight).all() and not to_numpy(twin.router.weight).any()
+
+
+@paddle_kernels
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    "weight_attr",
+    [None, paddle.nn.initializer.Uniform(), paddle.ParamAttr(learning_rate=0.5)],
+    ids=["default", "initializer", "attr"],
+)
+def test_one_seed_gives_each_rank_its_own_experts_and_the_same_of_all_else(weight_attr, lazy):
+    def draws(rank):
+        paddle.seed(0)
+        options = dict(group=SimpleNamespace(nranks=4, rank=rank), weight_attr=weight_attr)
+        with paddle.LazyGuard() if lazy else contextlib.nullcontext():
+            layer = MoELayer(8, 8, 8, 2, num_shared_experts=1, **options)
+        for weight in layer.parameters() if lazy else []:
+            weight.initialize()
+        return dict(state_of(layer), next_draw=to_numpy(paddle.rand([4])))
+
+    ranks = [draws(rank) for rank in range(4)]
+    for name in ranks[0]:
+        values = np.stack([each[name] for each in ranks])
+        if name in ("up_gate_weight", "down_weight"):
+            assert len(np.unique(values.reshape(8, -1), axis=0)) == 8, name
+        else:
+            assert (values == values[0]).all(), name
+
+
+@paddle_kernels
+@pytest.mark.parametrize("capacity", [None, 16])
+@pytest.mark.parametrize(
+    "gemm", [None, lambda *arguments: _paddle_gemm(*arguments)], ids=["ours", "own"]
+)
+def test_paddles_nan_check_finds_no_unwritten_rows(capacity, gemm):
+    """The emulator fills unwritten rows with NaN. Elsewhere, NaN tensors dirty the allocator."""
+    layer = make_layer(capacity=capacity, gemm=gemm)
+    x, ids = normal(np.random.default_rng(11), 40, HIDDEN), [[1, -1, -1]] * 40
+    arguments = to_tensor(x), to_tensor(ids, "int64")
+    for rows in [40 * TOP_K, EXPERTS * 16] * 4:
+        [to_tensor(np.full((rows, width), np.nan)) for width in (HIDDEN, INTERMEDIATE) * 4]
+    paddle.set_flags({"FLAGS_check_nan_inf": True})
+    try:
+        with paddle.no_grad():
+            out = layer(*arguments)
+    finally:
+        paddle.set_flags({"FLAGS_check_nan_inf": False})
+    expected = expected_of(state_of(layer), x, expert_ids=ids, capacity=capacity)
+    assert_allclose(to_numpy(out), expected, **TOLERANCE)
+
+
 @paddle_kernels
 def test_only_the_masked_layer_becomes_a_static_graph():
     def to_static(layer):
@@ -271,19 +387,77 @@ def test_a_captured_layer_follows_its_input():
 
 @pytest.mark.host
 @pytest.mark.parametrize(
-    "message, changes",
+    "error, message, changes",
     [
-        ("top_k must be in", dict(top_k=9)),
-        ("top_k must be in", dict(top_k=0)),
-        ("sizes must be positive", dict(intermediate_size=0)),
-        ("num_shared_experts not negative", dict(num_shared_experts=-1)),
-        ("do not divide among 3 ranks", dict(group=SimpleNamespace(nranks=3, rank=0))),
-        ("not in the group", dict(group=SimpleNamespace(nranks=-1, rank=-1))),
+        (ValueError, "top_k must be in", dict(top_k=9)),
+        (ValueError, "top_k must be in", dict(top_k=0)),
+        (ValueError, "top_k must be in", dict(top_k=3, n_group=4)),
+        (TypeError, "top_k", dict(top_k=2.0)),
+        (ValueError, "intermediate_size must be at least 1", dict(intermediate_size=0)),
+        (TypeError, "hidden_size must be an integer", dict(hidden_size=4.0)),
+        (ValueError, "num_shared_experts must be at least 0", dict(num_shared_experts=-1)),
+        (ValueError, "num_experts", dict(num_experts=4097)),
+        (ValueError, "num_experts.* 3 ranks", dict(group=SimpleNamespace(nranks=3, rank=0))),
+        (ValueError, "not in the group", dict(group=SimpleNamespace(nranks=-1, rank=-1))),
+        (TypeError, "group", dict(group=[0, 1])),
+        (ValueError, "scoring.*sigmod", dict(scoring="sigmod")),
+        (ValueError, "n_group", dict(n_group=3)),
+        (ValueError, "topk_group", dict(n_group=2, topk_group=3)),
+        (ValueError, "routed_scale", dict(routed_scale=np.inf)),
+        (TypeError, "routed_scale", dict(routed_scale=None)),
+        (ValueError, "capacity", dict(capacity=-1)),
+        (ValueError, "capacity", dict(capacity=2**28)),
+        (TypeError, "capacity", dict(capacity=1.25)),
+        (TypeError, "correction_bias", dict(correction_bias=np.zeros(8))),
+        (TypeError, "swiglu_options", dict(swiglu_options=1.702)),
+        (TypeError, "swiglu_options.*alpha", dict(swiglu_options=dict(alpha=1.702))),
+        (TypeError, "swiglu_options.*zero_padding", dict(swiglu_options=dict(zero_padding=True))),
+        (ValueError, "swiglu_options.*beta", dict(swiglu_options=dict(beta=np.nan))),
+        (ValueError, "swiglu_options.*limit", dict(swiglu_options=dict(limit=-1))),
+        (ValueError, "swiglu_options.*limit.*None", dict(swiglu_options=dict(limit=0))),
+        (TypeError, "gate", dict(gate="softmax")),
+        (TypeError, "gemm", dict(gemm="deepgemm")),
+        (TypeError, "dtype", dict(dtype="float64")),
+        (TypeError, "dtype", dict(dtype="bf16")),
+        (ValueError, "weight_attr", dict(weight_attr=paddle.ParamAttr(name="weight"))),
+        (TypeError, "weight_attr", dict(weight_attr=False)),
     ],
 )
-def test_bad_sizes_are_refused(message, changes):
-    with pytest.raises(ValueError, match=f"MoELayer: .*{message}"):
+def test_bad_options_are_refused_at_construction(error, message, changes):
+    with pytest.raises(error, match=f"^MoELayer: .*{message}"):
         MoELayer(**{**dict(hidden_size=4, intermediate_size=4, num_experts=8, top_k=2), **changes})
+
+
+@pytest.mark.host
+def test_checking_the_options_adds_nothing_to_a_static_program():
+    paddle.enable_static()
+    try:
+        program = paddle.static.Program()
+        with paddle.static.program_guard(program, paddle.static.Program()):
+            MoELayer(4, 4, np.int64(8), 2, capacity=np.int32(2), dtype=paddle.float16)
+            with pytest.raises(ValueError, match="^MoELayer: scoring"):
+                MoELayer(4, 4, 8, 2, scoring="sigmod")
+        assert "pf_" not in str(program) and not paddle.in_dynamic_mode()
+    finally:
+        paddle.disable_static()
+
+
+@paddle_kernels
+@pytest.mark.parametrize("leading", [(), (6,), (2, 3), (1, 2, 3), (2, 0)], ids=str)
+def test_replayed_ids_may_have_the_leading_axes_of_x(leading):
+    rng, layer = np.random.default_rng(10), make_layer()
+    x, ids = normal(rng, *leading, HIDDEN), rng.integers(0, EXPERTS, (*leading, TOP_K))
+    flat = ids.reshape(-1, TOP_K)
+    expected = expected_of(state_of(layer), x, expert_ids=flat)
+    for given in ids, flat:
+        out = layer(to_tensor(x), to_tensor(given, "int32"))
+        assert_allclose(to_numpy(out), expected, **TOLERANCE)
+
+
+@pytest.mark.parametrize("shape", [(3, 2, TOP_K), (2, 3, 1), (6 * TOP_K,), (2, TOP_K), ()], ids=str)
+def test_replayed_ids_of_another_shape_are_refused(shape):
+    with pytest.raises(ValueError, match="^MoELayer: expert_ids must have shape"):
+        make_layer()(zeros(2, 3, HIDDEN), to_tensor(np.zeros(shape), "int64"))
 
 
 @pytest.mark.parametrize("shape", [(), (2, 2 * HIDDEN), (HIDDEN, 2, 8)], ids=str)

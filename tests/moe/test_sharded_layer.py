@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from paddle.incubate.distributed.models.moe import ClipGradByGlobalNorm as ClipWithExperts
 
 from paddle_fused import MoELayer, sample
 from paddle_fused.testing import to_numpy, to_tensor
@@ -30,8 +31,8 @@ CASES = {
 }
 
 
-def step(group, tokens=7, expert_ids=None, frozen=False, **options):
-    """The output, the gradients and 20 tokens drawn from each row of the output."""
+def make_layer(group, **options):
+    """One layer, or this rank's share of the same."""
     paddle.seed(0)
     layer = MoELayer(**SIZES, **options)
     if group is not None:
@@ -39,7 +40,12 @@ def step(group, tokens=7, expert_ids=None, frozen=False, **options):
         state.update({name: np.split(state[name], 2)[group.rank] for name in SHARDED})
         layer = MoELayer(**SIZES, group=group, **options)
         layer.set_state_dict({name: to_tensor(values) for name, values in state.items()})
+    return layer
 
+
+def step(group, tokens=7, expert_ids=None, frozen=False, **options):
+    """The output, the gradients and 20 tokens drawn from each row of the output."""
+    layer = make_layer(group, **options)
     x, d_out = np.random.default_rng(0).standard_normal((2, tokens, 16))
     x = to_tensor(x, stop_gradient=frozen)
     ids = None if expert_ids is None else to_tensor(expert_ids, "int64")
@@ -52,6 +58,19 @@ def step(group, tokens=7, expert_ids=None, frozen=False, **options):
     results.update(out=out, inferred=inferred, **({} if frozen else {"x": x.grad}))
     drawn = [to_numpy(sample(inferred, top_p=0.9, seed=7, offset=n).token_ids) for n in range(20)]
     return {name: to_numpy(tensor) for name, tensor in results.items()}, np.array(drawn)
+
+
+def clipped_step(group):
+    """The weights after one update, under the clip that the manual names."""
+    layer = make_layer(group, **DEEPSEEK)
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    if group is not None:
+        clip = ClipWithExperts(1.0, lambda weight: weight.is_distributed, group)
+    optimizer = paddle.optimizer.SGD(1.0, layer.parameters(), grad_clip=clip)
+    layer(to_tensor(np.random.default_rng(1).standard_normal((7, 16)))).square().sum().backward()
+    assert np.linalg.norm(to_numpy(layer.router.weight.grad)) > 1
+    optimizer.step()
+    return {name: to_numpy(weight) for name, weight in layer.named_parameters()}
 
 
 def free_endpoints():
@@ -84,10 +103,7 @@ def ranks(tmp_path_factory):
     return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(2)]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_two_ranks_equal_one_process(ranks, case):
-    (first, first_tokens), (second, second_tokens) = (results[case] for results in ranks)
-    expected, _ = step(None, **CASES[case])
+def assert_ranks_equal(first, second, expected):
     assert first.keys() == second.keys() == expected.keys()
     for name, values in expected.items():
         if name in SHARDED:
@@ -99,13 +115,24 @@ def test_two_ranks_equal_one_process(ranks, case):
         # Only the order of a few float32 additions differs.
         error = 8 * 2**-24 * abs(values).max(initial=0)
         assert_allclose(actual, values, rtol=0, atol=error, equal_nan=False, err_msg=name)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_equal_one_process(ranks, case):
+    (first, first_tokens), (second, second_tokens) = (results[case] for results in ranks)
+    assert_ranks_equal(first, second, step(None, **CASES[case])[0])
     assert_array_equal(first_tokens, second_tokens)
     assert all(len(set(draws)) > 1 for draws in first_tokens.T)
+
+
+def test_a_clipped_update_of_two_ranks_equals_that_of_one_process(ranks):
+    assert_ranks_equal(*(results["clipped"] for results in ranks), clipped_step(None))
 
 
 if __name__ == "__main__":
     paddle.set_device("cpu")
     world = paddle.distributed.init_parallel_env()
     with open(sys.argv[1], "wb") as file:
-        pickle.dump({name: step(world, **case) for name, case in CASES.items()}, file)
+        results = {name: step(world, **case) for name, case in CASES.items()}
+        pickle.dump(dict(results, clipped=clipped_step(world)), file)
     paddle.distributed.barrier()  # rank 0 hosts the store, so it must not leave first

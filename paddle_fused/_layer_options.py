@@ -1,0 +1,108 @@
+"""Refuses wrong options of `MoELayer` when it is built, rather than at its first call."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base.data_feeder import convert_dtype
+
+from .activation import swiglu
+from .moe import route
+
+_MAX_EXPERTS = 4096
+_SWIGLU_OPTIONS = ("beta", "limit", "up_bias", "interleaved")
+
+
+def _check_integer(name: str, value: Any, least: int, most: int | None = None) -> None:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"MoELayer: {name} must be an integer, got {value!r}") from None
+    if number < least or (most is not None and number > most):
+        bounds = f"at least {least}" if most is None else f"in [{least}, {most}]"
+        raise ValueError(f"MoELayer: {name} must be {bounds}, got {number}")
+
+
+def _try_on_no_tokens(subject: str, op: Callable[..., Any], width: int, **options: Any) -> None:
+    """Lets an op judge its own options, so that its rules are written once."""
+    with contextlib.nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard():
+        no_tokens = paddle.to_tensor(np.zeros((0, width), np.float32), place=paddle.CPUPlace())
+        try:
+            op(no_tokens, **options)
+        except (TypeError, ValueError) as refusal:
+            reason = str(refusal).removeprefix(f"{op.__name__}: ")
+            raise type(refusal)(f"{subject}: {reason}") from None
+
+
+def check_sizes(hidden: int, intermediate: int, experts: int, shared: int) -> None:
+    _check_integer("hidden_size", hidden, 1)
+    _check_integer("intermediate_size", intermediate, 1)
+    _check_integer("num_experts", experts, 1, _MAX_EXPERTS)
+    _check_integer("num_shared_experts", shared, 0)
+
+
+def check_group(group: Any, num_experts: int) -> None:
+    if group is None:
+        return
+    if not (hasattr(group, "nranks") and hasattr(group, "rank")):
+        raise TypeError(f"MoELayer: group must be a paddle.distributed group, got {group!r}")
+    if group.rank < 0:
+        raise ValueError("MoELayer: this process is not in the group")
+    if num_experts % group.nranks:
+        raise ValueError(
+            f"MoELayer: num_experts must divide among {group.nranks} ranks, got {num_experts}"
+        )
+
+
+def check_capacity(capacity: int | None, num_local_experts: int) -> None:
+    if capacity is not None:  # rows are numbered in int32
+        _check_integer("capacity", capacity, 0, (2**31 - 1) // int(num_local_experts))
+
+
+def check_routing(num_experts: int, correction_bias: Any, **route_options: Any) -> None:
+    if not (correction_bias is None or isinstance(correction_bias, (int, np.bool_))):
+        got = type(correction_bias).__name__
+        raise TypeError(f"MoELayer: correction_bias must be True or False, got {got}")
+    _try_on_no_tokens("MoELayer", route, num_experts, **route_options)
+
+
+def check_swiglu_options(options: Any) -> None:
+    try:
+        options = dict(options or {})
+    except (TypeError, ValueError):
+        raise TypeError(f"MoELayer: swiglu_options must be a dict, got {options!r}") from None
+    for name in options:
+        if name not in _SWIGLU_OPTIONS:
+            raise TypeError(f"MoELayer: swiglu_options takes {_SWIGLU_OPTIONS}, got {name!r}")
+    _try_on_no_tokens("MoELayer: swiglu_options", swiglu, 2, **options)
+
+
+def check_products(**products: Any) -> None:
+    for name, product in products.items():
+        if product is not None and not callable(product):
+            raise TypeError(f"MoELayer: {name} must be a function, got {product!r}")
+
+
+def check_weights(dtype: Any, weight_attr: Any) -> None:
+    try:
+        is_supported = convert_dtype(dtype) in ("float32", "float16", "bfloat16", "uint16")
+    except TypeError:
+        is_supported = False
+    if not is_supported:
+        raise TypeError(f"MoELayer: dtype must be float32, float16 or bfloat16, got {dtype!r}")
+
+    try:
+        attr = paddle.ParamAttr._to_attr(weight_attr)
+    except TypeError:
+        attr = None
+    if not isinstance(attr, paddle.ParamAttr):
+        raise TypeError(
+            f"MoELayer: weight_attr must be an initializer or a ParamAttr, got {weight_attr!r}"
+        )
+    if attr.name is not None:
+        raise ValueError("MoELayer: weight_attr serves several weights, so it cannot have a name")
