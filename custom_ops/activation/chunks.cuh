@@ -54,7 +54,7 @@ template <int kUnits>
 class LiveChunks {
  public:
   static size_t shared_bytes(const Rows& rows) {
-    return sizeof(Block::Slots) + rows.num_experts * sizeof(Expert);
+    return sizeof(Block::Mailbox) + rows.num_experts * sizeof(Expert);
   }
 
   static bool suits(const Rows& rows, const Chunking& chunking) {
@@ -63,9 +63,9 @@ class LiveChunks {
   }
 
   PF_DEVICE LiveChunks(const Rows& rows, const Chunking& chunking)
-      : experts_(reinterpret_cast<Expert*>(shared_memory() + sizeof(Block::Slots))),
+      : experts_(reinterpret_cast<Expert*>(shared_memory() + sizeof(Block::Mailbox))),
         num_experts_(rows.num_experts) {
-    Block block(reinterpret_cast<Block::Slots*>(shared_memory()));
+    Block block(reinterpret_cast<Block::Mailbox*>(shared_memory()));
     for (int first = 0; first < num_experts_; first += num_threads()) {
       const int expert = first + thread_idx();
       const uint32_t units =

@@ -101,11 +101,14 @@ struct Gate {
   }
 };
 
-// Calls `visit(kind)` with `activation` as a constant, provided it is one of `kKinds`.
-template <Activation... kKinds, class Visit>
+// Calls `visit(kind)` with `activation` as a constant, provided it is one of those listed.
+template <Activation kKind, Activation... kOthers, class Visit>
 PF_HD void dispatch_among(Activation activation, Visit visit) {
-  (void)((activation == kKinds && (visit(std::integral_constant<Activation, kKinds>{}), true)) ||
-         ...);
+  if (activation == kKind) {
+    visit(std::integral_constant<Activation, kKind>{});
+  } else if constexpr (sizeof...(kOthers) > 0) {
+    dispatch_among<kOthers...>(activation, visit);
+  }
 }
 
 template <class Visit>

@@ -94,8 +94,11 @@ void run_gpu(const GatedParams& params, Stream stream) {
   if (params.width == 0 || params.rows.capacity == 0 || params.rows.num_experts == 0) return;
   dispatch_float_on_host(params.dtype, [&](auto type) {
     using T = decltype(type);
-    allows_vectors(params) ? launch_pass<Vector<T>>(params, stream)
-                           : launch_pass<Single<T>>(params, stream);
+    if (allows_vectors(params)) {
+      launch_pass<Vector<T>>(params, stream);
+    } else {
+      launch_pass<Single<T>>(params, stream);
+    }
   });
 }
 

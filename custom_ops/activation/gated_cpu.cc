@@ -4,6 +4,7 @@
 
 #include "activation/gated.h"
 #include "common/cpu_convert.h"
+#include "quant/store_cpu.h"
 
 namespace pf {
 namespace {
@@ -35,10 +36,16 @@ struct Chunk {
   }
 
   void activate(float* out) const {
-    if (!live) return void(std::fill_n(out, count, 0.0f));
+    if (!live) {
+      std::fill_n(out, count, 0.0f);
+      return;
+    }
     float buffers[2][kChunk];
     const float* g = load(params.g, buffers[0]);
-    if (params.gate.activation == Activation::kIdentity) return void(std::copy_n(g, count, out));
+    if (params.gate.activation == Activation::kIdentity) {
+      std::copy_n(g, count, out);
+      return;
+    }
     const float* u = load(params.u, buffers[1]);
     cpu::vectorized([&] {
       dispatch_gate(params.gate.activation, [=, gate = params.gate, end = count](auto kind) {
@@ -72,7 +79,8 @@ void backward(const Chunk& chunk) {
 #pragma GCC ivdep
         for (int i = 0; i < end; ++i) {
           const GateGradient gradient = gate.backward<decltype(kind)::value>(g[i], u[i], d_out[i]);
-          d_g[i] = gradient.d_g, d_u[i] = gradient.d_u;
+          d_g[i] = gradient.d_g;
+          d_u[i] = gradient.d_u;
         }
       });
     });
@@ -94,17 +102,9 @@ void quantize(const Chunk& chunk) {
   cpu::narrow(out, chunk.count, rounded, params.dtype, 0);
   cpu::widen(rounded, params.dtype, 0, chunk.count, out);
 
-  cpu::vectorized([&] {
-    for (int first = 0; first < chunk.count; first += kQuantBlock) {
-      float* block = out + first;
-      const float largest = cpu::max_of(kQuantBlock, [&](int i) { return fabsf(block[i]); });
-      const BlockScale scale = params.quantizer.scale_for(largest);
-      for (int i = 0; i < kQuantBlock; ++i) block[i] = scale.apply(block[i]);
-      params.quantizer.store(chunk.expert, chunk.row, (chunk.column + first) / kQuantBlock,
-                             chunk.live ? scale.bits : 0);
-    }
-  });
-  cpu::narrow(out, chunk.count, params.out, DType::kFp8, chunk.output_offset());
+  store_blocks(params.quantizer,
+               {.expert = chunk.expert, .row = chunk.row, .block = chunk.column / kQuantBlock},
+               chunk.live, out, chunk.count, static_cast<Fp8*>(params.out) + chunk.output_offset());
 }
 
 }  // namespace
@@ -132,7 +132,12 @@ void run_cpu(const GatedParams& params) {
                         while (starts[expert + 1] <= visited) ++expert;
                         const int64_t row = visited - starts[expert];
                         const int count = min<int64_t>(kChunk, params.width - column);
-                        run({params, expert, row, column, count, row < rows.num_live(expert)});
+                        run({.params = params,
+                             .expert = expert,
+                             .row = row,
+                             .column = column,
+                             .count = count,
+                             .live = row < rows.num_live(expert)});
                       }
                     });
 

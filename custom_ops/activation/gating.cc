@@ -58,7 +58,7 @@ GatedParams read_gated(const Call& call, const Gating& gating, Pass pass) {
                      .interleaved = gating.interleaved};
   if (counts) {
     require_rank(call, x, 3);
-    call.require(splits_last, "with counts, only the last axis can be split");
+    call.require(splits_last, "only the last axis can be split beside counts");
     call.require(is_column(counts.shape) && counts.shape[0] == x.shape[0], counts.name,
                  " must have shape [", x.shape[0], "] or [", x.shape[0], ", 1], got ",
                  counts.shape);

@@ -4,6 +4,7 @@
 
 #include "activation/chunks.cuh"
 #include "common/pack.cuh"
+#include "quant/store.cuh"
 
 namespace pf {
 
@@ -61,8 +62,9 @@ class Parts {
       offsets_[part] = place(part) * (1 + params.interleaved) + rows_ended * layout.gap;
     }
 #if PF_PTX >= 900
-    ptx::compute_now(input_),
-        ptx::compute_now(offsets_[0]);  // while the previous kernel still runs
+    // While the previous kernel still runs.
+    ptx::compute_now(input_);
+    ptx::compute_now(offsets_[0]);
 #endif
   }
 
@@ -81,7 +83,8 @@ class Parts {
     PF_UNROLL
     for (int part = 0; part < kParts; ++part) {
       const uint32_t offset = is_live(part) ? offsets_[part] : 0;
-      g[part] = Values::load(g_from + offset), u[part] = Values::load(u_from + offset);
+      g[part] = Values::load(g_from + offset);
+      u[part] = Values::load(u_from + offset);
     }
   }
 
@@ -89,8 +92,13 @@ class Parts {
   PF_DEVICE void arrange(Values* g, Values* u) const {
     if (params_.u && !params_.interleaved) return;
     PF_UNROLL
-    for (int part = 0; part < kParts; ++part)
-      params_.u ? Values::unzip(g[part], u[part]) : void(u[part] = Values::all(1.0f));
+    for (int part = 0; part < kParts; ++part) {
+      if (params_.u) {
+        Values::unzip(g[part], u[part]);
+      } else {
+        u[part] = Values::all(1.0f);
+      }
+    }
   }
 
   template <bool kLikeInput>
@@ -177,18 +185,21 @@ struct Backward : Parts<Values, kParts> {
     for (int i = 0; i < Values::kLength; ++i) {
       const GateGradient gradient =
           this->params_.gate.template backward<kKind>(g[i], u[i], d_out[i]);
-      d_g[i] = gradient.d_g, d_u[i] = gradient.d_u;
+      d_g[i] = gradient.d_g;
+      d_u[i] = gradient.d_u;
     }
-    g = Values::round(d_g), u = Values::round(d_u);
+    g = Values::round(d_g);
+    u = Values::round(d_u);
   }
 };
 
-// Eight lanes own a block of 128 values. Unless kRagged, vectors are whole and aligned.
+// Loads and activates values in the order in which the quantising store wants them.
 template <class T, bool kRagged>
 struct Quantize {
   using Values = Vector<T>;
-  static constexpr int kLanes = 8, kLength = Values::kLength,
-                       kParts = kQuantBlock / kLanes / kLength;
+  using Store = BlockStore<T, kRagged>;
+  static constexpr int kLanes = Store::kLanes, kLength = Store::kLength, kParts = Store::kParts,
+                       kStride = Store::kStride;
   static constexpr int kUnits = kWarpSize / kLanes, kThreadsPerSm = 1024;
   static constexpr bool kSkipsPadding = true;
 
@@ -221,32 +232,15 @@ struct Quantize {
         g[part] = activate<decltype(kind)::value>(params_.gate, g[part], u[part]);
     });
 
-    float largest = 0.0f;
-    PF_UNROLL
-    for (int i = 0; i < kParts * kLength; ++i)
-      largest = max(fabsf(g[i / kLength][i % kLength]), largest);
-    const BlockScale scale = params_.quantizer.scale_for(group_reduce(largest, kLanes, Max{}));
-    if (!written_) return;
-
-    const Ratio ratio(scale.gain, scale.range);
-    PF_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      float out[kLength];
-      PF_UNROLL
-      for (int i = 0; i < kLength; ++i)
-        out[i] = sizeof(T) == 2 ? g[part][i] * ratio : scale.apply(g[part][i]);
-      const auto bytes = Pack<Fp8, kLength>::round(out).or_zeros(live_);
-      Fp8* to = static_cast<Fp8*>(params_.out) + row * params_.width + column + part * kStride;
-      if (part * kStride < left)
-        kRagged ? bytes.store_some(to, left - part * kStride) : bytes.store(to);
-    }
-    if (lane_idx() % kLanes == 0)
-      params_.quantizer.store(expert_, at_.quotient, at_.remainder, live_ ? scale.bits : 0);
+    const Store store{.place = {.expert = expert_, .row = at_.quotient, .block = at_.remainder},
+                      .to = static_cast<Fp8*>(params_.out) + row * params_.width + column,
+                      .left = left,
+                      .live = live_,
+                      .written = written_};
+    store(params_.quantizer, g);
   }
 
  private:
-  static constexpr int kStride = kLanes * kLength;
-
   PF_DEVICE void load(int64_t offset, int left, Values* g, Values* u) const {
     const int shift = params_.interleaved;
     const auto read = [&](const void* tensor, int part, int skipped) {

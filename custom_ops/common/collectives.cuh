@@ -128,14 +128,14 @@ struct Pair {
 };
 
 // Block-wide collectives on values of up to 8 bytes. Each is one barrier: they alternate between
-// two sets of slots, so a fast warp cannot overwrite what a slow one still reads.
+// two sets of cells, so a fast warp cannot overwrite what a slow one still reads.
 class Block {
  public:
-  struct Slots {
+  struct Mailbox {
     uint64_t at[2][2][kMaxWarps];
   };
 
-  PF_DEVICE explicit Block(Slots* slots) : slots_(slots) {}
+  PF_DEVICE explicit Block(Mailbox* mailbox) : mailbox_(mailbox) {}
 
   // `neutral` changes no value under `op`.
   template <class T, class Op>
@@ -167,17 +167,17 @@ class Block {
   // Hands a value from the one thread that `owns` it to all.
   template <class T>
   PF_DEVICE T broadcast(T value, bool owns) {
-    static_assert(sizeof(T) <= sizeof slots_->at[0]);
-    T* slot = reinterpret_cast<T*>(slots_->at[turn_]);
-    if (owns) *slot = value;
+    static_assert(sizeof(T) <= sizeof mailbox_->at[0]);
+    T* cell = reinterpret_cast<T*>(mailbox_->at[turn_]);
+    if (owns) *cell = value;
     meet();
-    return *slot;
+    return *cell;
   }
 
  private:
   template <class T>
   PF_DEVICE void post(int column, T value) {
-    if (lane_idx() == 0) *reinterpret_cast<T*>(&slots_->at[turn_][column][warp_idx()]) = value;
+    if (lane_idx() == 0) *reinterpret_cast<T*>(&mailbox_->at[turn_][column][warp_idx()]) = value;
   }
 
   PF_DEVICE void meet() {
@@ -189,10 +189,10 @@ class Block {
   template <class T>
   PF_DEVICE T posted(int column, int count, T neutral) const {
     if (lane_idx() >= count) return neutral;
-    return *reinterpret_cast<const T*>(&slots_->at[turn_ ^ 1][column][lane_idx()]);
+    return *reinterpret_cast<const T*>(&mailbox_->at[turn_ ^ 1][column][lane_idx()]);
   }
 
-  Slots* slots_;
+  Mailbox* mailbox_;
   int turn_ = 0;
 };
 

@@ -8,7 +8,13 @@ template <class Visit>
 void dispatch(DType dtype, int step, Visit visit) {
   vectorized([&] {
     if (dtype == DType::kFp8) return visit(Fp8{}, 1);
-    dispatch_float(dtype, [&](auto type) { step == 1 ? visit(type, 1) : visit(type, 2); });
+    dispatch_float(dtype, [&](auto type) {
+      if (step == 1) {
+        visit(type, 1);
+      } else {
+        visit(type, 2);
+      }
+    });
   });
 }
 

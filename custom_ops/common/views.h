@@ -25,8 +25,11 @@ struct Integers {
       PF_UNROLL
       for (int i = 0; i < N; ++i) values[i] = i < count ? from[first + i] : -1;
     };
-    dtype == DType::kInt64 ? read(static_cast<const int64_t*>(data))
-                           : read(static_cast<const int32_t*>(data));
+    if (dtype == DType::kInt64) {
+      read(static_cast<const int64_t*>(data));
+    } else {
+      read(static_cast<const int32_t*>(data));
+    }
   }
 };
 
@@ -62,7 +65,11 @@ struct Reals {
       PF_UNROLL
       for (int i = 0; i < N; ++i) values[i] = to_float(i < count ? from[i * step] : type);
     };
-    dtype == DType::kDouble ? read(double{}) : dispatch_float(dtype, read);
+    if (dtype == DType::kDouble) {
+      read(double{});
+    } else {
+      dispatch_float(dtype, read);
+    }
   }
 };
 

@@ -78,8 +78,11 @@ class ChooseInRegisters {
 
     Entry head = queue[competes ? 0 : kRun * kWarpSize];
     for_each_spread(0, params.top_k, 1, [&](int k) {
-      if (is_first(head.key == warp_reduce(head.key, Max{}), lane_idx()))
-        chosen[k] = head.expert, head = *(queue += kWarpSize);
+      if (is_first(head.key == warp_reduce(head.key, Max{}), lane_idx())) {
+        chosen[k] = head.expert;
+        queue += kWarpSize;
+        head = *queue;
+      }
     });
     return true;
   }

@@ -56,8 +56,10 @@ class ChooseInMemory {
       for (int i = part; i < (group < num_groups ? size : 0); i += lanes)
         top.add(from_ordered(keys[group * size + i]));
       const float merit = scores.group_merit(Team::reduce_among(top, lanes, TopTwo::Merge{}));
-      if (part == 0 && group < num_groups)
-        group_keys[group] = to_ordered(merit), num_finite += merit > -kInfinity;
+      if (part == 0 && group < num_groups) {
+        group_keys[group] = to_ordered(merit);
+        num_finite += merit > -kInfinity;
+      }
     }
     Team::sync();
 
@@ -79,7 +81,10 @@ class ChooseInMemory {
       uint32_t key = kRejected, expert = 0;
       PF_UNROLL_BY(8)
       for (int e = first; e < params.num_experts; e += step) {
-        if (keys[e] > key) key = keys[e], expert = e;
+        if (keys[e] > key) {
+          key = keys[e];
+          expert = e;
+        }
       }
       return uint64_t{key} << 32 | ~expert;
     };
@@ -89,7 +94,10 @@ class ChooseInMemory {
     for (int k = 0; k < params.top_k; ++k) {
       const uint32_t expert = ~static_cast<uint32_t>(Team::reduce(own, Max{})),
                      column = expert % Team::kSize;
-      if (Team::lane() == 0) chosen[k] = expert, keys[expert] = kRejected;
+      if (Team::lane() == 0) {
+        chosen[k] = expert;
+        keys[expert] = kRejected;
+      }
       Team::sync();
       const uint64_t rest = Team::reduce(
           best_of(column + Team::lane() * Team::kSize, Team::kSize * Team::kSize), Max{});

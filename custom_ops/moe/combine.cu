@@ -67,7 +67,10 @@ combine_gradient_kernel(const CombineGradientParams params) {
         static_cast<const T*>(params.d_out) + token * forward.width + column, left);
     float d_x[kLength];
     PF_UNROLL
-    for (int i = 0; i < kLength; ++i) dot += x[i] * d_out[i], d_x[i] = weight * d_out[i];
+    for (int i = 0; i < kLength; ++i) {
+      dot += x[i] * d_out[i];
+      d_x[i] = weight * d_out[i];
+    }
     Vector<T>::round(d_x).store_some(static_cast<T*>(params.d_x) + at, left);
   }
   dot = warp_reduce(dot, Sum{});
@@ -85,8 +88,11 @@ void run_gpu(const CombineParams& params, Stream stream) {
            {ceil_div(params.num_tokens * items_per_row, kThreads), kThreads}, stream, params,
            IndexDivisor(items_per_row));
   };
-  params.dtype == DType::kFp8 ? launch_for(Fp8{})
-                              : dispatch_float_on_host(params.dtype, launch_for);
+  if (params.dtype == DType::kFp8) {
+    launch_for(Fp8{});
+  } else {
+    dispatch_float_on_host(params.dtype, launch_for);
+  }
 }
 
 void run_gpu(const CombineGradientParams& params, Stream stream) {

@@ -14,7 +14,7 @@ constexpr int64_t kBytesPerBlock = 224 * 1024;
 constexpr int kBatch = 128;  // slots placed at a time
 
 struct Shared {
-  Block::Slots slots;
+  Block::Mailbox mailbox;
   int experts[kBatch], rows[kBatch];
 };
 
@@ -64,7 +64,8 @@ PF_DEVICE void count_slots(const DispatchParams& params, int first_slot, bool wa
       before += chunk < own_chunk ? count : 0;
       total += count;
     }
-    earlier[e] = before, totals[e] = total;
+    earlier[e] = before;
+    totals[e] = total;
   }
   __syncthreads();
 
@@ -87,7 +88,10 @@ PF_DEVICE void lay_out_experts(const DispatchParams& params, Block& block, uint3
     const Prefix<uint32_t> prefix = block.scan(params.dropless() ? total : total - kept);
     if (e < params.num_experts) {
       totals[e] = params.dropless() ? rows + prefix.before : e * params.capacity;
-      if (blockIdx.x == 0) params.counts[e] = kept, params.offsets[e] = totals[e];
+      if (blockIdx.x == 0) {
+        params.counts[e] = kept;
+        params.offsets[e] = totals[e];
+      }
     }
     (params.dropless() ? rows : dropped) += prefix.total;
   }
@@ -104,7 +108,7 @@ dispatch_kernel(const DispatchParams params, const uint32_t num_slices) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   auto* earlier = reinterpret_cast<uint32_t*>(&shared + 1);
   uint32_t* starts = earlier + params.num_experts;
-  Block block(&shared.slots);
+  Block block(&shared.mailbox);
 
   const uint32_t team = blockIdx.x / num_slices, slice = blockIdx.x % num_slices,
                  num_teams = gridDim.x / num_slices;
@@ -156,7 +160,7 @@ dispatch_kernel(const DispatchParams params, const uint32_t num_slices) {
       PF_UNROLL
       for (int load = 0; load < kLoads; ++load) {
         const uint32_t item = base + load * kThreads;
-        tokens[load] = first_token + item / num_units,
+        tokens[load] = first_token + item / num_units;
         columns[load] = first_unit + item % num_units;
         if (item < num_tokens * num_units)
           units[load] = static_cast<const Unit*>(
@@ -212,7 +216,8 @@ void run_gpu(const DispatchParams& params, Stream stream) {
     return params.row_bytes % unit == 0 && is_aligned(params.x, unit);
   };
   if (fits(kVectorBytes)) return launch_dispatch<Vector<float>>(params, stream);
-  fits(2) ? launch_dispatch<uint16_t>(params, stream) : launch_dispatch<uint8_t>(params, stream);
+  if (fits(2)) return launch_dispatch<uint16_t>(params, stream);
+  launch_dispatch<uint8_t>(params, stream);
 }
 
 }  // namespace pf

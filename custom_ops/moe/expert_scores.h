@@ -18,7 +18,10 @@ PF_HD float sanitized(float x) { return clamp(x, -kInfinity, +kLargestFloat); }
 struct TopTwo {
   float first = -kInfinity, second = -kInfinity;
 
-  PF_HD void add(float x) { second = max(second, min(first, x)), first = max(first, x); }
+  PF_HD void add(float x) {
+    second = max(second, min(first, x));
+    first = max(first, x);
+  }
 
   struct Merge {
     PF_HD TopTwo operator()(TopTwo a, TopTwo b) const {

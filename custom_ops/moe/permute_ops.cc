@@ -101,8 +101,8 @@ void check_scales(const Call& call, const Array& scale, const DispatchParams& pa
       "x_scale must be float32, int32 or uint8, got ", scale.dtype);
   call.require(scale.shape.rank() == 2 && scale.shape[0] >= params.num_tokens &&
                    scale.shape[1] <= kMaxRowBytes / 4,
-               "x_scale must have shape [N, S] with N >= ", params.num_tokens, " and S <= ",
-               kMaxRowBytes / 4, ", got ", scale.shape);
+               "x_scale must have shape [N, S] with N >= ", params.num_tokens,
+               " and S <= ", kMaxRowBytes / 4, ", got ", scale.shape);
   call.require(
       read_layout(call) != Layout::kFastDeployInterleaved ||
           (call["x"].dtype == DType::kUint8 && scale.dtype == DType::kFloat &&
@@ -192,8 +192,10 @@ void run_combine_gradient(Call& call) {
   require_shape(call, d_out, infer_combine(call)[0].shape);
   const CombineParams forward = read_combine(call, x);
   const std::vector<Array> outputs = call.allocate_outputs();
-  call.launch(CombineGradientParams{
-.forward = forward, .d_out = d_out.data, .d_x = outputs[0].data, .d_weights = mutable_reals(outputs[1])});
+  call.launch(CombineGradientParams{.forward = forward,
+                                    .d_out = d_out.data,
+                                    .d_x = outputs[0].data,
+                                    .d_weights = mutable_reals(outputs[1])});
 }
 
 }  // namespace

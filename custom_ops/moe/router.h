@@ -33,7 +33,11 @@ class TokenRouter {
       return write_fallback();
     }
     Team::sync();
-    !Chooser::kInRegisters&& params_.d_logits ? write_gradient() : write_weights();
+    if (!Chooser::kInRegisters && params_.d_logits) {
+      write_gradient();
+    } else {
+      write_weights();
+    }
   }
 
  private:
@@ -64,13 +68,17 @@ class TokenRouter {
     const bool relative = params_.renormalize && !params_.dense_weights;
     const bool is_sigmoid = params_.scoring == Scoring::kSigmoid;
     float top = -kLargestFloat, sum = 0;
-    for_own_choices([&](int k, float& value) { top = max(value = chosen_input(k), top); });
+    for_own_choices([&](int k, float& value) {
+      value = chosen_input(k);
+      top = max(value, top);
+    });
     if (relative) top = over_choices(is_sigmoid ? min(top, 0.0f) : top, Max{});
 
     for_own_choices([&](int, float& x) {
-      sum += x = !relative    ? scores_.score(x)
-                 : is_sigmoid ? exp(min(x, 0.0f) - top) * sigmoid(fabsf(x))
-                              : exp(x - top);
+      x = !relative    ? scores_.score(x)
+          : is_sigmoid ? exp(min(x, 0.0f) - top) * sigmoid(fabsf(x))
+                       : exp(x - top);
+      sum += x;
     });
     sum = params_.renormalize ? over_choices(sum, Sum{}) + (relative ? 0.0f : 1e-20f) : 1.0f;
 

@@ -16,6 +16,10 @@ struct BlockScale {
   PF_HD float apply(float value) const { return value * gain / FloatDivisor(range); }
 };
 
+struct BlockPlace {
+  int64_t expert, row, block;
+};
+
 struct Quantizer {
   bool ue8m0 = false;
   float range_factor = 1.0f, ue8m0_offset = 0.0f;  // for FastDeploy's variants
@@ -40,7 +44,8 @@ struct Quantizer {
     return {power, 1.0f, bit_cast<float>(power)};
   }
 
-  PF_HD void store(int64_t expert, int64_t row, int64_t block, uint32_t scale_bits) const {
+  PF_HD void store(BlockPlace place, uint32_t scale_bits) const {
+    const auto [expert, row, block] = place;
     uint32_t* row_words = words + expert * expert_stride + row * row_stride;
     if (!ue8m0) {
       row_words[block * word_stride] = scale_bits;

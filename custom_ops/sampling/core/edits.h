@@ -84,7 +84,9 @@ struct Edits {
 
   PF_HD Penalties penalties(int64_t row) const {
     const float divisor = repetition[row];
-    return {.repetition = divisor > 0 ? divisor : 1.0f, .frequency = frequency[row], .presence = presence[row]};
+    return {.repetition = divisor > 0 ? divisor : 1.0f,
+            .frequency = frequency[row],
+            .presence = presence[row]};
   }
 
   // `bias_slot` is one past the last slot of the bias list that names the token, or 0.

@@ -115,8 +115,12 @@ struct Seeds {
   PF_HD Random for_row(int64_t row) const {
     const int64_t key = seed[row];
     const auto stream = static_cast<uint32_t>(row + 1);
-    if (key == -1 && minus_one_is_unseeded) return {.key = fresh, .offset = 0, .stream = stream, .unseeded = true};
-    return {.key = static_cast<uint64_t>(key), .offset = static_cast<uint64_t>(offset[row]), .stream = seed.rows ? 0 : stream, .unseeded = false};
+    if (key == -1 && minus_one_is_unseeded)
+      return {.key = fresh, .offset = 0, .stream = stream, .unseeded = true};
+    return {.key = static_cast<uint64_t>(key),
+            .offset = static_cast<uint64_t>(offset[row]),
+            .stream = seed.rows ? 0 : stream,
+            .unseeded = false};
   }
 };
 

@@ -6,13 +6,13 @@
 namespace pf {
 
 // Raw logprobs of the best tokens need no draw, so two workers can split a row.
-struct Share {
+struct Duties {
   bool token = true, best = true;
 };
 
 template <class Row>
 PF_HD void report(Row& row, const DrawParams& params, int64_t row_idx, const Request& request,
-                  const Kept& kept, Key token, Mass total, Share share) {
+                  const Kept& kept, Key token, Mass total, Duties duties) {
   const Scores& scores = params.scores;
   if (params.report == Report::kRawLogprobs) {
     const Scale raw = Scale::of(false, 1.0f);
@@ -31,7 +31,7 @@ PF_HD void report(Row& row, const DrawParams& params, int64_t row_idx, const Req
     return support.total ? support.logprob(row.weights(), key) : -kInfinity;
   };
 
-  if (params.ranks && share.token) {
+  if (params.ranks && duties.token) {
     // Padding in the last tile counts as masked, so the count can exceed the vocabulary.
     const int rank =
         token == kNoKey ? 0 : min(row.count_from(last_key(score_of(token))), scores.vocab);
@@ -41,7 +41,7 @@ PF_HD void report(Row& row, const DrawParams& params, int64_t row_idx, const Req
                         token == kNoKey ? __builtin_nanf("") : value_of(token));
     }
   }
-  row.for_best(share.best ? params.num_top : 0, [&](int rank, Key key) {
+  row.for_best(duties.best ? params.num_top : 0, [&](int rank, Key key) {
     params.top_ids[row_idx * params.top_stride + rank] = token_of(key);
     params.top_values.set(row_idx * params.top_stride + rank, value_of(key));
   });
@@ -78,17 +78,17 @@ PF_HD Drawn write_token(Row& row, const DrawParams& params, int64_t row_idx,
 
 template <bool kReports, class Row>
 PF_HD void sample_row(Row& row, const DrawParams& params, int64_t row_idx, const Request& request,
-                      const Random& random, Share share = {}) {
+                      const Random& random, Duties duties = {}) {
   const bool reports = kReports && params.report != Report::kNothing;
   Drawn drawn{first_key(0), {}};
   Mass total = 0;
-  if (share.token) {
+  if (duties.token) {
     row.seed(random);
     row.open(request.scale, false);
     if (reports && params.report != Report::kRawLogprobs) total = row.narrow(kKeepAll);
     drawn = write_token<kReports>(row, params, row_idx, request);
   }
-  if (reports) report(row, params, row_idx, request, drawn.kept, drawn.token, total, share);
+  if (reports) report(row, params, row_idx, request, drawn.kept, drawn.token, total, duties);
 }
 
 }  // namespace pf

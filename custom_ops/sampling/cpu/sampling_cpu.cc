@@ -2,10 +2,10 @@
 #include <algorithm>
 
 #include "common/cpu_convert.h"
-#include "sampling/cpu/cpu_row.h"
 #include "sampling/core/logprob_options.h"
 #include "sampling/core/row_filter.h"
 #include "sampling/core/sample_row.h"
+#include "sampling/cpu/cpu_row.h"
 
 namespace pf {
 namespace {

@@ -24,7 +24,7 @@ draw_kernel(const DrawParams params) {
 
   if (random.unseeded && scores.scratch.replay) random.offset = *scores.scratch.replay;
   sample_row<kReports>(row, params, row_idx, request, random,
-                       {!assists, assists || gridDim.x == scores.num_rows});
+                       {.token = !assists, .best = assists || gridDim.x == scores.num_rows});
 }
 
 }  // namespace
@@ -36,8 +36,8 @@ void run_gpu(const DrawParams& params, Stream stream) {
   const bool plain = is_plain(scores) && fits_shared && params.report == Report::kNothing;
 
   // With more rows than the card holds at once, one row's finish hides behind another's scan.
-  const bool aligned =
-      is_aligned(scores.data, kVectorBytes) && scores.row_stride % kRun == 0 && scores.vocab >= kTile;
+  const bool aligned = is_aligned(scores.data, kVectorBytes) && scores.row_stride % kRun == 0 &&
+                       scores.vocab >= kTile;
   if (plain && aligned && rows > 4 * sms) {
     count_replay(scores.scratch.replay, stream);
     return launch(draw_kernel<Source::kUnscanned>, row_launch_shape(scores, rows), stream, params);

@@ -26,8 +26,8 @@ struct TileBits {
 
 PF_KERNEL(kThreads, 3)
 index_edits_kernel(const Scores scores) {
-  Block block(reinterpret_cast<Block::Slots*>(shared_memory()));
-  auto* tiles = reinterpret_cast<TileBits*>(shared_memory() + sizeof(Block::Slots));
+  Block block(reinterpret_cast<Block::Mailbox*>(shared_memory()));
+  auto* tiles = reinterpret_cast<TileBits*>(shared_memory() + sizeof(Block::Mailbox));
   const SamplingScratch& scratch = scores.scratch;
   const int64_t row = blockIdx.x;
   uint32_t* starts = scratch.edit_starts + row * (scores.num_tiles() + 1);
@@ -108,7 +108,7 @@ void index_edits(const Scores& scores, Stream stream) {
   if (!scores.edits.any()) return;
   const int work = max(scores.edits.num_slots(), scores.num_tiles());
   const size_t bytes =
-      sizeof(Block::Slots) + min(scores.num_tiles(), kWindowTiles) * sizeof(TileBits);
+      sizeof(Block::Mailbox) + min(scores.num_tiles(), kWindowTiles) * sizeof(TileBits);
   launch(index_edits_kernel, {scores.num_rows, min(round_up(work, kWarpSize), kThreads), bytes},
          stream, scores);
 }

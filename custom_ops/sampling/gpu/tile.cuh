@@ -56,7 +56,8 @@ struct TileChanges {
   PF_DEVICE void load(const Scores& source, int64_t row, int tile) {
     if (source.scratch.edits) {
       const uint32_t* starts = source.scratch.edit_starts + row * (source.num_tiles() + 1) + tile;
-      first_edit = starts[0], last_edit = starts[1];
+      first_edit = starts[0];
+      last_edit = starts[1];
     }
     if (source.bitmask) {
       PF_UNROLL

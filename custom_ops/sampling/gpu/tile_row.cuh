@@ -4,7 +4,8 @@
 
 #include "sampling/core/rules.h"
 #include "sampling/gpu/running_sum.cuh"
-#include "sampling/gpu/tile.cuh"
+#include "sampling/gpu/tile_list.cuh"
+#include "sampling/gpu/tile_loader.cuh"
 
 namespace pf {
 
@@ -23,7 +24,7 @@ class TileRow {
 
   // Shared memory is this, then the staging area for edits, then the tiles and their list.
   struct alignas(16) Header {
-    Block::Slots slots;
+    Block::Mailbox mailbox;
     RunningSum::Storage sums;
     Bits128 bits[kNumRandoms];
     Key drawn[kMaxCandidates + 1];
@@ -40,11 +41,10 @@ class TileRow {
       : scores_(scores),
         row_(row),
         header_(reinterpret_cast<Header*>(shared)),
-        block_(&header_->slots),
-        data_(static_cast<const char*>(scores.data) + row * scores.row_stride * size_of(scores.dtype)),
-        sums_(&header_->sums, num_tiles()) {
-    if (leads()) header_->num_listed = 0;
-  }
+        block_(&header_->mailbox),
+        loader_(scores, row, staging()),
+        list_(&header_->num_listed),
+        sums_(&header_->sums, num_tiles()) {}
 
   PF_DEVICE bool leads() const { return thread_idx() == 0; }
   PF_DEVICE const Weights& weights() const { return weights_; }
@@ -66,24 +66,25 @@ class TileRow {
     TileSummary* summaries = (raw ? scratch.raw_summaries : scratch.summaries) + row_ * num_tiles();
     if (!kPlain && scratch.tile_lists) {
       tiles_ = summaries;
-      list_ = scratch.tile_lists + row_ * num_tiles();
+      list_.keep_in(scratch.tile_lists + row_ * num_tiles());
     } else {
       tiles_ = reinterpret_cast<TileSummary*>(reinterpret_cast<char*>(staging()) +
                                               (kPlain ? 0 : staging_bytes(scores_, num_threads())));
-      list_ = reinterpret_cast<uint16_t*>(tiles_ + num_tiles());
+      list_.keep_in(reinterpret_cast<uint16_t*>(tiles_ + num_tiles()));
     }
     scale_ = scale;
-    raw_ = raw;
+    loader_.set_raw(raw);
     cut_ = kNoKey;
     summed_ = false;
     if (raw) __syncthreads();  // the first opening is still being read
 
     Key best = kNoKey;
     const auto note = [&](int tile, TileSummary summary) {
-      best = max(best, (tiles_[tile] = summary).upper_key(tile));
+      tiles_[tile] = summary;
+      best = max(best, summary.upper_key(tile));
     };
     if constexpr (kSource == Source::kUnscanned) {
-      scan();
+      loader_.summarize_all(scale, tiles_);
       for_each_spread(thread_idx(), num_tiles(), num_threads(),
                       [&](int tile) { note(tile, tiles_[tile]); });
     } else {
@@ -101,11 +102,12 @@ class TileRow {
     const bool from_summaries = key == kKeepAll && cut_ == kNoKey;
     if (key > cut_ && !from_summaries) {
       const Cut cut(key);
-      list_tiles([&](int index, TileSummary& tile) {
-        return tile.weight = 0, cut.keeps(tile.best, index * kTile);
+      list_.fill(num_tiles(), [&](int index) {
+        tiles_[index].weight = 0;
+        return cut.keeps(tiles_[index].best, index * kTile);
       });
       __syncthreads();
-      for_each_listed(cut, 0, close_list(), [&](const Tile& tile, float floor, bool counts) {
+      for_each_listed(cut, 0, list_.close(), [&](const Tile& tile, float floor, bool counts) {
         const float weight = weigh(tile, floor);
         if (counts && tile_lane() == 0) tiles_[tile.index].weight = weight;
       });
@@ -142,7 +144,8 @@ class TileRow {
     // A tile's best token is ahead of the cut, and no more than 127 of its others are behind.
     const float most_behind = (kTile - 1) * weights_(cut.score);
     Mass upper = 0, lower = 0;
-    list_tiles([&](int index, const TileSummary& tile) {
+    list_.fill(num_tiles(), [&](int index) {
+      const TileSummary& tile = tiles_[index];
       if (!cut.keeps(tile.best, index * kTile)) return false;
       upper += to_mass(tile.weight);
       if (tile.best > cut.score)
@@ -150,7 +153,7 @@ class TileRow {
       return true;
     });
     const auto bounds = block_.reduce_both(upper, lower, Sum{});
-    const int num_listed = close_list();
+    const int num_listed = list_.close();
     upper = bounds.first;
     const Mass own = upper_key(token_of(dropped) / kTile) >= key ? weights_.mass_of(dropped) : 0;
     if (upper < limit + own) return true;
@@ -205,17 +208,17 @@ class TileRow {
   }
 
   // The whole warp calls this. The scores are not yet sanitised.
-  PF_DEVICE Tile load(int index) const { return finish(request(index)); }
+  PF_DEVICE Tile load(int index) const { return loader_.load(index); }
 
  protected:
   // Calls `visit(tile, kept)`, where bit i says whether the cut keeps this lane's score i.
   template <class Visit>
   PF_DEVICE void for_each_tile_from(Key key, Visit visit) {
     const Cut cut(key);
-    list_tiles(
-        [&](int index, const TileSummary& tile) { return cut.keeps(tile.best, index * kTile); });
+    list_.fill(num_tiles(),
+               [&](int index) { return cut.keeps(tiles_[index].best, index * kTile); });
     __syncthreads();
-    for_each_listed(cut, 0, close_list(), [&](const Tile& tile, float floor, bool counts) {
+    for_each_listed(cut, 0, list_.close(), [&](const Tile& tile, float floor, bool counts) {
       uint32_t kept = 0;
       PF_UNROLL
       for (int i = 0; i < kPerLane; ++i) kept |= tile.scores[i] >= floor ? 1u << i : 0;
@@ -232,67 +235,6 @@ class TileRow {
   bool summed_;
 
  private:
-  struct Requested {
-    int index;
-    AnyFloat<StoredTile> stored;
-    TileChanges changes;
-  };
-
-  PF_DEVICE Requested request(int index) const {
-    Requested requested;
-    requested.index = index;
-    requested.stored.fill(scores_.dtype, [&](auto& stored, auto type) {
-      stored.load(reinterpret_cast<const decltype(type)*>(data_), scores_.vocab, index);
-    });
-    if (!kPlain && !raw_) requested.changes.load(scores_, row_, index);
-    return requested;
-  }
-
-  PF_DEVICE Tile finish(const Requested& requested) const {
-    Tile tile;
-    requested.stored.visit(
-        scores_.dtype, [&](const auto& stored) { tile = Tile::widen(stored, requested.index); });
-    if (!kPlain && !raw_) tile.adjust(scores_, row_, requested.changes, staging());
-    return tile;
-  }
-
-  // One batch of tiles loads while the last is summarised. The row must be aligned.
-  PF_DEVICE void scan() const {
-    const int num_whole = scores_.vocab / kTile, place = lane_idx() / kTileLanes,
-              step = num_groups();
-    dispatch_float(scores_.dtype, [&](auto type) {
-      using T = decltype(type);
-      const T* data = reinterpret_cast<const T*>(data_);
-      constexpr int kBatch = 8 / sizeof(T);
-      struct Batch {
-        StoredTile<T> at[kBatch];
-      } next;
-      const auto start_loading = [&](int first) {
-        PF_UNROLL
-        for (int i = 0; i < kBatch; ++i)
-          next.at[i].load_whole(data, min(first + place + i * step, num_whole - 1));
-      };
-
-      // Whole warps take each turn, since a group needs its warp for shuffles.
-      start_loading(group_idx() - place);
-      for_each_spread(group_idx() - place, num_whole, kBatch * step, [&](int first) {
-        const Batch batch = next;
-        start_loading(first + kBatch * step);
-        PF_UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          const int index = first + place + i * step;
-          const TileSummary summary = Tile::widen(batch.at[i], index).summarize(scale_);
-          if (tile_lane() == 0 && index < num_whole) tiles_[index] = summary;
-        }
-      });
-    });
-    if (num_whole < num_tiles() && warp_idx() == 0) {
-      const TileSummary summary = load(num_whole).summarize(scale_);
-      if (leads()) tiles_[num_whole] = summary;
-    }
-    __syncthreads();
-  }
-
   PF_DEVICE float* staging() const { return reinterpret_cast<float*>(header_ + 1); }
 
   PF_DEVICE float weigh(const Tile& tile, float floor) const {
@@ -321,7 +263,8 @@ class TileRow {
       for (int run = 0; run < kRuns; ++run)
         scores[i] = lane_idx() / kTileLanes == run ? tile.scores[run * kRun + i] : scores[i];
       scores[i] = scale_.sanitize(scores[i]);
-      ends[i] = mass += to_mass(cut.keeps(scores[i], first + i) ? weights(scores[i]) : 0.0f);
+      mass += to_mass(cut.keeps(scores[i], first + i) ? weights(scores[i]) : 0.0f);
+      ends[i] = mass;
     }
     const Prefix<Mass> prefix = warp_scan(mass);
     const Mass target = multiply_high(random.high, prefix.total) - prefix.before;  // wraps if ahead
@@ -329,58 +272,32 @@ class TileRow {
     float score = scores[place];
     PF_UNROLL
     for (int i = kRun - 2; i >= 0; --i) {
-      if (target < ends[i]) place = i, score = scores[i];
+      if (target < ends[i]) {
+        place = i;
+        score = scores[i];
+      }
     }
     return warp_reduce(target < mass ? make_key(score, first + place) : kNoKey, Max{});
   }
 
-  // The counter only ever grows, which saves the barriers that a reset would need.
-  template <class Wanted>
-  PF_DEVICE void list_tiles(Wanted wanted) {
-    __syncthreads();
-    for_each_spread(thread_idx(), num_tiles(), num_threads(), [&](int tile) {
-      if (wanted(tile, tiles_[tile]))
-        list_[atomicAdd(&header_->num_listed, 1u) - num_listed_] = tile;
-    });
-  }
-
-  // The length of the list, once a barrier has passed.
-  PF_DEVICE int close_list() {
-    const uint32_t before = num_listed_;
-    num_listed_ = header_->num_listed;
-    return num_listed_ - before;
-  }
-
-  // Calls `visit(tile, floor, counts)` while the next tile loads. A group with no tile left repeats
-  // the last, because its warp needs it for shuffles, and is told that it does not count.
+  // Calls `visit(tile, floor, counts)`, where the cut keeps the scores from `floor` up.
   template <class Visit>
   PF_DEVICE void for_each_listed(const Cut& cut, int first, int last, Visit visit) const {
     // Comparing with the floor already drops NaN, and all else that sanitising would mask.
     const bool sanitizes = best_score() == scale_.largest() || cut.score <= scale_.masked();
-    const int place = lane_idx() / kTileLanes;
-    int base = first + group_idx() - place;
-    if (base >= last) return;
-    Requested next = request(list_[min(base + place, last - 1)]);
-    PF_UNROLL_BY(1)
-    for (bool more = true; more;) {
-      Tile tile = finish(next);
-      const bool counts = base + place < last;
-      more = (base += num_groups()) < last;
-      if (more) next = request(list_[min(base + place, last - 1)]);
+    list_.for_each(loader_, first, last, [&](Tile& tile, bool counts) {
       if (sanitizes) tile.sanitize(scale_);
       const float floor = tile.floor_for(cut);
       visit(tile, floor, counts);
-    }
+    });
   }
 
-  const char* const data_;
+  TileLoader<kPlain> loader_;
+  TileList list_;
   const RunningSum sums_;
 
   TileSummary* tiles_;
-  uint16_t* list_;
-  uint32_t num_listed_ = 0;
   Scale scale_;
-  bool raw_;
   Key cut_;  // the tile weights count the tokens that this keeps
   Mass mass_;
 };

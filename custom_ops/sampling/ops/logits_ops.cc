@@ -16,20 +16,19 @@ IdLists read_eos(const Call& call, const Scores& scores) {
 void run_penalties(Call& call) {
   RewriteParams params{.scores = read_logits(call, "logits")};
   Scores& scores = params.scores;
-  scores.edits = {
-      .history = id_lists(call, scores, call.rows("token_ids")),
-      .prompt = id_lists(call, scores, call.rows("prompt_ids")),
-      .eos = read_eos(call, scores),
-      .banned = id_lists(call, scores, call.rows("bad_tokens")),
-      .separate_prompt = call.has("prompt_ids"),
-      .prompt_lens = {per_row_integers(call, scores, "prompt_lens")},
-      .banned_lens = {per_row_integers(call, scores, "bad_tokens_lens"), kMaxListWidth},
-      .min_new_tokens = {per_row_integers(call, scores, "min_dec_lens")},
-      .steps = per_row_integers(call, scores, "cur_dec_lens"),
-      .repetition = {per_row_reals(call, scores, "penalty_scores"), 1},
-      .frequency = {per_row_reals(call, scores, "frequency_scores")},
-      .presence = {per_row_reals(call, scores, "presence_scores")},
-      .held_eos_score = scores.dtype == DType::kHalf ? -1e4f : -1e10f};
+  scores.edits = {.history = id_lists(call, scores, call.rows("token_ids")),
+                  .prompt = id_lists(call, scores, call.rows("prompt_ids")),
+                  .eos = read_eos(call, scores),
+                  .banned = id_lists(call, scores, call.rows("bad_tokens")),
+                  .separate_prompt = call.has("prompt_ids"),
+                  .prompt_lens = {per_row_integers(call, scores, "prompt_lens")},
+                  .banned_lens = {per_row_integers(call, scores, "bad_tokens_lens"), kMaxListWidth},
+                  .min_new_tokens = {per_row_integers(call, scores, "min_dec_lens")},
+                  .steps = per_row_integers(call, scores, "cur_dec_lens"),
+                  .repetition = {per_row_reals(call, scores, "penalty_scores"), 1},
+                  .frequency = {per_row_reals(call, scores, "frequency_scores")},
+                  .presence = {per_row_reals(call, scores, "presence_scores")},
+                  .held_eos_score = scores.dtype == DType::kHalf ? -1e4f : -1e10f};
   params.temperature = real_option(call, scores, "temperatures", 1);
   params.num_listed = scores.num_rows;
   reserve_edits(call, scores);

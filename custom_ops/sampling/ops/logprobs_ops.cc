@@ -15,7 +15,8 @@ LogprobOptionsParams read_logprob_options(const Call& call, int64_t num_rows) {
   };
   const auto switches = [&](std::string_view name) {
     const Array& on = column(name);
-    return NarrowIntegers{on.dtype == DType::kBool ? Integers{on.data, on.dtype} : integers(call, on)};
+    return NarrowIntegers{on.dtype == DType::kBool ? Integers{on.data, on.dtype}
+                                                   : integers(call, on)};
   };
   call.require(call.has("temp_scaled_logprobs") <= call.has("temperature"),
                "temp_scaled_logprobs needs a temperature");
@@ -71,7 +72,8 @@ void run_gather(Call& call) {
   DrawParams params{.scores = read_logits(call, "logprobs"), .report = Report::kInputs};
   Scores& scores = params.scores;
   const int64_t count = max<int64_t>(call.integer("num_logprobs"), 0);
-  call.require(count <= scores.vocab, "num_logprobs must be at most ", scores.vocab, ", got ", count);
+  call.require(count <= scores.vocab, "num_logprobs must be at most ", scores.vocab, ", got ",
+               count);
   params.given_tokens = per_row_integers(call, scores, "token_ids");
 
   const std::vector<Array> outputs = call.allocate_outputs();

@@ -57,9 +57,10 @@ Filters read_filters(const Call& call, const Scores& scores) {
 }
 
 void read_report(const Call& call, DrawParams& params) {
-  const Report report = call.choice<Report>("logprobs_mode", {{"raw", Report::kRawLogprobs},
-                                                              {"processed", Report::kProcessedLogprobs},
-                                                              {"filtered", Report::kFilteredLogprobs}});
+  const Report report =
+      call.choice<Report>("logprobs_mode", {{"raw", Report::kRawLogprobs},
+                                            {"processed", Report::kProcessedLogprobs},
+                                            {"filtered", Report::kFilteredLogprobs}});
   if (!call.has("num_logprobs")) return;
   const Scores& scores = params.scores;
   const int64_t count = call.integer("num_logprobs");
@@ -71,7 +72,8 @@ void read_report(const Call& call, DrawParams& params) {
   const RealOption& temperature = params.filters.temperature;
   const bool unprocessed =
       !scores.edits.any() && !scores.bitmask && !temperature.rows && temperature.scalar == 1;
-  params.report = report == Report::kRawLogprobs && unprocessed ? Report::kProcessedLogprobs : report;
+  params.report =
+      report == Report::kRawLogprobs && unprocessed ? Report::kProcessedLogprobs : report;
 }
 
 OutputSpecs infer_sample(const Arguments& args) {
@@ -79,7 +81,7 @@ OutputSpecs infer_sample(const Arguments& args) {
   if (!args.has("num_logprobs")) return {{{rows}, DType::kInt64}, {{rows}, DType::kBool}};
   const int64_t count = args.integer("num_logprobs");
   args.require(count >= 0, "num_logprobs must not be negative, got ", count);
-  return {{{rows}, DType::kInt64}, {{rows}, DType::kBool}, {{rows}, DType::kFloat},
+  return {{{rows}, DType::kInt64}, {{rows}, DType::kBool},         {{rows}, DType::kFloat},
           {{rows}, DType::kInt64}, {{rows, count}, DType::kInt64}, {{rows, count}, DType::kFloat}};
 }
 
