@@ -7,7 +7,6 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.autograd import PyLayer
 from paddle.base.framework import EagerParamBase
 
 
@@ -31,39 +30,21 @@ class ShardInitializer(paddle.nn.initializer.Initializer):
         return None
 
 
-def _all_reduce(group: Any, x: Tensor) -> Tensor:
-    total = x.clone()
-    if 0 not in x.shape:  # gloo refuses an empty tensor, and it is empty on every rank
-        paddle.distributed.all_reduce(total, group=group)
-    return total
-
-
-class _SumGradient(PyLayer):
-    @staticmethod
-    def forward(ctx: Any, group: Any, x: Tensor) -> Tensor:  # type: ignore[override]
-        ctx.group = group
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return _all_reduce(ctx.group, gradient)
-
-
-class _Sum(PyLayer):
-    @staticmethod
-    def forward(ctx: Any, group: Any, x: Tensor) -> Tensor:  # type: ignore[override]
-        return _all_reduce(group, x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return gradient
-
-
-def sum_gradient_over(group: Any, x: Tensor) -> Tensor:
-    """Enters the region: `x` is the same on every rank, and each contributes to its gradient."""
-    return _SumGradient.apply(group, x) if paddle.is_grad_enabled() and not x.stop_gradient else x
+# The next two are not PyLayers, since a second backward pass through one crashes Paddle.
 
 
 def sum_over(group: Any, x: Tensor) -> Tensor:
     """Leaves the region: every rank gets the sum, and so holds the same gradient of it."""
-    return _Sum.apply(group, x)
+    total = x.clone()
+    if 0 not in x.shape:  # gloo refuses an empty tensor, and it is empty on every rank
+        paddle.distributed.all_reduce(total, group=group)  # which autograd does not see
+    return total
+
+
+def sum_gradient_over(group: Any, x: Tensor) -> Tensor:
+    """Enters the region: `x` is the same on every rank, and each contributes to its gradient."""
+    if x.stop_gradient or not paddle.is_grad_enabled():
+        return x
+    inside = x.clone()
+    inside.register_hook(lambda gradient: sum_over(group, gradient))
+    return inside

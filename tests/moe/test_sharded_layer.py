@@ -50,7 +50,8 @@ def step(group, tokens=7, expert_ids=None, frozen=False, **options):
     x = to_tensor(x, stop_gradient=frozen)
     ids = None if expert_ids is None else to_tensor(expert_ids, "int64")
     out = layer(x, ids)
-    out.backward(to_tensor(d_out))
+    out.backward(to_tensor(d_out / 2), retain_graph=True)
+    out.backward(to_tensor(d_out / 2))
     with paddle.no_grad():
         inferred = layer(x, ids)
 
