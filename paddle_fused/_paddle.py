@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import re
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -34,6 +35,7 @@ OPS = {name: Op(**fields) for name, fields in library.ops.items()}
 _PADDLE_2 = paddle.__version__.startswith("2.")
 _GRAPH_TYPES = (paddle.pir.Value, paddle.static.Variable)
 _TENSOR_TYPES = (paddle.Tensor, *_GRAPH_TYPES)
+_PADDLES_WRAPPING = re.compile(r"^\(\w+\) | \(at \S+\)\s*$")
 _call_directly = library.call
 in_dynamic_mode = paddle.in_dynamic_mode
 
@@ -69,7 +71,7 @@ def is_tensor(value: object) -> bool:
 
 
 def caller(function: str, **its_names: str) -> str:
-    """The argument `caller` of a function that runs the op of another, so that errors use its names.
+    """The argument `caller` of a function that runs another's op, so that errors use its names.
 
     Each keyword is an argument of the op, and its value is what `function` calls that argument.
     """
@@ -87,61 +89,65 @@ def run(op: str, arguments: dict[str, Any]) -> Sequence[paddle.Tensor]:
         if outputs is not None:
             return outputs
 
-    declared, name = OPS[op], f"static_op_pf_{op}"
-    inputs, option_tensors, options = library.pack(op, arguments)
-    if in_dynamic_mode():
-        # Paddle would update a contiguous copy and silently leave the view as it was.
-        if declared.updates_input and not inputs[0].is_contiguous():
-            _refuse(
-                ValueError,
-                op,
-                arguments,
-                f"{declared.inputs[0]} needs a gradient and is updated in place, so it must be contiguous",
-            )
-        outputs = paddle.base.core.eager._run_custom_op(
-            name, *inputs, option_tensors or None, options
-        )
-    else:
-        _check_graph_tensors(op, arguments)
-        outputs = _add_to_graph(name, declared, [*inputs, option_tensors or None], options)
+    declared = OPS[op]
+    function = arguments.get("caller", declared.function).split()[0]
+    if in_dynamic_mode() and declared.updates_input:
+        return _update_tracked(function, op, arguments)
 
-    # Otherwise a graph that trains would look for this op's gradient, and fail. An updated input
-    # keeps its own, which the op then refuses.
-    if not declared.has_gradient:
-        for output in outputs[declared.updates_input :]:
+    inputs, option_tensors, options = library.pack(op, arguments)
+    inputs.append(option_tensors or None)
+    if in_dynamic_mode():
+        outputs = _run_with_autograd(op, inputs, options)
+    else:
+        _check_graph_tensors(function, declared, arguments)
+        outputs = _add_to_graph(op, inputs, options)
+
+    # Otherwise a graph that trains would look for their gradients, and fail. An updated input keeps
+    # its own, which the op then refuses.
+    differentiable = OPS[f"{op}_grad"].inputs if declared.has_gradient else []
+    for name, output in list(zip(declared.outputs, outputs))[declared.updates_input :]:
+        if f"{name}@GRAD" not in differentiable:
             output.stop_gradient = True
     return outputs
 
 
-def _refuse(error: type[Exception], op: str, arguments: dict[str, Any], message: str) -> None:
-    raise error(f"{arguments.get('caller', OPS[op].function).split()[0]}: {message}")
+def _update_tracked(function: str, op: str, arguments: dict[str, Any]) -> Sequence[paddle.Tensor]:
+    """Servers often run without `no_grad`, so only a backward pass is refused."""
+    name = OPS[op].inputs[0]
+    if arguments[name].is_leaf:
+        raise ValueError(
+            f"{function}: {name} is a leaf that needs a gradient, so it cannot be updated in place"
+        )
+
+    def refuse(gradient: paddle.Tensor) -> None:
+        raise NotImplementedError(f"{function}: an update in place has no gradient")
+
+    with paddle.no_grad():
+        outputs = run(op, arguments)
+    arguments[name].register_hook(refuse)
+    return outputs
 
 
-def _check_graph_tensors(op: str, arguments: dict[str, Any]) -> None:
+def _run_with_autograd(op: str, inputs: list[Any], options: str) -> list[Any]:
+    try:
+        return list(paddle.base.core.eager._run_custom_op(f"static_op_pf_{op}", *inputs, options))
+    except (ValueError, TypeError) as error:
+        raise type(error)(_PADDLES_WRAPPING.sub("", str(error))) from None
+
+
+def _check_graph_tensors(function: str, declared: Op, arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
         if not is_tensor(value):
             continue
-        if (
-            isinstance(value, paddle.pir.Value)
-            and not value.is_dense_tensor_type()
-            or _is_dist(value)
-        ):
-            _refuse(
-                TypeError,
-                op,
-                arguments,
-                f"{name} must be a dense tensor, and not a distributed or sparse one",
-            )
+        if hasattr(value, "is_dist") and value.is_dist():
+            raise TypeError(f"{function}: {name} must be a dense tensor, and not a distributed one")
         # SOT passes a number that changes as a 0-D tensor, until that meets a TypeError.
-        if value.ndim == 0 and name not in OPS[op].inputs:
-            _refuse(TypeError, op, arguments, f"{name} cannot be a tensor of shape []")
+        if value.ndim == 0 and name not in declared.inputs:
+            raise TypeError(f"{function}: {name} cannot be a tensor of shape []")
 
 
-def _is_dist(tensor: Any) -> bool:
-    return hasattr(tensor, "is_dist") and tensor.is_dist()
-
-
-def _add_to_graph(name: str, declared: Op, inputs: list[Any], options: str) -> list[Any]:
+def _add_to_graph(op: str, inputs: list[Any], options: str) -> list[Any]:
+    declared, name = OPS[op], f"static_op_pf_{op}"
     if not _PADDLE_2 and paddle.framework.in_pir_mode():
         return list(paddle._C_ops._run_custom_op(name, *inputs, options))
 

@@ -22,9 +22,8 @@ def _sizes(function: str, name: str, values: Sequence[int]) -> list[int]:
                 return list(map(operator.index, values))
         except TypeError:
             pass
-    raise TypeError(
-        f"{function}: {name} must be a sequence of integers, got {type(values).__name__}"
-    )
+    got = "a tensor" if is_tensor(values) else repr(values)
+    raise TypeError(f"{function}: {name} cannot be {got}; it must be a sequence of integers")
 
 
 @opaque  # SOT would break its graph at `is None` on a tensor
@@ -80,6 +79,8 @@ def make_dropout_mask(
     sizes = _sizes("make_dropout_mask", "shape", shape)
     if min(sizes, default=0) < 0:
         raise ValueError(f"make_dropout_mask: shape must not be negative, got {sizes}")
+    if math.prod(sizes) >= 2**63:
+        raise ValueError(f"make_dropout_mask: shape must hold under 2^63 values, got {sizes}")
     arguments = {
         "nonce": paddle.empty([0], "uint8") if in_dynamic_mode() else nonce(),
         "numel": math.prod(sizes),

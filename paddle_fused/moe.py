@@ -74,7 +74,6 @@ def route(
         "expert_ids": expert_ids,
     }
     weights, ids = run("route_v2", arguments)
-    ids.stop_gradient = True
     return weights, ids
 
 
@@ -112,11 +111,8 @@ def dispatch(
         "first_expert": first_expert,
         "zero_padding": zero_padding,
     }
-    rows, slots, counts, offsets, dropped, *scales = outputs = run("dispatch_v2", arguments)
-    if not rows.stop_gradient:
-        for output in outputs[1:]:
-            output.stop_gradient = True
-    return Dispatched(rows, None if x_scale is None else scales[0], slots, counts, offsets, dropped)
+    outputs = run("dispatch_v2", arguments)
+    return Dispatched(outputs[0], None if x_scale is None else outputs[5], *outputs[1:5])
 
 
 def combine(x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:

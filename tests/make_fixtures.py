@@ -1,10 +1,12 @@
-"""Writes tests/fixtures, which later versions must still load.
+"""Saves a program of every op into a new folder, which later versions must still load.
 
-Run it only to add an op or before a first release: a saved program of a user's cannot be rewritten.
+Run it for a release that adds an op or an option. It never rewrites a folder, since a user's saved
+program cannot be rewritten either.
 """
 
 import dataclasses
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -58,7 +60,7 @@ def without_call_stacks(node):
     return node
 
 
-def main():
+def main(target):
     paddle.set_device("cpu")
     inputs = [array for example in SAVABLE for array in arrays_for(example)]
     outputs = read(call_all(*map(paddle.to_tensor, inputs)))
@@ -67,12 +69,12 @@ def main():
         paddle.jit.save(full_graph(call_all, specs), f"{folder}/all_ops")
         program = without_call_stacks(json.loads(Path(folder, "all_ops.json").read_text()))
 
-    FIXTURES.mkdir(exist_ok=True)
-    (FIXTURES / "all_ops.json").write_text(json.dumps(program, separators=(",", ":")))
-    np.savez_compressed(FIXTURES / "all_ops_inputs.npz", *inputs)
-    np.savez_compressed(FIXTURES / "all_ops_outputs.npz", *outputs)
-    (FIXTURES / "op_signatures.txt").write_text("\n".join(signatures()) + "\n")
+    target.mkdir()
+    (target / "all_ops.json").write_text(json.dumps(program, separators=(",", ":")))
+    np.savez_compressed(target / "all_ops_inputs.npz", *inputs)
+    np.savez_compressed(target / "all_ops_outputs.npz", *outputs)
+    (target / "op_signatures.txt").write_text("\n".join(signatures()) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(FIXTURES / sys.argv[1])

@@ -149,6 +149,7 @@ FUNCTIONAL = [
     Example(pf.swiglu, trained(B, 9, **BF16), trained(B, 9, **BF16), beta=1.702, limit=3,
             up_bias=1.0, variant="pair"),
     Example(pf.geglu, trained(B, 16, **FP16), approximate=True),
+    Example(pf.geglu, trained(B, 5), trained(B, 5), variant="pair"),
     Example(pf.glu, trained(B, 6, 5), axis=1),
     Example(pf.group_swiglu_with_masked, trained(B, 4, 32, **BF16), COUNTS, zero_padding=True,
             interleaved=True),

@@ -7,15 +7,19 @@ namespace {
 
 constexpr std::string_view kCaller = "caller";
 
+std::string type_name(const Value& value) {
+  if (const auto* foreign = std::get_if<Foreign>(&value)) return std::string(foreign->type);
+  constexpr const char* kNames[] = {"None", "int", "int", "float", "str", "list", "tensor"};
+  return kNames[value.index()];
+}
+
 std::string describe(const Value& value) {
   if (const auto* integer = std::get_if<int64_t>(&value)) return std::to_string(*integer);
   if (const auto* huge = std::get_if<HugeInteger>(&value)) return to_shortest(huge->rounded);
-  if (const auto* real = std::get_if<double>(&value)) return "the float " + to_shortest(*real);
+  if (const auto* real = std::get_if<double>(&value)) return to_shortest(*real);
   if (const auto* text = std::get_if<std::string_view>(&value))
     return "'" + std::string(*text) + "'";
-  if (const auto* foreign = std::get_if<Foreign>(&value)) return std::string(foreign->type);
-  if (std::holds_alternative<Shape>(value)) return "list";
-  return std::holds_alternative<Array>(value) ? "a tensor" : "None";
+  return std::holds_alternative<None>(value) ? "None" : "a " + type_name(value);
 }
 
 void replace_word(std::string& text, const std::string& word, const std::string& replacement) {
@@ -56,7 +60,7 @@ const Array& Arguments::operator[](std::string_view name) const {
   const Argument* argument = find(name);
   if (!argument || std::holds_alternative<None>(argument->value)) return absent;
   if (const auto* array = std::get_if<Array>(&argument->value)) return *array;
-  refuse_kind(*argument, "a paddle.Tensor");
+  refuse<TypeError>(name, " must be a paddle.Tensor, got ", type_name(argument->value));
 }
 
 bool Arguments::flag(std::string_view name, bool fallback) const {
@@ -73,7 +77,7 @@ int64_t Arguments::integer(std::string_view name, int64_t fallback) const {
   if (!argument) return fallback;
   if (const auto* integer = std::get_if<int64_t>(&argument->value)) return *integer;
   if (std::holds_alternative<HugeInteger>(argument->value))
-    refuse(name, " must fit 64 bits, got ", describe(argument->value));
+    refuse(name, " cannot be ", describe(argument->value), "; it must fit 64 bits");
   refuse_kind(*argument, "an integer");
 }
 
@@ -106,7 +110,8 @@ Shape Arguments::dims(std::string_view name) const {
 }
 
 void Arguments::refuse_kind(const Argument& argument, const char* wanted) const {
-  refuse<TypeError>(argument.name, " must be ", wanted, ", got ", describe(argument.value));
+  refuse<TypeError>(argument.name, " cannot be ", describe(argument.value), "; it must be ",
+                    wanted);
 }
 
 void Arguments::require_all_read() const {

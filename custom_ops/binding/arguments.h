@@ -50,7 +50,7 @@ struct Choice {
   T value;
 };
 
-// The fewest digits that give the number back.
+// The fewest digits that give the number back. A double never looks like an integer.
 std::string to_shortest(float number);
 std::string to_shortest(double number);
 

@@ -136,7 +136,8 @@ std::vector<paddle::Tensor> Call::run(const Op& op, Arguments args, const CopyVi
   Call call(op, std::move(args), tensors);
   call.choose_place();
   const DeviceScope scope(tensors.place);
-  if (call.runs_kernels_) call.stream_ = stream_of(*call.Arguments::operator[](op.inputs[0]).source);
+  if (call.runs_kernels_)
+    call.stream_ = stream_of(*call.Arguments::operator[](op.inputs[0]).source);
   try {
     op.run(call);
   } catch (const std::bad_alloc&) {

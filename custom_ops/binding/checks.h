@@ -41,7 +41,8 @@ inline NarrowIntegers expert_ids(const Call& call, const Array& x) {
   const bool is_narrow =
       x.dtype == DType::kInt16 || x.dtype == DType::kInt8 || x.dtype == DType::kUint8;
   call.require<TypeError>(!x || is_narrow || x.dtype == DType::kInt32 || x.dtype == DType::kInt64,
-                          x.name, " must be int32 or int64, or else int16, int8 or uint8, got ", x.dtype);
+                          x.name, " must be int32 or int64, or else int16, int8 or uint8, got ",
+                          x.dtype);
   return {{x.data, x.dtype}};
 }
 

@@ -55,7 +55,11 @@ Value parse_value(std::string_view text) {
 }  // namespace
 
 std::string to_shortest(float number) { return shortest(number); }
-std::string to_shortest(double number) { return shortest(number); }
+
+std::string to_shortest(double number) {
+  const std::string digits = shortest(number);
+  return spells_integer(digits) ? digits + ".0" : digits;
+}
 
 std::string write_options(const Arguments& args, const std::vector<const Argument*>& options) {
   std::ostringstream out = plain_stream();
@@ -65,8 +69,7 @@ std::string write_options(const Arguments& args, const std::vector<const Argumen
     if (const auto* integer = std::get_if<int64_t>(&value)) {
       out << *integer;
     } else if (const auto* real = std::get_if<double>(&value)) {
-      const std::string digits = to_shortest(*real);
-      out << digits << (spells_integer(digits) ? ".0" : "");
+      out << to_shortest(*real);
     } else if (const auto* huge = std::get_if<HugeInteger>(&value)) {
       out << to_shortest(huge->rounded) << '%' << huge->wrapped;
     } else if (const auto* text = std::get_if<std::string_view>(&value)) {
@@ -75,7 +78,7 @@ std::string write_options(const Arguments& args, const std::vector<const Argumen
     } else if (const auto* dims = std::get_if<Shape>(&value)) {
       out << *dims;
     } else if (const auto* foreign = std::get_if<Foreign>(&value)) {
-      args.refuse<TypeError>(option->name, " cannot be of type ", foreign->type);
+      args.refuse<TypeError>(option->name, " cannot be a ", foreign->type);
     } else {
       out << (std::holds_alternative<Array>(value) ? "tensor" : "None");
     }

@@ -112,7 +112,8 @@ void run_for_paddle(const Op& op, paddle::CustomOpKernelContext& context) {
   // Paddle wants every declared output, and Paddle 2 wants storage under each.
   const std::vector<paddle::Tensor*>& declared = *context.AllMutablePlainOutput();
   while (outputs.size() < declared.size()) {
-    outputs.push_back(paddle::experimental::empty({1}, paddle::DataType::FLOAT32, outputs[0].place()));
+    outputs.push_back(
+        paddle::experimental::empty({1}, paddle::DataType::FLOAT32, outputs[0].place()));
     dense(outputs.back()).Resize({0});
   }
   for (size_t i = 0; i < declared.size(); ++i) paddle::AssignTensorImpl(outputs[i], declared[i]);
@@ -161,8 +162,7 @@ void refuse_next_derivative(const Op& op, paddle::KernelFunc refuse) {
 void throw_for_next_derivative(const Op& op) {
   PADDLE_THROW(common::errors::Unimplemented(
       "%s: %s", op.function,
-      op.is_gradient ? "there is no second derivative"
-                     : "an update in place has no gradient; pass a detached copy"));
+      op.is_gradient ? "there is no second derivative" : "an update in place has no gradient"));
 }
 
 }  // namespace detail

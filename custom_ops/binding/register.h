@@ -76,8 +76,6 @@ class OpBuilder {
   OpBuilder& SetKernelFn(KernelFunction run) {
     op().run = run;
     builder_.SetKernelFn([](auto* context) { run_for_paddle(op(), *context); });
-    if (run && (op().is_gradient || op().updates_input))
-      refuse_next_derivative(op(), [](auto*) { throw_for_next_derivative(op()); });
     return *this;
   }
 
@@ -105,6 +103,13 @@ class OpBuilder {
     return SetInferShapeFn(nullptr).SetInferDtypeFn(nullptr);
   }
 
+  // Ends the chain. A further builder for the same op moves what this one points to.
+  operator const Op*() const {
+    if (!op().adapt && (op().is_gradient || op().updates_input))
+      refuse_next_derivative(op(), [](auto*) { throw_for_next_derivative(op()); });
+    return &op();
+  }
+
  private:
   static Op& op() {
     static Op declared;
@@ -119,13 +124,14 @@ class OpBuilder {
 
 // FastDeploy's spelling and prefix. Our names go on with "pf_", so that we can load beside it:
 // Paddle aborts when a name is registered twice.
-#define PD_BUILD_STATIC_OP(name)                                            \
-  PD_BUILD_OP(static_op_##name);                                            \
-  static const auto built_##name = ::pf::detail::OpBuilder<struct name##_>( \
-      __op_meta_info_static_op_##name##__, #name, false)
+#define PD_BUILD_STATIC_OP(name)                               \
+  PD_BUILD_OP(static_op_##name);                               \
+  [[maybe_unused]] static const ::pf::Op* const built_##name = \
+      ::pf::detail::OpBuilder<struct name##_>(__op_meta_info_static_op_##name##__, #name, false)
 
 // A gradient must declare all the attributes of its op, since Paddle passes that many.
-#define PD_BUILD_STATIC_GRAD_OP(name)                                                  \
-  PD_BUILD_GRAD_OP(static_op_##name);                                                  \
-  static const auto built_##name##_grad = ::pf::detail::OpBuilder<struct name##_grad>( \
-      __grad_op_meta_info_static_op_##name##__, #name, true)
+#define PD_BUILD_STATIC_GRAD_OP(name)                                                              \
+  PD_BUILD_GRAD_OP(static_op_##name);                                                              \
+  [[maybe_unused]] static const ::pf::Op* const built_##name##_grad =                              \
+      ::pf::detail::OpBuilder<struct name##_grad>(__grad_op_meta_info_static_op_##name##__, #name, \
+                                                  true)

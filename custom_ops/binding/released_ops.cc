@@ -26,7 +26,8 @@ std::string_view gated(Arguments& args) {
     args.set("zero_is_a_limit", int64_t{true});
     return args.has("y") ? "swiglu_pair" : "swiglu";
   }
-  args.require(activation == "geglu" || activation == "geglu_tanh", "unknown activation ", activation);
+  args.require(activation == "geglu" || activation == "geglu_tanh", "unknown activation ",
+               activation);
   args.set("approximate", int64_t{activation == "geglu_tanh"});
   return args.has("y") ? "geglu_pair" : "geglu";
 }
@@ -93,21 +94,47 @@ Names with(Names first, const Names& second) {
   return first;
 }
 
-const Names kGate = {"activation: std::string", "axis: int64_t", "beta: float", "limit: float", "up_bias: float", "interleaved: bool", "zero_padding: bool"};
+const Names kGate = {
+    "activation: std::string", "axis: int64_t",     "beta: float",       "limit: float",
+    "up_bias: float",          "interleaved: bool", "zero_padding: bool"};
 
-const Names kDropout = {"keep_prob: float", "packed: bool", "mask_offset: int64_t", "full_shape: std::vector<int64_t>", "start: std::vector<int64_t>"};
+const Names kDropout = {"keep_prob: float", "packed: bool", "mask_offset: int64_t",
+                        "full_shape: std::vector<int64_t>", "start: std::vector<int64_t>"};
 
-const Names kGroups = {"top_k: int64_t", "n_group: int64_t", "topk_group: int64_t", "renormalize: bool", "routed_scale: float"};
+const Names kGroups = {"top_k: int64_t", "n_group: int64_t", "topk_group: int64_t",
+                       "renormalize: bool", "routed_scale: float"};
 
-const Names kDispatch = {"num_experts: int64_t", "capacity: int64_t", "first_expert: int64_t", "zero_padding: bool"};
+const Names kDispatch = {"num_experts: int64_t", "capacity: int64_t", "first_expert: int64_t",
+                         "zero_padding: bool"};
 
-const Names kFilterInputs = {"logits", "temperature@OPTIONAL", "top_k@OPTIONAL", "top_p@OPTIONAL", "min_p@OPTIONAL", "token_ids@OPTIONAL", "prompt_lens@OPTIONAL", "repetition@OPTIONAL", "frequency@OPTIONAL", "presence@OPTIONAL", "min_new_tokens@OPTIONAL", "eos_ids@OPTIONAL", "bias_ids@OPTIONAL", "bias_values@OPTIONAL", "banned_ids@OPTIONAL", "token_bitmask@OPTIONAL"};
+const Names kFilterInputs = {"logits",
+                             "temperature@OPTIONAL",
+                             "top_k@OPTIONAL",
+                             "top_p@OPTIONAL",
+                             "min_p@OPTIONAL",
+                             "token_ids@OPTIONAL",
+                             "prompt_lens@OPTIONAL",
+                             "repetition@OPTIONAL",
+                             "frequency@OPTIONAL",
+                             "presence@OPTIONAL",
+                             "min_new_tokens@OPTIONAL",
+                             "eos_ids@OPTIONAL",
+                             "bias_ids@OPTIONAL",
+                             "bias_values@OPTIONAL",
+                             "banned_ids@OPTIONAL",
+                             "token_bitmask@OPTIONAL"};
 
-const Names kFilters = {"temperature_scalar: float", "top_k_scalar: int64_t", "top_p_scalar: float", "min_p_scalar: float", "prompt_lens_scalar: int64_t", "repetition_scalar: float", "frequency_scalar: float", "presence_scalar: float", "min_new_tokens_scalar: int64_t", "top_p_mode: std::string", "vocab_size: int64_t"};
+const Names kFilters = {
+    "temperature_scalar: float", "top_k_scalar: int64_t",       "top_p_scalar: float",
+    "min_p_scalar: float",       "prompt_lens_scalar: int64_t", "repetition_scalar: float",
+    "frequency_scalar: float",   "presence_scalar: float",      "min_new_tokens_scalar: int64_t",
+    "top_p_mode: std::string",   "vocab_size: int64_t"};
 
-const Names kSampleInputs = with(kFilterInputs, {"seed@OPTIONAL", "offset@OPTIONAL", "nonce@OPTIONAL"});
+const Names kSampleInputs =
+    with(kFilterInputs, {"seed@OPTIONAL", "offset@OPTIONAL", "nonce@OPTIONAL"});
 
-const Names kSample = with(kFilters, {"seed_scalar: int64_t", "offset_scalar: int64_t", "num_logprobs: int64_t", "logprobs_mode: std::string"});
+const Names kSample = with(kFilters, {"seed_scalar: int64_t", "offset_scalar: int64_t",
+                                      "num_logprobs: int64_t", "logprobs_mode: std::string"});
 
 }  // namespace
 }  // namespace pf::released
@@ -150,7 +177,9 @@ PD_BUILD_STATIC_GRAD_OP(pf_combine)
     .AdaptWith(combine);
 
 PD_BUILD_STATIC_OP(pf_compute_logprobs)
-    .Inputs({"logits", "temperature@OPTIONAL", "temperature_on@OPTIONAL", "top_p@OPTIONAL", "top_p_on@OPTIONAL", "seq_lens_this_time@OPTIONAL", "seq_lens_encoder@OPTIONAL", "seq_lens_decoder@OPTIONAL"})
+    .Inputs({"logits", "temperature@OPTIONAL", "temperature_on@OPTIONAL", "top_p@OPTIONAL",
+             "top_p_on@OPTIONAL", "seq_lens_this_time@OPTIONAL", "seq_lens_encoder@OPTIONAL",
+             "seq_lens_decoder@OPTIONAL"})
     .Outputs({"logprobs"})
     .AdaptWith(compute_logprobs);
 
@@ -205,7 +234,8 @@ PD_BUILD_STATIC_OP(pf_gather_logprobs)
 PD_BUILD_STATIC_OP(pf_make_dropout_mask)
     .Inputs({"nonce"})
     .Outputs({"mask"})
-    .Attrs({"numel: int64_t", "keep_prob: float", "seeded: bool", "seed: int64_t", "offset: int64_t"})
+    .Attrs({"numel: int64_t", "keep_prob: float", "seeded: bool", "seed: int64_t",
+            "offset: int64_t"})
     .AdaptWith(make_dropout_mask);
 
 PD_BUILD_STATIC_OP(pf_min_p_sampling)
@@ -229,7 +259,8 @@ PD_BUILD_STATIC_OP(pf_noaux_tc)
 PD_BUILD_STATIC_OP(pf_quantize_fp8)
     .Inputs({"x", "counts@OPTIONAL"})
     .Outputs({"q", "scale"})
-    .Attrs(with(kGate, {"ue8m0: bool", "row_major_scales: bool", "range_factor: float", "ue8m0_offset: float"}))
+    .Attrs(with(kGate, {"ue8m0: bool", "row_major_scales: bool", "range_factor: float",
+                        "ue8m0_offset: float"}))
     .AdaptWith(quantize_fp8);
 
 PD_BUILD_STATIC_OP(pf_route)
@@ -263,7 +294,9 @@ PD_BUILD_STATIC_OP(pf_sampling_probs)
     .AdaptWith(sampling_probs);
 
 PD_BUILD_STATIC_OP(pf_token_penalties)
-    .Inputs({"logits", "token_ids", "prompt_ids@OPTIONAL", "prompt_lens@OPTIONAL", "penalty_scores", "frequency_scores", "presence_scores", "temperatures", "bad_tokens", "bad_tokens_lens@OPTIONAL", "cur_dec_lens", "min_dec_lens", "eos_token_id"})
+    .Inputs({"logits", "token_ids", "prompt_ids@OPTIONAL", "prompt_lens@OPTIONAL", "penalty_scores",
+             "frequency_scores", "presence_scores", "temperatures", "bad_tokens",
+             "bad_tokens_lens@OPTIONAL", "cur_dec_lens", "min_dec_lens", "eos_token_id"})
     .Outputs({"logits_out"})
     .SetInplaceMap({{"logits", "logits_out"}})
     .AdaptWith(token_penalties);
@@ -276,5 +309,6 @@ PD_BUILD_STATIC_OP(pf_top_k_renorm_probs)
 PD_BUILD_STATIC_OP(pf_top_p_sampling)
     .Inputs({"x", "ps", "top_k@OPTIONAL", "threshold@OPTIONAL", "seed@OPTIONAL", "nonce@OPTIONAL"})
     .Outputs({"out", "ids", "topk_scores", "topk_ids"})
-    .Attrs({"seed_scalar: int64_t", "k: int64_t", "rule: std::string", "joint: bool", "greedy_top_1: bool"})
+    .Attrs({"seed_scalar: int64_t", "k: int64_t", "rule: std::string", "joint: bool",
+            "greedy_top_1: bool"})
     .AdaptWith(top_p_sampling);

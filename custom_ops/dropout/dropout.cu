@@ -1,4 +1,5 @@
-// x is read as a flat run of vectors whatever its rows are; only the mask look-up follows the window.
+// x is read as a flat run of vectors whatever its rows are; only the mask look-up follows the
+// window.
 #include "common/collectives.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"

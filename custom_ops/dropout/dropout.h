@@ -6,8 +6,8 @@
 
 namespace pf {
 
-// Maps the rows of a window to positions in the mask of the full tensor. Axes that the window covers
-// whole are merged, so a whole tensor is one row.
+// Maps the rows of a window to positions in the mask of the full tensor. Axes that the window
+// covers whole are merged, so a whole tensor is one row.
 struct WindowMap {
   static constexpr int kMaxAxes = 8;  // Paddle has nine at most, and the innermost joins the row
 

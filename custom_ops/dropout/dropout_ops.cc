@@ -14,7 +14,8 @@ float read_keep_prob(const Call& call) {
 }
 
 // `shape` is that of a window with at least one value, known to lie inside `full`.
-WindowMap map_window(const Shape& shape, const Shape& full, const Shape& start, int64_t mask_offset) {
+WindowMap map_window(const Shape& shape, const Shape& full, const Shape& start,
+                     int64_t mask_offset) {
   WindowMap window;
   window.origin = mask_offset;
   int64_t width = 1, stride = 1;
@@ -90,7 +91,7 @@ OutputSpecs infer_make(const Arguments& args) {
 void run_make(Call& call) {
   const int64_t numel = call.integer("numel");
   const bool seeded = call.has("seed");
-  call.require(numel >= 0, "the shape must not be negative");
+  call.require(numel >= 0, "shape must not be negative");
   call.require(seeded || !call.is_capturing(),
                "a graph would replay one mask for ever; pass seed and offset, or make the mask "
                "outside the graph");

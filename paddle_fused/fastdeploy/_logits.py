@@ -64,8 +64,8 @@ def apply_penalty_multi_scores(*tensors: Tensor) -> Tensor:
 
 def _from_host(name: str, values: Any) -> Tensor:
     array = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
-    if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"apply_token_mask: {name} must hold integers, got {array.dtype}")
+    if array.size and array.dtype.kind != "i":
+        raise TypeError(f"apply_token_mask: {name} must hold signed integers, got {array.dtype}")
     return paddle.to_tensor(
         array if array.size else array.astype(np.int64), place=paddle.CPUPlace()
     )

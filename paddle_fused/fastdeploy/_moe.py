@@ -45,7 +45,6 @@ def moe_topk_select(
         "renormalize": apply_norm_weight,
     }
     weights, ids = run("route_v2", arguments)
-    ids.stop_gradient = True
     return [ids, weights]
 
 

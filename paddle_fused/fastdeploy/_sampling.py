@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from .._paddle import caller, in_dynamic_mode, is_tensor, nonce, run
@@ -16,9 +17,12 @@ _TOP_K_TOP_P = caller("top_k_top_p_sampling", ps="top_p")
 _MIN_P = caller("min_p_sampling", min_p="min_p_arr")
 
 
-def _may_filter(host_copy: Sequence[Any] | None) -> bool:
+def _may_filter(function: str, name: str, host_copy: Sequence[Any] | None) -> bool:
     """FastDeploy keeps host copies of some options, to skip work without a sync."""
-    return host_copy is None or len(host_copy) == 0 or any(value > 0 for value in host_copy)
+    try:
+        return host_copy is None or len(host_copy) == 0 or any(value > 0 for value in host_copy)
+    except (TypeError, ValueError):
+        raise TypeError(f"{function}: {name} must be a list of numbers") from None
 
 
 def beside(x: Tensor, tensor: Tensor | None) -> Tensor | None:
@@ -60,7 +64,7 @@ def min_p_sampling(
 
     With two arguments this is upstream's op, and with three its Python wrapper.
     """
-    if not _may_filter(min_p_arr_cpu):
+    if not _may_filter("min_p_sampling", "min_p_arr_cpu", min_p_arr_cpu):
         return probs
     return run("min_p_sampling_v2", {"caller": _MIN_P, "probs": probs, "min_p": min_p_arr})[0]
 
@@ -83,15 +87,17 @@ def top_k_top_p_sampling(
     """
     sampling_class = os.environ.get("FD_SAMPLING_CLASS", "base").lower()
     rule = _RULES.get(sampling_class, "truncated")
-    if sampling_class == "air" and mode != "truncated":
-        rule = "non-truncated"
+    if sampling_class == "air":
+        rule = "truncated" if mode == "truncated" else "non-truncated"
+    elif rule == "truncated" and paddle.is_compiled_with_rocm():
+        rule = "non-truncated"  # upstream's own sampler for DCU keeps the last token whole
 
     rejection = rule == "rejection"
     arguments = {
         "caller": _TOP_K_TOP_P,
         "x": x,
         "ps": top_p,
-        "top_k": top_k if _may_filter(top_k_list) else None,
+        "top_k": top_k if _may_filter("top_k_top_p_sampling", "top_k_list", top_k_list) else None,
         "threshold": None if rejection else threshold,
         "topp_seed": beside(x, topp_seed),
         "seed": seed,

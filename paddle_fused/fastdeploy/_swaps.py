@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from paddle import Tensor
 from paddle.base.framework import OpProtoHolder
 
 from .. import activation
-from .._paddle import is_tensor, keep_untranslated
+from .._paddle import graph_may_hold_strides, in_dynamic_mode, is_tensor, keep_untranslated
 from . import _activation, _logits, _moe, _paddle_functions, _sampling
 
 
@@ -23,6 +24,27 @@ class Swap(NamedTuple):
 
 def _by_name(*functions: Callable[..., Any]) -> list[Swap]:
     return [Swap(function.__name__, function) for function in functions]
+
+
+def _keeping_strides(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Upstream puts its column-major scales into a graph too, and hands them only to DeepGEMM."""
+
+    @functools.wraps(function)
+    def in_any_mode(*arguments: Any, **named: Any) -> Any:
+        if in_dynamic_mode():
+            return function(*arguments, **named)
+        before = graph_may_hold_strides.set(True)
+        try:
+            return function(*arguments, **named)
+        finally:
+            graph_may_hold_strides.reset(before)
+
+    return in_any_mode
+
+
+def _is_not_float32(probs: Any = None, *_: Any, **named: Any) -> bool:
+    """Ours widens such probabilities, where upstream's wrapper may keep their type."""
+    return is_tensor(probs) and "32" not in str(probs.dtype)
 
 
 _SCORING_ARGUMENTS = [
@@ -66,25 +88,26 @@ OP_MODULE = "fastdeploy.model_executor.ops.gpu"
 SWAPS: dict[str, list[Swap]] = {
     OP_MODULE: _by_name(
         activation.group_swiglu_with_masked,
-        _activation.fused_mask_swiglu_fp8_quant,
+        _keeping_strides(_activation.fused_mask_swiglu_fp8_quant),
         _activation.gelu_tanh,
-        _activation.masked_per_token_quant,
+        _keeping_strides(_activation.masked_per_token_quant),
         _activation.per_token_quant,
-        _activation.per_token_quant_padding,
+        _keeping_strides(_activation.per_token_quant_padding),
         _activation.swigluoai,
         _logits.get_token_penalty_multi_scores,
         _moe.depermute_prefill_combine,
         _moe.moe_topk_select,
-        _moe.prefill_permute_to_masked_gemm,
+        _keeping_strides(_moe.prefill_permute_to_masked_gemm),
         _sampling.min_p_sampling,
         _sampling.rejection_top_p_sampling,
         _sampling.top_k_renorm_probs,
     )
     + [Swap("noaux_tc", _moe.noaux_tc, _may_be_logits_and_bias)],
     f"{_LAYERS}.moe.moe": [Swap("get_moe_scores", _moe.get_moe_scores, _depends_on_revision)],
-    f"{_LAYERS}.sample.ops.top_k_top_p_sampling": _by_name(
-        _sampling.min_p_sampling, _sampling.top_k_top_p_sampling
-    ),
+    f"{_LAYERS}.sample.ops.top_k_top_p_sampling": [
+        Swap("min_p_sampling", _sampling.min_p_sampling, _is_not_float32),
+        *_by_name(_sampling.top_k_top_p_sampling),
+    ],
     "paddle.tensor": [_TOP_P_SAMPLING],
     "paddle.nn.functional": _SWIGLU,
     "paddle.incubate.nn.functional": _SWIGLU,

@@ -41,6 +41,7 @@ def _penalize(scores: Floats, row: int, penalties: Sequence[Any]) -> None:
     prompt_len, repetition, frequency, presence, min_new_tokens = (_of_row(n, row) for n in numbers)
     history, vocab = _list_of_row(token_ids, row), len(scores)
     seen, generated = _known(history, vocab), _known(history[max(prompt_len, 0) :], vocab)
+    repetition = repetition if repetition > 0 else 1
     scores[seen] *= np.where(scores[seen] < 0, repetition, 1 / repetition)
     tokens, counts = np.unique(np.array(generated, np.int64), return_counts=True)
     scores[tokens] -= counts * frequency + presence

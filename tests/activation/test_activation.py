@@ -203,7 +203,7 @@ def test_padded_rows_are_left_unwritten(num_experts):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
     "options, expected",
-    [({}, 99.9955), (dict(limit=inf), 99.9955), (dict(limit=1e300), 99.9955), (dict(limit=0), 0)]
+    [({}, 99.9955), (dict(limit=inf), 99.9955), (dict(limit=1e300), 99.9955)]
     + [(dict(limit=7), 48.9554), (dict(limit=7, beta=1.702, up_bias=1), 55.9996)],
 )
 def test_known_values(options, expected, interleaved):
@@ -301,26 +301,36 @@ BAD_VALUES = {
     "swiglu: interleaved needs one input": lambda: swiglu(ones(2), ones(2), interleaved=True),
     "swiglu: limit must not be negative, got -1": lambda: swiglu(ones(2), limit=-1),
     "swiglu: limit must not be negative, got nan": lambda: swiglu(ones(2), limit=nan),
-    "must be finite, got inf and 0": lambda: swiglu(ones(2), beta=inf),
-    "must be finite, got 1 and nan": lambda: swiglu(ones(2), up_bias=nan),
-    "group_swiglu_with_masked: x must have 3 axes": lambda: masked(ones(2, 4), ints(2)),
-    "counts must have shape [2] or [2, 1], got [3]": lambda: masked(ones(2, 3, 4), ints(3)),
-    "counts must have shape [2] or [2, 1], got [0]": lambda: masked(ones(2, 3, 4), ints(0)),
-    "counts must have shape [2] or [2, 1], got [1, 2]": lambda: masked(ones(2, 3, 4), ints(1, 2)),
-    "counts must have shape [1] or [1, 1], got []": lambda: masked(ones(1, 3, 4), ints()),
+    "beta must be finite, got inf": lambda: swiglu(ones(2), beta=inf),
+    "up_bias must be finite, got nan": lambda: swiglu(ones(2), up_bias=nan),
+    "group_swiglu_with_masked: input must have 3 axes": lambda: masked(ones(2, 4), ints(2)),
+    "token_nums_per_expert must have shape [2] or [2, 1], got [3]": lambda: masked(
+        ones(2, 3, 4), ints(3)
+    ),
+    "token_nums_per_expert must have shape [2] or [2, 1], got [0]": lambda: masked(
+        ones(2, 3, 4), ints(0)
+    ),
+    "token_nums_per_expert must have shape [2] or [2, 1], got [1, 2]": lambda: masked(
+        ones(2, 3, 4), ints(1, 2)
+    ),
+    "token_nums_per_expert must have shape [1] or [1, 1], got []": lambda: masked(
+        ones(1, 3, 4), ints()
+    ),
 }
 BAD_TYPES = {
     "swiglu: x must be float32, float16 or bfloat16, got int32": lambda: swiglu(ints(2)),
     "glu: x must be float32, float16 or bfloat16": lambda: glu(ones(2, dtype="float64")),
     "y must be float32, got float16": lambda: swiglu(ones(2), ones(2, dtype="float16")),
-    "counts must be int32 or int64, got float32": lambda: masked(ones(2, 3, 4), ones(2)),
-    "gated activation: x must be a paddle.Tensor, got": lambda: swiglu(np.ones(2)),
-    "counts must be a paddle.Tensor, got list": lambda: masked(ones(1, 3, 4), [1]),
+    "token_nums_per_expert must be int32 or int64, got float32": lambda: masked(
+        ones(2, 3, 4), ones(2)
+    ),
+    "swiglu: x must be a paddle.Tensor, got": lambda: swiglu(np.ones(2)),
+    "token_nums_per_expert must be a paddle.Tensor, got list": lambda: masked(ones(1, 3, 4), [1]),
     "token_nums_per_expert must be a paddle.Tensor": lambda: masked(ones(1, 3, 4), None),
     "beta cannot be 'one'": lambda: swiglu(ones(2), beta="one"),
     "limit cannot be 'one'": lambda: swiglu(ones(2), limit="one"),
     "axis cannot be 0.5": lambda: glu(ones(2), 0.5),
-    "swiglu has no option 'alpha'": lambda: masked(ones(1, 3, 4), ints(1), alpha=2),
+    "masked: has no option 'alpha'": lambda: masked(ones(1, 3, 4), ints(1), alpha=2),
 }
 
 

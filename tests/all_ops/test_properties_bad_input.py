@@ -17,6 +17,9 @@ from paddle_fused.testing import to_numpy, to_tensor
 WRONG_VALUES = [None, -1, 0, 1, 3, 5000, 2**63, -(2**70), 0.5, np.nan, np.inf, "x", True, [], [-1]]
 WRONG_DTYPES = [*FLOATS, "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
 
+# Indices on the host are checked, so they cannot be hostile.
+UNCHECKED = [example for example in EXAMPLES if example.name != "apply_token_mask_indices"]
+
 # The output of each op that indexes the last axis of its first input.
 ID_OUTPUTS = {
     pf.sample: 0,
@@ -60,7 +63,7 @@ def views(case, example, values):
     ]
 
 
-@each(EXAMPLES)
+@each(UNCHECKED)
 @for_random_cases(12)
 def test_hostile_device_values_give_ids_in_range(case, example):
     tensors = views(case, example, hostile_values(case, example))
@@ -95,7 +98,7 @@ def test_a_view_gives_the_results_of_a_fresh_tensor(case, example):
     assert_same(read(example.call(*views(case, example, values))), example.expected(batch))
 
 
-@each([e for e in EXAMPLES if any(-1 in spec.shape for spec in e.inputs)])
+@each([e for e in UNCHECKED if any(-1 in spec.shape for spec in e.inputs)])
 def test_an_empty_batch_gives_outputs_of_the_usual_types(example):
     outputs, usual = example.expected(0), example.expected(1)
     assert [(a.ndim, a.dtype) for a in outputs] == [(a.ndim, a.dtype) for a in usual]
@@ -140,7 +143,7 @@ def test_a_wrong_argument_is_accepted_or_refused_in_words(case, example):
         positional = [arguments.pop(index) for index in range(len(args))]
         outputs = example.op(*positional, **arguments)
     except (ValueError, TypeError) as error:
-        assert str(error).strip()
+        assert str(error).startswith(f"{example.op.__name__}: ")
         assert_same(read(tensors), before)
     else:
         assert all(isinstance(output, paddle.Tensor) for output in flatten(outputs))

@@ -170,5 +170,8 @@ def test_the_range_variable_changes_only_these_ops(ue8m0, monkeypatch):
 
 @pytest.mark.parametrize("name", QUANTIZERS[2:])
 def test_masked_ops_need_their_counts(name):
-    with pytest.raises(TypeError, match=f"{name}: the expert counts must be a paddle.Tensor"):
+    with pytest.raises(
+        TypeError,
+        match=f"{name}: (recv_expert_count|token_nums_per_expert) must be a paddle.Tensor",
+    ):
         getattr(ops, name)(to_tensor(np.ones((1, 1, 256))), None, 128)

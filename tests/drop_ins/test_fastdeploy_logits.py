@@ -8,6 +8,7 @@ import pytest
 from inputs import DTYPES
 from sampling_inputs import make_rows, pack_bits
 
+from paddle_fused._paddle import run
 from paddle_fused.fastdeploy import (
     apply_penalty_multi_scores,
     apply_token_mask,
@@ -97,10 +98,10 @@ def penalized(form, logits, buffers, dtype):
             seen = generated + counts(own.prompt[: 0 if form == "10" else own.prompt_len[0]]) > 0
             row[seen] *= np.where(row[seen] < 0, own.repetition, 1 / own.repetition)
             row -= generated * own.frequency + (generated > 0) * own.presence
-        row /= own.temperature if own.temperature else 1
+        row /= own.temperature if own.temperature > 0 else 1
         bad = buffers["bad"][0] if form in ("12", "10") else own.bad[: max(own.bad_len[0], 0)]
         row[counts(bad) > 0] = -1e10
-    return round_to(table, dtype)
+    return round_to(np.where(np.greater(logits, -inf), table, logits), dtype)
 
 
 def check_penalties(form, logits, buffers, dtype="float32"):
@@ -194,7 +195,7 @@ def test_an_unknown_penalty_signature_raises():
     arguments = penalty_arguments("newest", to_tensor([[1, 2]]), request(1))
     with pytest.raises(TypeError, match="10, 12 or 13 tensors, got 11"):
         get_token_penalty_multi_scores(*arguments[:11])
-    with pytest.raises(TypeError, match="argument 12 must be a paddle.Tensor, got list"):
+    with pytest.raises(TypeError, match="eos_token_id must be a paddle.Tensor, got list"):
         get_token_penalty_multi_scores(*arguments[:11], [0])
 
 
@@ -209,13 +210,37 @@ def test_the_token_mask_clears_forbidden_tokens_in_place(vocab, dtype):
         np.testing.assert_array_equal(to_numpy(got), np.where(allowed[:4], logits, -inf))
 
 
-@pytest.mark.parametrize("indices", [[2, 0], [], [1, 1], [-1, 3, 1, 2**32]], ids=str)
+@pytest.mark.parametrize("indices", [[2, 0], [], [1, 1]], ids=str)
 @pytest.mark.parametrize("kind", [list, tuple, lambda rows: to_tensor(rows, "int64")])
 def test_the_token_mask_touches_only_the_listed_rows(kind, indices):
     tensor = to_tensor(np.zeros((3, 3)))
     apply_token_mask(tensor, np.int32([[0b110], [0b101], [0b011]]), kind(indices))
     masked = np.diag([row in indices for row in range(3)])
     np.testing.assert_array_equal(to_numpy(tensor), np.where(masked, -inf, 0))
+
+
+@pytest.mark.parametrize("index", [-1, 2, 3, 2**32])
+@pytest.mark.parametrize("kind", [list, np.array, lambda rows: to_tensor(rows, "int64").cpu()])
+def test_a_bad_index_on_the_host_raises(kind, index):
+    tensor = to_tensor(np.zeros((3, 3)))
+    with pytest.raises(
+        ValueError, match=rf"apply_token_mask: indices must be in \[0, 2\), got {index}"
+    ):
+        apply_token_mask(tensor, np.int32([[0], [0]]), kind([0, index]))
+    assert not to_numpy(tensor).any()
+
+
+def test_a_bad_index_that_only_the_op_sees_is_skipped():
+    tensor, mask = to_tensor(np.zeros((3, 2))), to_tensor([[1], [1]], "int32")
+    indices = to_tensor([-1, 3, 1, 2, 2**32], "int64")
+    run("apply_token_mask_v2", {"logits": tensor, "token_bitmask": mask, "indices": indices})
+    assert to_numpy(tensor).tolist() == [[0, 0], [0, -inf], [0, 0]]
+
+
+def test_with_indices_the_mask_may_have_fewer_rows():
+    tensor = to_tensor(np.zeros((3, 2)))
+    apply_token_mask(tensor, np.int32([[0], [1]]), [1])
+    assert to_numpy(tensor).tolist() == [[0, 0], [0, -inf], [0, 0]]
 
 
 def test_columns_past_the_token_mask_are_forbidden_and_no_mask_allows_all():
@@ -261,11 +286,10 @@ def test_the_token_mask_of_an_empty_batch():
 
 @pytest.mark.paddle_kernels
 @pytest.mark.parametrize("name", IN_PLACE)
-def test_updating_a_strided_view_raises(name):
-    whole = to_tensor([[1, -inf, 2]] * 3)
-    with pytest.raises(ValueError, match=f"{name}: .*contiguous"):
-        IN_PLACE[name](whole[:, :2])
-    assert to_numpy(whole).tolist() == [[1, -inf, 2]] * 3
+def test_updating_a_slice_of_columns_writes_through_and_no_further(name):
+    whole, alone = to_tensor([[1, -inf, 2, -inf]] * 3), to_tensor([[1, -inf, 2]] * 3)
+    IN_PLACE[name](whole[:, :3]), IN_PLACE[name](alone)
+    assert to_numpy(whole).tolist() == [[*row, -inf] for row in to_numpy(alone).tolist()]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -275,3 +299,29 @@ def test_updating_a_slice_of_rows_writes_through_and_no_further(name, dtype):
     whole, alone = to_tensor([row] * 4, dtype), to_tensor([row] * 2, dtype)
     IN_PLACE[name](whole[1:3]), IN_PLACE[name](alone)
     assert to_numpy(whole).tolist() == [row, *to_numpy(alone).tolist(), row] != [row] * 4
+
+
+@every_form
+@pytest.mark.parametrize(
+    "changes",
+    [
+        dict(generated=[[1]], repetition=[[-1.0]]),
+        dict(generated=[[1]], frequency=[[-inf]]),
+        dict(eos=[1], min_len=[[5]]),
+        dict(bad=[[1]]),
+        dict(temperature=[[-1.0]]),
+        dict(temperature=[[inf]]),
+    ],
+    ids=str,
+)
+def test_no_penalty_revives_a_masked_token(form, changes):
+    assert penalize(form, [[0, -inf]], request(1, **changes)).tolist() == [[0, -inf]]
+
+
+@pytest.mark.parametrize("pre_token_ids", [None, [[0]]])
+def test_the_newest_wrapper_takes_a_thirteenth_argument(pre_token_ids):
+    def wrapper(*tensors):
+        return apply_penalty_multi_scores(*tensors, on_device(pre_token_ids))
+
+    buffers = request(1, generated=[[1]], repetition=[[2.0]])
+    assert penalize("newest", [[4, 4]], buffers, function=wrapper).tolist() == [[4, 2]]

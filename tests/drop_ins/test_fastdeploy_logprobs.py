@@ -134,3 +134,30 @@ def test_a_bad_gather_raises_and_leaves_the_logprobs(count, tokens, message):
     with pytest.raises((ValueError, TypeError), match=f"gather_logprobs: {message}"):
         gather_logprobs(logprobs, count, on_device(tokens))
     assert to_numpy(logprobs).tolist() == [[0, -inf]] * 2
+
+
+def test_speculative_rows_take_the_options_of_their_own_request():
+    logits = np.tile([1.0, 0.0, 0.0], (6, 1))
+    options = metadata(
+        [[2, 0, 5], [0, 0, 0], [3, 0, 9]],
+        temperature=[[0.5], [9], [2], [9]],
+        temp_scaled_logprobs=[True] * 4,
+        top_p=[[0.1], [0.1], [1], [0.1]],
+        top_p_normalized_logprobs=[True] * 4,
+    )
+    options.share_inputs["accept_num"] = to_tensor([2, 0, 3, 7], "int32")
+    expected = log_softmax(logits / np.c_[[0.5, 0.5, 2, 2, 2, 1]])  # the last row has no request
+    expected[:2] = [0, -inf, -inf]
+    assert_logprobs_close(to_numpy(compute_logprobs(to_tensor(logits), options)), expected)
+
+
+def test_the_tensors_have_upstreams_methods():
+    logprobs = to_tensor([[-1, -2, -3], [-6, -5, -4]])
+    tensors = gather_logprobs(logprobs, 1, to_tensor([2, 2], "int64"))
+    second = tensors.slice_rows(1, 2)
+    assert all(part.place.is_cpu_place() for part in second)
+    assert second.tolists() == tensors.tolists().slice_rows(1, 2) == ([[2, 2]], [[-4, -4]], [1])
+    assert tensors.tolists().slice_columns(1, 2) == ([[0], [2]], [[-1], [-4]], [3, 1])
+    assert tensors.tolists().sampled_token_ranks == [3, 1]
+    for make in (tensors.empty, tensors.empty_cpu):
+        assert [(t.shape, t.dtype) for t in make(2, 2)] == [(t.shape, t.dtype) for t in tensors]

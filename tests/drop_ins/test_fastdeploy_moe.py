@@ -193,7 +193,7 @@ def noaux(*options, width=8, dtype="float32"):
 
 
 BAD_CALLS = [
-    (ValueError, "top_k must be in", lambda: moe_topk_select(zeros(2, 8), None, 9, True, False)),
+    (ValueError, "moe_topk must be in", lambda: moe_topk_select(zeros(2, 8), None, 9, True, False)),
     (ValueError, "scores_with_bias must have shape", lambda: noaux(1, 1, 2, 1.0, width=4)),
     (ValueError, "n_group must divide", lambda: noaux(3, 1, 2, True, 1.0)),
     (TypeError, "routed_scaling_factor is missing", lambda: noaux(1, 1, 2, True)),
@@ -205,7 +205,7 @@ BAD_CALLS = [
     ),
     (ValueError, "max_token_num must not be negative", lambda: permute("uint8", 2, -1)),
     (ValueError, "multiple of 128", lambda: permute("uint8", 2, 100, True)),
-    (ValueError, "need uint8 x", lambda: permute("bfloat16", 2, 128, True)),
+    (ValueError, "need x as uint8", lambda: permute("bfloat16", 2, 128, True)),
     (
         ValueError,
         "indice_map must have 3 rows",

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import pickle
 import sys
 import threading
@@ -115,7 +116,7 @@ def test_every_copy_is_ours_and_nothing_else_is(installation):
     for path, function in functions().items():
         name = path.rpartition(".")[2].removeprefix("static_op_")
         if is_ours(function) and name != "draw":
-            assert function.__wrapped__ is getattr(ours, name), path
+            assert inspect.unwrap(function) is getattr(ours, name), path
 
 
 def test_undo_leaves_nothing_of_ours(installation):
@@ -475,11 +476,11 @@ def test_the_cpp_entry_equals_the_python_op(stand_in, dtype, counts_dtype):
     "shape, dtype, fault, error, message",
     [
         ([2, 3, 5], "float32", "", ValueError, "even"),
-        ([3, 3, 4], "float32", "", ValueError, "counts"),
+        ([3, 3, 4], "float32", "", ValueError, "token_nums_per_expert"),
         ([2, 4], "float32", "", ValueError, r"\[2, 4\]"),
         ([2, 3, 4], "int32", "", TypeError, "int32"),
         ([2, 3, 4], "float32", "strided", ValueError, "contiguous"),
-        ([2, 3, 4], "float32", "undefined", ValueError, "contiguous"),
+        ([2, 3, 4], "float32", "undefined", ValueError, "holds no data"),
         ([2, 3, 4], "float32", "no memory", ValueError, "holds no data"),
     ],
 )

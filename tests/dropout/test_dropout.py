@@ -250,7 +250,7 @@ def test_unseeded_masks_follow_paddles_seed_and_seeded_ones_leave_it_alone():
         (dict(full_shape=(3, 2)), ValueError, "does not lie inside full_shape [3, 2]"),
         (dict(full_shape=(-2, -3)), ValueError, "does not lie inside"),
         (dict(full_shape=(2**32, 2**32)), ValueError, "does not lie inside"),
-        (dict(full_shape=(2.0, 3)), TypeError, "full_shape cannot be [2.0, 3]"),
+        (dict(full_shape=(2.0, 3)), TypeError, "full_shape cannot be (2.0, 3)"),
         (dict(start=(0, 1)), ValueError, "x of shape [2, 3] at start [0, 1] does not lie inside"),
         (dict(start=(-1, 0)), ValueError, "at start [-1, 0]"),
         (dict(start=(2**63 - 1, 0)), ValueError, "does not lie inside"),
@@ -272,7 +272,7 @@ def test_bad_arguments_to_apply_raise(changes, error, message):
     "changes, error, message",
     [
         (dict(shape=[-2, -3]), ValueError, "shape must not be negative, got [-2, -3]"),
-        (dict(shape=np.array([2**32, 2**32])), ValueError, "cannot be 18446744073709551616"),
+        (dict(shape=np.array([2**32, 2**32])), ValueError, "shape must hold under 2^63"),
         (dict(shape=[2.5]), TypeError, "integer"),
         (dict(keep_prob=2), ValueError, "make_dropout_mask: keep_prob must be in [0, 1], got 2"),
         (dict(seed=0.5), TypeError, "seed cannot be 0.5"),

@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from moe_checks import layer_reference, normal, zeros
+from inputs import normal, zeros
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle.amp.auto_cast import amp_initialize
 
 from paddle_fused import MoELayer
 from paddle_fused.layer import _paddle_gemm
 from paddle_fused.testing import round_to, to_numpy, to_tensor
+from paddle_fused.testing._layer import layer_reference
 
 paddle_kernels = pytest.mark.paddle_kernels
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 16, 12, 8, 3

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import paddle
 import pytest
 from backend import HAS_FP8
 from inputs import DTYPES, normal, stored, zeros
@@ -329,7 +330,7 @@ BAD_CALLS = [
     (combine, ValueError, "x must have shape", dict(x=((8,), "float32"))),
     (combine, ValueError, "slots must have 2 axes", dict(slots=((6,), "int32"))),
     (combine, ValueError, "weights must have shape", dict(weights=((2, 2), "float32"))),
-    (combine, ValueError, "too wide", dict(slots=((2, 4097), "int32"))),
+    (combine, ValueError, "slots may hold 1073741824", dict(slots=((0, 2**30 + 1), "int32"))),
     (combine, TypeError, "x must be float32", dict(x=((6, 8), "uint8" if HAS_FP8 else "int8"))),
     (combine, TypeError, "slots must be int32", dict(slots=((2, 3), "float32"))),
     (combine, TypeError, "weights must be float32", dict(weights=((2, 3), "int32"))),
@@ -345,3 +346,17 @@ def test_bad_arguments_are_refused(op, error, message, changes):
             arguments[name] = zeros(*value[0], dtype=value[1])
     with pytest.raises(error, match=f"{op.__name__}: .*{message}"):
         op(**arguments)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
+def test_expert_ids_may_be_narrow(dtype):
+    ids = to_tensor(np.array([[1, -1], [100, 1]]).astype(dtype), dtype)
+    assert dispatch(zeros(2, 4), ids, 101).slots.tolist() == [[0, -1], [2, 1]]
+
+
+def test_a_token_may_have_more_choices_than_a_layer_has_experts():
+    x, choices = to_tensor([[3.0]], stop_gradient=False), 4097
+    sent = dispatch(x, zeros(1, choices, dtype="int32"), 1)
+    out = combine(sent.x, sent.slots, to_tensor(np.ones((1, choices))))
+    assert out.tolist() == [[3 * choices]]
+    assert paddle.grad(out, x, to_tensor([[1.0]]))[0].tolist() == [[choices]]

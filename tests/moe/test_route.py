@@ -282,3 +282,17 @@ def test_bad_arguments_are_refused(error, message, changes):
             arguments[name] = zeros(*value[0], dtype=value[1])
     with pytest.raises(error, match=f"route: .*{message}"):
         route(**arguments)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
+@pytest.mark.parametrize("leading", [(6,), (2, 3)])
+def test_replayed_ids_may_be_narrow_and_have_the_leading_axes_of_the_logits(dtype, leading):
+    rng = np.random.default_rng(0)
+    logits, ids = normal(rng, 2, 3, 200), rng.integers(-1, 200, (6, 4)).astype(dtype)
+    ids[0, 0] = np.array(-1).astype(dtype)
+    weights, echoed = route(
+        to_tensor(logits), 4, expert_ids=to_tensor(ids.reshape(*leading, 4), dtype)
+    )
+    expected, _ = reference.route(logits.reshape(6, 200), 4, expert_ids=ids.astype(np.int64))
+    assert_array_equal(to_numpy(echoed), ids)
+    assert_allclose(to_numpy(weights), expected, WEIGHT_RTOL)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from moe_checks import layer_reference, normal
+from inputs import normal
 from numpy.testing import assert_allclose
 
 from paddle_fused.testing import to_numpy
+from paddle_fused.testing._layer import layer_reference
 
 pytestmark = pytest.mark.paddle_kernels
 

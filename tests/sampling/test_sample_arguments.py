@@ -184,3 +184,10 @@ def test_an_option_on_another_device_raises():
     top_k = paddle.to_tensor(np.array([2]), place=paddle.CPUPlace())
     with pytest.raises((ValueError, TypeError), match="top_k"):
         sample([FALLING], top_k=top_k)
+
+
+@pytest.mark.parametrize("best", [1e7, -1e7, 2.0**24, 3e38])
+def test_min_p_holds_where_logits_lie_far_apart(best):
+    logits = np.float32([[best, best, np.nextafter(np.float32(best), np.float32(-inf))]])
+    check_probs(logits.astype(float), min_p=0.5)
+    assert to_numpy(paddle_fused.sampling_probs(to_tensor(logits), min_p=0.5))[0, 2] == 0

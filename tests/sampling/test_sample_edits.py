@@ -82,3 +82,24 @@ def test_a_row_with_nothing_left_is_invalid(options):
     assert result.token_ids.tolist() == [0, 1, 0, 0, 0, 2]
     assert result.valid.tolist() == [False, True, False, False, False, True]
     check_probs(logits, **options)
+
+
+@pytest.mark.parametrize("repetition", [-1, 0, nan, -inf])
+def test_a_repetition_that_is_not_positive_counts_as_1(repetition):
+    logits, penalties = [[2, -1, -inf]], Penalties([[0, 1, 2]], 0, f32([repetition]))
+    for function in (sampling_probs, reference.sampling_probs):
+        got = function(logits, penalties=penalties)
+        np.testing.assert_allclose(got, reference.sampling_probs(logits), PROB_RTOL)
+
+
+@pytest.mark.parametrize("masked", [-inf, nan])
+@pytest.mark.parametrize("value", [-1, 0, inf, -inf, nan])
+def test_no_edit_revives_a_masked_token(masked, value):
+    one = f32([value])
+    for options in (
+        dict(penalties=Penalties([[1]], 0, repetition=one)),
+        dict(penalties=Penalties([[1]], 0, frequency=one)),
+        dict(penalties=Penalties([[1]], 0, presence=one)),
+        dict(logit_bias=([[1]], one[None])),
+    ):
+        assert sampling_probs([[0, masked]], **options).tolist() == [[1, 0]]
