@@ -12,6 +12,13 @@ PACKAGE, TEST = "requirements/package.txt", "requirements/test.txt"
 CPU_PADDLE = "requirements/paddle-cpu.txt"
 
 
+def package_folders() -> list[str]:
+    """Leaves out the standard library, because pip hides from a build all that a .pth names."""
+    command = [sys.executable, "-I", "-S", "-c", "import sys; print(*sys.path, sep='\\n')"]
+    standard = subprocess.check_output(command, text=True).splitlines()
+    return [folder for folder in sys.path[1:] if folder not in standard]
+
+
 def make_venv(folder: Path) -> None:
     def pip_install(*arguments: str) -> None:
         subprocess.run(
@@ -24,7 +31,7 @@ def make_venv(folder: Path) -> None:
         pip_install("--ignore-installed", "--no-deps", "-c", TEST, "ninja", "pytest")
         # Unlike --system-site-packages, this also works when the caller is in a venv.
         (own,) = folder.glob("lib/python*/site-packages")
-        (own / "users_paddle.pth").write_text("\n".join(sys.path[1:]))
+        (own / "users_paddle.pth").write_text("\n".join(package_folders()))
         pip_install("-r", PACKAGE, "-r", TEST)
     else:
         pip_install("-r", PACKAGE, "-r", TEST, "-r", CPU_PADDLE)

@@ -138,6 +138,7 @@ def test_make_venv_shares_the_callers_paddle_and_has_its_own_commands(environmen
     assert f"{environment.folder}/shared/paddle/" in output
     for command in ("pytest", "ninja"):
         run(tiny / ".venv/bin" / command, "--version", cwd="/")
+    run(tiny / ".venv/bin/python", *PIP, ".", cwd=tiny, PYTHONPATH=None)
 
 
 def test_the_real_sdist_gives_a_wheel_that_works_in_another_environment(environment, tmp_path):
