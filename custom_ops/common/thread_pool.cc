@@ -1,15 +1,36 @@
 #include "common/thread_pool.h"
 
+#include <chrono>
 #include <exception>
 #include <system_error>
 #include <thread>
 
 namespace pf::cpu {
+namespace {
+
+// Waking a thread can take as long as a small op, so one that has just worked polls for a while.
+constexpr std::chrono::microseconds kPollingTime{200};
+
+// Like `signal.wait(lock, ready)`, but it also calls `ready` without the lock.
+template <class Ready>
+void poll_then_wait(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,
+                    Ready ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kPollingTime;
+  while (!ready() && std::chrono::steady_clock::now() < deadline) {
+    lock.unlock();
+    while (!(ready() && lock.try_lock()) && std::chrono::steady_clock::now() < deadline) continue;
+    if (!lock.owns_lock()) lock.lock();
+  }
+  signal.wait(lock, ready);
+}
+
+}  // namespace
 
 struct ThreadPool::Job {
   const std::function<void(int)>& run_part;
   const int parts;
-  int started = 0, ended = 0;
+  int started = 0;
+  std::atomic<int> ended{0};
   std::exception_ptr failure;
   std::condition_variable all_ended;
 };
@@ -19,11 +40,12 @@ void ThreadPool::run(int parts, const std::function<void(int)>& run_part) {
   Lock lock(mutex_);
   start_workers(parts - 1);
   open_jobs_.push_back(&job);
+  has_open_jobs_ = true;
   for (int helper = 1; helper < parts; ++helper) job_opened_.notify_one();
 
   // The caller takes whatever no worker has, so it never waits for one that is busy or asleep.
   while (job.started < parts) run_next_part(job, lock);
-  job.all_ended.wait(lock, [&] { return job.ended == parts; });
+  poll_then_wait(job.all_ended, lock, [&] { return job.ended == parts; });
   if (job.failure) std::rethrow_exception(job.failure);
 }
 
@@ -38,7 +60,7 @@ void ThreadPool::start_workers(int wanted) {
 void ThreadPool::work() {
   Lock lock(mutex_);
   while (true) {
-    job_opened_.wait(lock, [&] { return !open_jobs_.empty(); });
+    poll_then_wait(job_opened_, lock, [&] { return has_open_jobs_.load(); });
     run_next_part(*open_jobs_.front(), lock);
   }
 }
@@ -46,6 +68,7 @@ void ThreadPool::work() {
 void ThreadPool::run_next_part(Job& job, Lock& lock) {
   const int part = job.started++;
   if (job.started == job.parts) open_jobs_.remove(&job);
+  has_open_jobs_ = !open_jobs_.empty();
 
   lock.unlock();
   std::exception_ptr failure;

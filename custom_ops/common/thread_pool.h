@@ -2,6 +2,7 @@
 // and hangs in the child if any of them used it before a fork.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <list>
@@ -28,7 +29,8 @@ class ThreadPool {
 
   std::mutex mutex_;  // guards all below, and each Job
   std::condition_variable job_opened_;
-  std::list<Job*> open_jobs_;  // those with a part that nobody has started
+  std::list<Job*> open_jobs_;               // those with a part that nobody has started
+  std::atomic<bool> has_open_jobs_{false};  // may be read without the lock
   int workers_ = 0;
 };
 
