@@ -61,7 +61,8 @@ template <class Row>
 PF_HD Kept apply_filters(Row& row, const Request& request) {
   const Scale scale = request.scale;
   const Weights& weights = row.weights();
-  Kept kept{.greedy = request.greedy};
+  Kept kept;  // nvcc would zero the members that a designated initialiser leaves out
+  kept.greedy = request.greedy;
   if (kept.greedy) return kept;
 
   // Upstream's ops on probabilities keep every token that ties with the k-th.
