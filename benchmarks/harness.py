@@ -3,17 +3,23 @@
 Twenty calls are captured in a CUDA graph, and the median replay is divided by twenty. The calls
 rotate over up to twenty input sets or 200 MB, so large inputs come from memory and small ones from
 L2. PyTorch makes the inputs and runs the peers; both frameworks read the same memory.
+
+Calls in a row overlap through dependent launch, which a GEMM between them would prevent. So small
+cases are also timed spaced: with a plain kernel after each call, and that kernel's time subtracted.
 """
 
 from __future__ import annotations
 
 import importlib
 import statistics
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import paddle
 import torch
@@ -24,6 +30,8 @@ from .native import Native
 CALLS = 20
 ROTATION_BYTES = 200_000_000
 REPLAY_MILLISECONDS = 20
+SPACED_UNDER_MICROSECONDS = 30
+SPACER_BYTES = 4096
 
 Times = dict[str, float]
 Contender = Callable[[int], Any]  # takes the number of an input set
@@ -33,6 +41,7 @@ Contender = Callable[[int], Any]  # takes the number of an input set
 class Target:
     text: str
     limit: Callable[[Times], float]  # the most that "ours" may take, given the other times
+    needs: str = "stream"  # without this time, such as an absent peer's, the target is left out
 
 
 def within_stream(factor: float, slack: float = 0.0) -> Target:
@@ -43,7 +52,11 @@ def within_stream(factor: float, slack: float = 0.0) -> Target:
 
 
 def faster_than_peer(factor: float) -> Target:
-    return Target(f"{factor:g}x peer", lambda times: times["peer"] / factor)
+    return Target(f"{factor:g}x peer", lambda times: times["peer"] / factor, "peer")
+
+
+def within_peer(name: str, factor: float) -> Target:
+    return Target(f"{factor:g}x {name}'s time", lambda times: factor * times[name], name)
 
 
 @dataclass
@@ -57,17 +70,40 @@ class Case:
     peers: dict[str, Contender] = field(default_factory=dict)
     targets: list[Target] = field(default_factory=list)
     baseline: Contender | None = None  # another call of ours that a target refers to
+    restore: Callable[[], None] = lambda: None  # undoes what earlier calls did to the inputs
+
+
+class Deferred(NamedTuple):
+    """A case whose inputs are made only if it is to be timed."""
+
+    table: str
+    name: str
+    build: Callable[[], Case]
+
+
+def defer(
+    build: Callable[..., Case], table: str, name: str, *rest: Any, **options: Any
+) -> Deferred:
+    return Deferred(table, name, partial(build, table, name, *rest, **options))
 
 
 def num_sets(read_bytes: int) -> int:
     return max(1, min(CALLS, -(-ROTATION_BYTES // read_bytes)))
 
 
-def optional(module: str) -> ModuleType | None:
+@contextmanager
+def _left_out_if_failing(what: str) -> Iterator[None]:
     try:
+        yield
+    except Exception as error:
+        print(f"Left out {what}: {type(error).__name__}: {error}", file=sys.stderr)
+
+
+@cache
+def optional(module: str) -> ModuleType | None:
+    with _left_out_if_failing(module):
         return importlib.import_module(module)
-    except ImportError:
-        return None
+    return None
 
 
 def as_torch(tensor: paddle.Tensor) -> torch.Tensor:
@@ -127,16 +163,26 @@ def _median_replay(replay: Callable[[], None], stream: torch.cuda.Stream) -> flo
     return statistics.median(replays(count)) * 1000 / CALLS
 
 
-def time_paddle(contender: Contender, sets: int) -> float:
+def _capture(graph: Any, contender: Contender, sets: int) -> None:
+    torch.cuda.synchronize()  # the inputs may have been written on another stream
     contender(0)
     torch.cuda.synchronize()
-    graph = CUDAGraph()
     graph.capture_begin()
-    _rotate(contender, sets)
-    graph.capture_end()
-    time = _median_replay(
-        graph.replay, torch.cuda.ExternalStream(paddle.device.cuda.current_stream().cuda_stream)
-    )
+    try:
+        _rotate(contender, sets)
+    finally:  # a stream left capturing would fail every later case
+        graph.capture_end()
+
+
+def _paddle_queue() -> int:
+    """The stream that Paddle launches on, captures and replays."""
+    return paddle.device.cuda.current_stream().cuda_stream
+
+
+def time_paddle(contender: Contender, sets: int) -> float:
+    graph = CUDAGraph()
+    _capture(graph, contender, sets)
+    time = _median_replay(graph.replay, torch.cuda.ExternalStream(_paddle_queue()))
     graph.reset()
     return time
 
@@ -144,11 +190,7 @@ def time_paddle(contender: Contender, sets: int) -> float:
 def time_torch(contender: Contender, sets: int) -> float:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.cuda.stream(stream):
-        contender(0)
-        torch.cuda.synchronize()
-        graph.capture_begin()
-        _rotate(contender, sets)
-        graph.capture_end()
+        _capture(graph, contender, sets)
         return _median_replay(graph.replay, stream)
 
 
@@ -167,22 +209,67 @@ def time_stream(native: Native, read_bytes: int, write_bytes: int) -> float:
     return min(time_torch(contender(vectors), sets) for vectors in (1, 2, 4))
 
 
+class Spacer:
+    """A small kernel without dependent launch, to go between calls."""
+
+    def __init__(self, native: Native) -> None:
+        buffer = torch.zeros(SPACER_BYTES, device="cuda", dtype=torch.uint8)
+        self._launch = partial(native.call, "stream", buffer, SPACER_BYTES, buffer, 0, 1)
+        self._own_time = time_torch(lambda i: self._launch(), 1)
+
+    def _after(self, contender: Contender, queue: int | None) -> Contender:
+        def spaced(i: int) -> Any:
+            outputs = contender(i)
+            self._launch(queue=queue)
+            return outputs
+
+        return spaced
+
+    def time_paddle(self, contender: Contender, sets: int) -> float:
+        return time_paddle(self._after(contender, _paddle_queue()), sets) - self._own_time
+
+    def time_torch(self, contender: Contender, sets: int) -> float:
+        return time_torch(self._after(contender, None), sets) - self._own_time
+
+
+_spacer = cache(Spacer)
+_times_of_ours: WeakKeyDictionary[Contender, float] = WeakKeyDictionary()
+
+
+def _time_once(contender: Contender, sets: int) -> float:
+    """Cases that share a baseline share its time."""
+    if contender not in _times_of_ours:
+        _times_of_ours[contender] = time_paddle(contender, sets)
+    return _times_of_ours[contender]
+
+
 def measure(case: Case, native: Native) -> dict[str, Any]:
+    torch.cuda.synchronize()
     case.check()
-    sets = num_sets(case.read_bytes)
-    peers = {name: time_torch(peer, sets) for name, peer in case.peers.items()}
+    sets, label = num_sets(case.read_bytes), f"{case.table}, {case.name}"
+    peers: Times = {}
+    for name, peer in case.peers.items():
+        with _left_out_if_failing(f"{name} in {label}"):
+            peers[name] = time_torch(peer, sets)
+
+    case.restore()
     times = {
-        "ours": time_paddle(case.ours, sets),
+        "ours": _time_once(case.ours, sets),
         "stream": time_stream(native, case.read_bytes, case.write_bytes),
     }
     if peers:
         times["peer"] = min(peers.values())
     if case.baseline:
-        times["baseline"] = time_paddle(case.baseline, sets)
-    limits = {
-        target.text: target.limit(times)
-        for target in case.targets
-        if peers or "peer" not in target.text
-    }
+        times["baseline"] = _time_once(case.baseline, sets)
+    if times["ours"] < SPACED_UNDER_MICROSECONDS:
+        case.restore()
+        with _left_out_if_failing(f"a spaced time of {label}"):
+            times["ours_spaced"] = _spacer(native).time_paddle(case.ours, sets)
+            if peers:
+                fastest = case.peers[min(peers, key=peers.__getitem__)]
+                times["peer_spaced"] = _spacer(native).time_torch(fastest, sets)
+
+    known = peers | times
+    limits = {target.text: target.limit(known) for target in case.targets if target.needs in known}
     torch.cuda.empty_cache()
     return {"table": case.table, "case": case.name, **times, "peers": peers, "limits": limits}

@@ -37,8 +37,8 @@ class Native:
             subprocess.run([*command, Path(__file__).with_suffix(".cu")], check=True)
             self._library = ctypes.CDLL(str(library))
 
-    def call(self, function: str, *arguments: torch.Tensor | int) -> None:
+    def call(self, function: str, *arguments: torch.Tensor | int, queue: int | None = None) -> None:
+        """Launches on the CUDA stream `queue`, or else on PyTorch's current one."""
+        queue = torch.cuda.current_stream().cuda_stream if queue is None else queue
         words = [value if isinstance(value, int) else value.data_ptr() for value in arguments]
-        getattr(self._library, function)(
-            *map(ctypes.c_int64, [*words, torch.cuda.current_stream().cuda_stream])
-        )
+        getattr(self._library, function)(*map(ctypes.c_int64, [*words, queue]))

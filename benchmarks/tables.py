@@ -40,6 +40,7 @@ def _row(case: Result) -> list[str]:
         _time(case["baseline"]) if "baseline" in case else "",
         f"{_time(case['peer'])} ({peer})" if peer else "",
         f"{case['peer'] / case['ours']:.2f}x" if peer else "",
+        " vs ".join(_time(case[key]) for key in ("ours_spaced", "peer_spaced") if key in case),
         f"**misses** {', '.join(missed)}" if missed else ", ".join(case["limits"]),
     ]
 
@@ -47,7 +48,7 @@ def _row(case: Result) -> list[str]:
 def _section(title: str, cases: list[Result]) -> Iterator[str]:
     yield f"## {title}\n"
     yield from _table(
-        ["Case", "Ours", "Stream", "Plain call", "Fastest peer", "Speed-up", "Target"],
+        ["Case", "Ours", "Stream", "Plain call", "Fastest peer", "Speed-up", "Spaced", "Target"],
         [*map(_row, cases)],
     )
     if all(case["peers"] for case in cases):
@@ -77,10 +78,14 @@ def _layer_totals(cases: list[Result]) -> Iterator[str]:
 
 def tables(results: Result) -> str:
     cases = results["cases"]
+    versions = ", ".join(map(" ".join, results["versions"].items()))
     lines = [
         "# GPU results\n",
         f"Microseconds a call on an {results['card']}, with Paddle {results['paddle']} and PyTorch "
         f"{results['torch']}.\n`python -m benchmarks` writes this page.\n",
+        *([f"Peers: {versions}.\n"] if versions else []),
+        "Spaced times, ours and then the fastest peer's, have a plain kernel between the calls, "
+        "whose own\ntime is subtracted.\n",
         *_layer_totals(cases),
     ]
     for title in dict.fromkeys(case["table"] for case in cases):
