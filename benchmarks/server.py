@@ -1,0 +1,258 @@
+"""Sampling as a server calls it: per-row tensors, mixed requests, and buffers that are mostly idle.
+
+Most targets are relative to the plain call, which has no penalties, masks or logprobs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+
+import paddle_fused
+from paddle_fused import fastdeploy
+
+from .harness import Case, Contender, Deferred, Shared, Target, as_torch, defer, within_stream
+from .logit_sets import logit_sets, size_of
+from .native import Native
+from .rows import SECOND_MODEL, VOCAB
+from .sampling_checks import (
+    CHECKED_ROWS,
+    check_nucleus_logprob,
+    check_raw_logprobs,
+    check_support,
+    penalized,
+)
+
+BATCHES = [1, 8, 64, 256]
+SHORT_BUFFER, LONG_BUFFER = 8_192, 131_072
+EOS_IDS = [2, 7]
+
+# The rows cycle through each list on its own.
+Filters = dict[str, list[Any]]
+PLAIN: Filters = {"temperature": [0.8], "top_k": [0], "top_p": [0.8], "min_p": [0.0]}
+MIXED: Filters = {
+    "temperature": [0.7, 1.0, 1.0, 0.6, 1.3],
+    "top_k": [0, 20, 0, 50, 0, 0, 0, 1000],
+    "top_p": [0.95, 0.0, 0.8, 1.0, 0.3, 0.9, 0.7],
+    "min_p": [0.0, 0.0, 0.05],
+}
+AWKWARD: dict[str, Filters] = {
+    "mixed requests": MIXED,
+    "top-k 1,000 and top-p 0.95": {**PLAIN, "top_k": [1000], "top_p": [0.95]},
+    "top-p 0.1 at temperature 1.5": {**PLAIN, "temperature": [1.5], "top_p": [0.1]},
+}
+
+# Repetition, frequency and presence.
+NEUTRAL, ACTIVE = (1.0, 0.0, 0.0), (1.1, 0.1, 0.1)
+
+
+class History(NamedTuple):
+    """Half of the ids are prompt, all follow Zipf's law, and the rest of the buffer is -1."""
+
+    penalties: tuple[float, float, float]
+    length: int
+    width: int
+
+    def __str__(self) -> str:
+        kind = "neutral" if self.penalties == NEUTRAL else "active"
+        return f"{kind} penalties, {self.length:,} of {self.width:,}"
+
+    def token_ids(self, batch: int, vocab: int) -> Shared:
+        ids = torch.full((batch, self.width), -1, device="cuda")
+        ids[:, : self.length] = (vocab ** torch.rand(batch, self.length, device="cuda")).long() - 1
+        return Shared(ids)
+
+    def applied(self, logits: torch.Tensor, token_ids: Shared) -> torch.Tensor:
+        ids = token_ids.torch[: len(logits), : self.length]
+        return penalized(logits, ids, self.length // 2, self.penalties)
+
+
+def within_plain(factor: float, slack: float) -> list[Target]:
+    text = f"{factor:g}x plain + {slack:g}"
+    return [Target(text, lambda times: factor * times["baseline"] + slack)]
+
+
+def column(batch: int, *cycle: float) -> Shared:
+    """`[batch, 1]`, int64 or float32 as the values are."""
+    return Shared(torch.tensor([[cycle[row % len(cycle)]] for row in range(batch)]))
+
+
+def empty_ban_lists(batch: int, vocab: int) -> tuple[Any, Any]:
+    """FastDeploy's ids and lengths: each list has room for every token, and holds one -1."""
+    ids, lengths = torch.full((batch, vocab), -1, device="cuda"), torch.full([batch], 1)
+    return Shared(ids).paddle, Shared(lengths).paddle
+
+
+def grammar(batch: int, vocab: int, tokens: int) -> tuple[torch.Tensor, Shared]:
+    """That many random tokens of each row, as booleans and as a bitmask."""
+    scores = torch.rand(batch, vocab, device="cuda")
+    chosen = scores.topk(tokens, sorted=False).indices
+    allowed = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, chosen, True)
+    bits = allowed.view(batch, -1, 32).long() << torch.arange(32, device="cuda")
+    return allowed, Shared(bits.sum(2).int())
+
+
+class Step:
+    """One batch of logits, with its seeds and its plain call."""
+
+    def __init__(self, kind: str, batch: int) -> None:
+        self.xs = logit_sets(kind, batch)
+        self.batch, self.vocab = self.xs[0].torch.shape
+        self.streams = {
+            "seed": column(batch, *range(1000, 1000 + batch)).paddle,
+            "offset": column(batch, *range(batch)).paddle,
+        }
+        self.plain = self.sampler(self.columns(PLAIN), {})
+
+    def columns(self, filters: Filters) -> dict[str, Shared]:
+        return {name: column(self.batch, *cycle) for name, cycle in filters.items()}
+
+    def sampler(self, filters: dict[str, Shared], options: dict[str, Any]) -> Contender:
+        xs, tensors = self.xs, {name: values.paddle for name, values in filters.items()}
+        options = {**tensors, **self.streams, **options}
+        return lambda i: paddle_fused.sample(xs[i].paddle, **options)
+
+
+step_of = lru_cache(maxsize=1)(Step)
+
+
+def penalty_options(
+    step: Step, history: History, token_ids: Shared, token_lens: bool, like_fastdeploy: bool
+) -> dict[str, Any]:
+    def each(value: float) -> Any:
+        return column(step.batch, value).paddle
+
+    options: dict[str, Any] = {}
+    fields = {"token_lens": each(history.length)} if token_lens else {}
+    if like_fastdeploy:
+        options["banned_ids"], options["banned_lens"] = empty_ban_lists(step.batch, step.vocab)
+        fields["min_new_tokens"], fields["steps"] = each(1), each(history.length // 2)
+        fields["eos_ids"] = Shared(torch.tensor(EOS_IDS)).paddle
+    options["penalties"] = paddle_fused.Penalties(
+        token_ids.paddle, each(history.length // 2), *map(each, history.penalties), **fields
+    )
+    return options
+
+
+def sample_case(
+    table: str,
+    name: str,
+    kind: str,
+    batch: int,
+    targets: list[Target],
+    filters: Filters = PLAIN,
+    history: History | None = None,
+    token_lens: bool = False,
+    like_fastdeploy: bool = False,
+    allowed_tokens: int = 0,
+    **options: Any,
+) -> Case:
+    step = step_of(kind, batch)
+    columns, raw = step.columns(filters), step.xs[0].torch[:CHECKED_ROWS]
+    edited = raw.double()
+    if history:
+        token_ids = history.token_ids(batch, step.vocab)
+        options |= penalty_options(step, history, token_ids, token_lens, like_fastdeploy)
+        edited = history.applied(raw, token_ids)
+    if allowed_tokens:
+        allowed, bitmask = grammar(batch, step.vocab, allowed_tokens)
+        options["token_bitmask"] = bitmask.paddle
+        edited = edited.where(allowed[:CHECKED_ROWS], -torch.inf)
+    is_plain = filters is PLAIN and not options
+    ours = step.plain if is_plain else step.sampler(columns, options)
+
+    def check() -> None:
+        rows = {name: values.torch[:CHECKED_ROWS] for name, values in columns.items()}
+        sampled, probs = ours(0), (edited / rows.pop("temperature")).softmax(1)
+        check_support(sampled.token_ids, probs, **rows)
+        if options.get("logprobs_mode") == "filtered":
+            check_nucleus_logprob(sampled, probs, rows["top_p"])
+        elif "num_logprobs" in options:
+            check_raw_logprobs(sampled, raw, options["num_logprobs"])
+
+    baseline = None if is_plain else step.plain
+    return Case(table, name, size_of(step.xs), 0, ours, check, {}, targets, baseline)
+
+
+def penalty_op_case(table: str, name: str, batch: int, history: History) -> Case:
+    """The newest form of FastDeploy's op, on its own copies of the logits."""
+    step, half, temperature = step_of("real", batch), history.length // 2, PLAIN["temperature"][0]
+    xs, token_ids = [Shared(x.torch) for x in step.xs], history.token_ids(batch, step.vocab)
+    options = [
+        *(column(batch, value).paddle for value in (*history.penalties, temperature)),
+        *empty_ban_lists(batch, step.vocab),
+        *(column(batch, length).paddle for length in (half, half, 1)),  # prompt, output, least
+        column(len(EOS_IDS), *EOS_IDS).paddle,
+    ]
+
+    def ours(i: int) -> Any:
+        return fastdeploy.get_token_penalty_multi_scores(token_ids.paddle, xs[i].paddle, *options)
+
+    def check() -> None:
+        expected = history.applied(step.xs[0].torch[:CHECKED_ROWS], token_ids) / temperature
+        actual = as_torch(ours(0))[:CHECKED_ROWS].double()
+        torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+
+    # Each call grows the logits by up to 1.4 times, and 280 calls would overflow them. One timing
+    # makes at most 180 calls on a set.
+    def restore() -> None:
+        for x, original in zip(xs, step.xs):
+            x.torch.copy_(original.torch)
+
+    size, targets = size_of(xs), [within_stream(1.2, 5)]
+    return Case(table, name, size, size, ours, check, {}, targets, restore=restore)
+
+
+def batch_cases(kind: str, batch: int) -> Iterator[Deferred]:
+    name, suffix = f"batch {batch}", "" if kind == "real" else f", {kind} rows"
+
+    def case(table: str, targets: list[Target], **options: Any) -> Deferred:
+        return defer(sample_case, f"server: {table}{suffix}", name, kind, batch, targets, **options)
+
+    yield case("plain", [])
+    for table, filters in AWKWARD.items():
+        yield case(table, within_plain(1.5, 8), filters=filters)
+    if kind == SECOND_MODEL:
+        return
+
+    free = within_plain(1.1, 2)
+    for width in (SHORT_BUFFER, LONG_BUFFER):
+        idle = History(NEUTRAL, 2048, width)
+        yield case(f"{idle}", free, history=idle)
+        yield case(f"{idle}, token_lens", free, history=idle, token_lens=True)
+    yield case(
+        f"{idle}, FastDeploy's ban lists and EOS hold",
+        free,
+        history=idle,
+        token_lens=True,
+        like_fastdeploy=True,
+    )
+
+    short, long = History(ACTIVE, 2048, LONG_BUFFER), History(ACTIVE, 32_768, LONG_BUFFER)
+    yield case(f"{short}, token_lens", within_plain(1.25, 5), history=short, token_lens=True)
+    yield case(f"{long}, token_lens", within_plain(2.5, 10), history=long, token_lens=True)
+    yield case("20 raw logprobs", within_plain(1.2, 4), num_logprobs=20)
+    yield case(
+        "penalties, bitmask and 5 logprobs",
+        within_plain(1.5, 5),
+        history=short,
+        token_lens=True,
+        allowed_tokens=VOCAB * 3 // 4,
+        num_logprobs=5,
+    )
+    yield case("a grammar of 80 tokens", [], allowed_tokens=80)
+    yield case("the filtered logprob", [], num_logprobs=0, logprobs_mode="filtered")
+
+    for penalties, width in product((NEUTRAL, ACTIVE), (SHORT_BUFFER, LONG_BUFFER)):
+        history = History(penalties, 2048, width)
+        table = f"get_token_penalty_multi_scores: {history}"
+        yield defer(penalty_op_case, table, name, batch, history)
+
+
+def cases(native: Native) -> Iterator[Deferred]:
+    for kind, batch in product(("real", SECOND_MODEL), BATCHES):
+        yield from batch_cases(kind, batch)
