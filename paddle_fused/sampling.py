@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, Union
 
 from paddle import Tensor
@@ -26,6 +27,12 @@ class Penalties(NamedTuple):
         presence: is subtracted once if the token was generated.
         min_new_tokens: until this many are generated, `eos_ids` are never drawn.
         eos_ids: `[n]` for all rows, or `[N, n]` padded with -1.
+        token_lens: how many of a row's `token_ids` count. The rest are never read.
+        prompt_ids: `[N, P]`, valid up to `prompt_lens`. `token_ids` then holds only the output.
+        steps: a per-row tensor of the tokens generated so far, for `min_new_tokens`. By default
+            they are counted in `token_ids`. A negative step turns all of this off for its row.
+        held_eos_logit: what `eos_ids` are held at. FastDeploy's is -1e10, which still draws an EOS
+            that is the only token allowed.
     """
 
     token_ids: Tensor
@@ -35,6 +42,10 @@ class Penalties(NamedTuple):
     presence: Real = 0.0
     min_new_tokens: Integer = 0
     eos_ids: Tensor | None = None
+    token_lens: Integer | None = None
+    prompt_ids: Tensor | None = None
+    steps: Tensor | None = None
+    held_eos_logit: float = -math.inf
 
 
 class Sampled(NamedTuple):
@@ -62,7 +73,7 @@ def _add_edits(
     """Adds the members of these two tuples to an op's arguments, each under its own name."""
     if penalties is not None:
         # to_static may hand a named tuple on as a plain one.
-        if not isinstance(penalties, tuple) or len(penalties) != len(Penalties._fields):
+        if not isinstance(penalties, tuple) or not 7 <= len(penalties) <= len(Penalties._fields):
             got = type(penalties).__name__
             raise TypeError(f"{function}: penalties must be a paddle_fused.Penalties, got {got}")
         arguments.update(zip(Penalties._fields, penalties))
@@ -83,11 +94,13 @@ def sample(
     top_p: Real = 1.0,
     min_p: Real = 0.0,
     top_p_mode: str = "non-truncated",
+    absolute_top_p: bool = False,
     seed: Integer | None = None,
     offset: Integer = 0,
     penalties: Penalties | None = None,
     logit_bias: tuple[Tensor, Tensor] | None = None,
     banned_ids: Tensor | None = None,
+    banned_lens: Integer | None = None,
     token_bitmask: Tensor | None = None,
     vocab_size: int | None = None,
     num_logprobs: int | None = None,
@@ -104,11 +117,13 @@ def sample(
         top_p: keeps a token while the mass ahead of it is under this share of what is left.
         min_p: keeps tokens at least this likely, relative to the best.
         top_p_mode: "truncated" gives the last token only the mass that is left under `top_p`.
+        absolute_top_p: `top_p` is a share of the mass before min-p, unless top-k is on.
         seed: with a tensor, a row's token does not depend on its batch. None or -1 is unseeded.
             Seeds count modulo 2^64.
         offset: the request's step number. The same seed and offset repeat a draw.
         logit_bias: ids and values to add, both `[N, L]`; ids are padded with -1.
         banned_ids: `[N, L]` padded with -1, or `[L]` for all rows.
+        banned_lens: how many of a row's `banned_ids` count. The rest are never read.
         token_bitmask: xgrammar's int32 `[N, words]`; a set bit allows its token.
         vocab_size: columns from here on are padding.
         num_logprobs: also report the drawn token's logprob and rank, and this many best tokens.
@@ -126,7 +141,9 @@ def sample(
         "top_p": top_p,
         "min_p": min_p,
         "top_p_mode": top_p_mode,
+        "absolute_top_p": absolute_top_p,
         "banned_ids": banned_ids,
+        "banned_lens": banned_lens,
         "token_bitmask": token_bitmask,
         "vocab_size": vocab_size,
         "seed": seed,
@@ -148,9 +165,11 @@ def sampling_probs(
     top_p: Real = 1.0,
     min_p: Real = 0.0,
     top_p_mode: str = "non-truncated",
+    absolute_top_p: bool = False,
     penalties: Penalties | None = None,
     logit_bias: tuple[Tensor, Tensor] | None = None,
     banned_ids: Tensor | None = None,
+    banned_lens: Integer | None = None,
     token_bitmask: Tensor | None = None,
     vocab_size: int | None = None,
 ) -> Tensor:
@@ -166,7 +185,9 @@ def sampling_probs(
         "top_p": top_p,
         "min_p": min_p,
         "top_p_mode": top_p_mode,
+        "absolute_top_p": absolute_top_p,
         "banned_ids": banned_ids,
+        "banned_lens": banned_lens,
         "token_bitmask": token_bitmask,
         "vocab_size": vocab_size,
     }

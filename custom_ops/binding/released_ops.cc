@@ -74,6 +74,11 @@ std::string_view compute_logprobs(Arguments& args) {
   return "compute_logprobs_v2";
 }
 
+std::string_view token_penalties(Arguments& args) {
+  args.set("whole_history", int64_t{true});
+  return "get_token_penalty_multi_scores";
+}
+
 std::string_view apply_dropout_mask(Arguments&) { return "apply_dropout_mask_v2"; }
 std::string_view route(Arguments&) { return "route_v2"; }
 std::string_view noaux_tc(Arguments&) { return "noaux_tc_v2"; }
@@ -81,7 +86,6 @@ std::string_view moe_scores(Arguments&) { return "get_moe_scores"; }
 std::string_view combine(Arguments&) { return "combine_v2"; }
 std::string_view top_k_renorm_probs(Arguments&) { return "top_k_renorm_probs_v2"; }
 std::string_view min_p_sampling(Arguments&) { return "min_p_sampling_v2"; }
-std::string_view token_penalties(Arguments&) { return "get_token_penalty_multi_scores"; }
 std::string_view apply_token_mask(Arguments&) { return "apply_token_mask_v2"; }
 
 // Today's op does the work of both clip_logprobs and gather_logprobs, which always came as a pair.

@@ -8,10 +8,14 @@ namespace pf {
 
 constexpr int kMaxWarps = 1024 / kWarpSize;
 
+#if PF_PTX
+PF_DEVICE int thread_idx() { return ptx::thread_index(); }
+#else
 PF_DEVICE int thread_idx() { return threadIdx.x; }
+#endif
 PF_DEVICE int num_threads() { return blockDim.x; }
-PF_DEVICE int lane_idx() { return threadIdx.x % kWarpSize; }
-PF_DEVICE int warp_idx() { return threadIdx.x / kWarpSize; }
+PF_DEVICE int lane_idx() { return thread_idx() % uint32_t{kWarpSize}; }
+PF_DEVICE int warp_idx() { return thread_idx() / uint32_t{kWarpSize}; }
 PF_DEVICE int num_warps() { return blockDim.x / kWarpSize; }
 PF_DEVICE int64_t grid_thread_idx() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 PF_DEVICE int64_t num_grid_threads() { return int64_t{gridDim.x} * blockDim.x; }

@@ -21,6 +21,17 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
 
   PF_DEVICE static Pack load(const T* from) { return *reinterpret_cast<const Pack*>(from); }
 
+  // From global memory, for a stream that would otherwise push all else out of L2, code included.
+  PF_DEVICE static Pack load_once(const T* from) {
+#if PF_PTX
+    Pack pack;
+    ptx::load_once(from, pack.words);
+    return pack;
+#else
+    return load(from);
+#endif
+  }
+
   // To global memory. Left to itself, nvcc splits some of these stores into four.
   PF_DEVICE void store(T* to) const {
 #if PF_PTX

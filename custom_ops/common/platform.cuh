@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "common/environment.h"
 
@@ -56,9 +57,11 @@ namespace pf {
 using Stream = void*;
 
 struct LaunchShape {
-  int64_t blocks;
-  int threads;
+  int64_t blocks = 0;
+  int threads = 0;
   size_t shared_bytes = 0;
+  int cluster =
+      1;  // so many blocks in a row run together, and can reach each other's shared memory
 };
 
 }  // namespace pf
@@ -119,6 +122,18 @@ PF_DEVICE void await_previous_kernel() {
 #endif
 }
 
+// Clusters, which common/cluster.cuh wraps. No launch asks for one where there are none.
+#if PF_PTX >= 900
+constexpr bool kHasClusters = true;
+using ptx::announce_start, ptx::await_starts, ptx::in_block, ptx::sync_cluster;
+#else
+constexpr bool kHasClusters = false;
+PF_DEVICE void announce_start() {}
+PF_DEVICE void await_starts() {}
+PF_DEVICE void sync_cluster() {}
+PF_DEVICE void* in_block(const void*, int) { return nullptr; }
+#endif
+
 namespace runtime {
 
 #if defined(__HIP__)
@@ -174,6 +189,8 @@ inline void require_wide_wavefronts() {
   accepted_device = current;
 }
 
+inline int resident_clusters(const void*, LaunchShape) { return 0; }
+
 inline void launch(const void* kernel, LaunchShape shape, Stream stream, void** arguments) {
   require_wide_wavefronts();
   check(hipLaunchKernel(kernel, dim3(shape.blocks), dim3(shape.threads), arguments,
@@ -186,8 +203,8 @@ inline bool dependent_launch_is_on() {
   return answer;
 }
 
-// Asks the code rather than the card: PTX for an older card runs on sm_90 but does not wait.
-inline bool may_start_early(const void* kernel) {
+// Asks the code rather than the card: PTX for an older card runs on sm_90, without its features.
+inline bool is_built_for_sm90(const void* kernel) {
   thread_local int known_device = -1;
   thread_local bool answer = false;
   if (const int current = device(); current != known_device) {
@@ -199,18 +216,60 @@ inline bool may_start_early(const void* kernel) {
   return answer;
 }
 
-inline void launch(const void* kernel, LaunchShape shape, Stream stream, void** arguments) {
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
+struct LaunchConfig : cudaLaunchConfig_t {
+  cudaLaunchAttribute attributes[2] = {};
 
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(shape.blocks);
-  config.blockDim = dim3(shape.threads);
-  config.dynamicSmemBytes = shape.shared_bytes;
+  explicit LaunchConfig(LaunchShape shape) : cudaLaunchConfig_t{} {
+    gridDim = dim3(shape.blocks);
+    blockDim = dim3(shape.threads);
+    dynamicSmemBytes = shape.shared_bytes;
+    attrs = attributes;
+    if (shape.cluster > 1)
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(shape.cluster),
+                                                             1, 1};
+  }
+
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    attributes[numAttrs].id = id;
+    return attributes[numAttrs++].val;
+  }
+};
+
+// How many such clusters the card runs at once. Registers decide that for our kernels, and not
+// shared memory. The answer takes the driver longer than a launch, so it is kept.
+inline int resident_clusters(const void* kernel, LaunchShape shape) {
+  struct Answer {
+    int device;
+    const void* kernel;
+    int threads, cluster, count;
+  };
+  thread_local std::vector<Answer> answers;
+  const int current = device();
+  for (const Answer& known : answers) {
+    if (known.device == current && known.kernel == kernel && known.threads == shape.threads &&
+        known.cluster == shape.cluster)
+      return known.count;
+  }
+
+  int count = 0;
+  shape.blocks = shape.cluster;
+  const LaunchConfig config(shape);
+  if (is_built_for_sm90(kernel) &&
+      (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) ||
+       cudaOccupancyMaxActiveClusters(&count, kernel, &config))) {
+    (void)cudaGetLastError();  // this card, or this part of one, has no cluster so large
+  }
+  answers.push_back({current, kernel, shape.threads, shape.cluster, count});
+  return count;
+}
+
+inline void launch(const void* kernel, LaunchShape shape, Stream stream, void** arguments) {
+  LaunchConfig config(shape);
   config.stream = static_cast<cudaStream_t>(stream);
-  config.attrs = &early_start;
-  config.numAttrs = dependent_launch_is_on() && may_start_early(kernel);
+  if (dependent_launch_is_on() && is_built_for_sm90(kernel)) {
+    config.add(cudaLaunchAttributeProgrammaticStreamSerialization)
+        .programmaticStreamSerializationAllowed = 1;
+  }
   check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 #endif

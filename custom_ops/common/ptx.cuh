@@ -34,6 +34,33 @@ __device__ __forceinline__ void store(void* to, const uint32_t (&words)[4]) {
                "r"(words[2]), "r"(words[3]));
 }
 
+// Marks the line as the first to leave the caches.
+__device__ __forceinline__ void load_once(const void* from, uint32_t (&words)[4]) {
+  asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+}
+
+__device__ __forceinline__ void load_once(const void* from, uint32_t (&words)[2]) {
+  asm volatile("ld.global.cs.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
+}
+
+// Left to itself, nvcc passes a row of such loads through one register, each waiting for the last.
+__device__ __forceinline__ void load_if(uint32_t condition, const float* from, float& value) {
+  asm volatile("{.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p ld.global.f32 %0, [%2];}"
+               : "+f"(value)
+               : "r"(condition), "l"(from));
+}
+
+// Reads the index anew. Otherwise all that a long kernel derives from it stays in registers, and
+// spills.
+__device__ __forceinline__ uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
+
 // Stops the compiler from putting off a computation until its first use.
 __device__ __forceinline__ void compute_now(int64_t& value) { asm volatile("" : "+l"(value)); }
 __device__ __forceinline__ void compute_now(uint32_t& value) { asm volatile("" : "+r"(value)); }
@@ -63,6 +90,26 @@ __device__ __forceinline__ uint32_t to_fp8_pair(float low, float high) {
 __device__ __forceinline__ void await_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// sm_90
+__device__ __forceinline__ void announce_start() {
+  asm volatile("barrier.cluster.arrive.relaxed;");
+}
+__device__ __forceinline__ void await_starts() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// sm_90
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// sm_90
+__device__ __forceinline__ void* in_block(const void* shared, int rank) {
+  void* mapped;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(rank));
+  return mapped;
 }
 
 }  // namespace pf::ptx

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..sampling import Penalties
+
 __all__ = ["sample_logprobs", "sampling_probs", "top_p_sampling_probs"]
 
 Floats = NDArray[np.float64]
@@ -36,17 +38,32 @@ def _best_first(scores: Floats) -> Integers:
     return np.argsort(-scores, axis=-1, kind="stable")
 
 
+def _up_to(ids: list[int], lengths: ArrayLike | None, row: int) -> list[int]:
+    return ids if lengths is None else ids[: max(_of_row(lengths, row), 0)]
+
+
 def _penalize(scores: Floats, row: int, penalties: Sequence[Any]) -> None:
-    token_ids, *numbers, eos_ids = penalties
-    prompt_len, repetition, frequency, presence, min_new_tokens = (_of_row(n, row) for n in numbers)
-    history, vocab = _list_of_row(token_ids, row), len(scores)
-    seen, generated = _known(history, vocab), _known(history[max(prompt_len, 0) :], vocab)
+    given, vocab = Penalties(*penalties), len(scores)
+    prompt_len, repetition, frequency, presence, min_new_tokens = (
+        _of_row(n, row) for n in given[1:6]
+    )
+    history = _up_to(_list_of_row(given.token_ids, row), given.token_lens, row)
+    if given.prompt_ids is None:
+        prompt, output = history[: max(prompt_len, 0)], history[max(prompt_len, 0) :]
+    else:
+        prompt, output = _list_of_row(given.prompt_ids, row)[: max(prompt_len, 0)], history
+    seen, generated = _known(prompt + output, vocab), _known(output, vocab)
+    step = len(generated) if given.steps is None else _of_row(given.steps, row)
+    if step < 0:
+        return
+
+    if step < min_new_tokens:
+        eos = _known(_list_of_row(given.eos_ids, row), vocab)
+        scores[eos] = np.where(scores[eos] > -np.inf, given.held_eos_logit, -np.inf)
     repetition = repetition if repetition > 0 else 1
     scores[seen] *= np.where(scores[seen] < 0, repetition, 1 / repetition)
     tokens, counts = np.unique(np.array(generated, np.int64), return_counts=True)
     scores[tokens] -= counts * frequency + presence
-    if len(generated) < min_new_tokens:
-        scores[_known(_list_of_row(eos_ids, row), vocab)] = -np.inf
 
 
 def _scores(
@@ -56,6 +73,7 @@ def _scores(
     banned_ids: ArrayLike | None = None,
     token_bitmask: ArrayLike | None = None,
     vocab_size: int | None = None,
+    banned_lens: ArrayLike | None = None,
 ) -> Floats:
     """The logits without their padding, after bias, penalties and masks. Masked is -inf."""
     table = np.array(logits, np.float64)[:, :vocab_size]
@@ -67,7 +85,7 @@ def _scores(
                 scores[token] += last_values[token]
         if penalties is not None:
             _penalize(scores, row, penalties)
-        scores[_known(_list_of_row(banned_ids, row), vocab)] = -np.inf
+        scores[_known(_up_to(_list_of_row(banned_ids, row), banned_lens, row), vocab)] = -np.inf
         if token_bitmask is not None:
             words = np.array(np.asarray(token_bitmask)[row], "<i4")
             scores[
@@ -93,11 +111,13 @@ def sampling_probs(
     top_p: ArrayLike = 1.0,
     min_p: ArrayLike = 0.0,
     top_p_mode: str = "non-truncated",
+    absolute_top_p: bool = False,
     **edits: Any,
 ) -> Floats:
     """The `[B, V]` distribution that `sample` draws from. A fully masked row is all 0.
 
-    `edits` are `penalties`, `logit_bias`, `banned_ids`, `token_bitmask` and `vocab_size`.
+    `edits` are `penalties`, `logit_bias`, `banned_ids`, `banned_lens`, `token_bitmask` and
+    `vocab_size`.
     """
     probs = np.zeros(np.shape(logits))
     for row, scores in enumerate(_scores(logits, **edits)):
@@ -106,9 +126,11 @@ def sampling_probs(
         if scores[order[0]] == -np.inf:
             continue
         weights = np.exp((scores[order] - scores[order[0]]) / (heat if heat > 0 else 1))
+        whole = weights.sum()
         weights[weights < floor] = 0
         if p < 1:
-            weights = _nucleus(weights, p * weights.sum(), top_p_mode == "truncated")
+            basis = whole if absolute_top_p and not 0 < k < len(scores) else weights.sum()
+            weights = _nucleus(weights, p * basis, top_p_mode == "truncated")
         probs[row, order] = weights / weights.sum()
     return probs
 
@@ -157,7 +179,7 @@ def sample_logprobs(
     """
     edits = ["vocab_size"]
     if logprobs_mode != "raw":
-        edits += ["penalties", "logit_bias", "banned_ids", "token_bitmask"]
+        edits += ["penalties", "logit_bias", "banned_ids", "banned_lens", "token_bitmask"]
     scores = _scores(logits, **{name: options.get(name) for name in edits})
     if logprobs_mode == "raw":
         table = _log_softmax(scores)

@@ -23,10 +23,10 @@ namespace {
 
 namespace context = boost::context::detail;
 
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 1024, kMaxFibres = 4 * kMaxThreads;
 constexpr size_t kStackBytes = 64 * 1024 + 320;  // the odd part spreads stacks over cache sets
 
-enum class State { kAtWarp, kAtBlock, kDone };
+enum class State { kAtWarp, kAtBlock, kAtCluster, kDone };
 
 struct Fibre {
   context::fcontext_t resume;
@@ -34,7 +34,9 @@ struct Fibre {
   Site site;
 };
 
-Fibre fibres[kMaxThreads];
+Fibre all_fibres[kMaxFibres];
+Fibre* fibres;                            // of the running block
+std::vector<std::vector<char>> memories;  // of the blocks of a cluster
 context::fcontext_t scheduler;
 const std::function<void()>* current_kernel;
 
@@ -86,26 +88,57 @@ void run_warp(int warp) {
   } while (fibres[first].state == State::kAtWarp);
 }
 
-void run_block(int threads) {
-  static const std::unique_ptr<char[]> stacks(new char[kMaxThreads * kStackBytes]);
+void start_block(int threads) {
+  static const std::unique_ptr<char[]> stacks(new char[kMaxFibres * kStackBytes]);
   for (int thread = 0; thread < threads; ++thread) {
-    char* top = stacks.get() + (thread + 1) * kStackBytes;
+    char* top = stacks.get() + (fibres - all_fibres + thread + 1) * kStackBytes;
     fibres[thread].resume = context::make_fcontext(top, kStackBytes, start);
 #ifdef __SANITIZE_ADDRESS__
     ASAN_UNPOISON_MEMORY_REGION(top - 1024, 1024);  // the frames that the last fibre never left
 #endif
   }
+}
 
+// Runs a block to the next cluster barrier, or to its end.
+void run_block(int threads) {
   const int warps = threads / kWarpSize;
   do {
     for (int warp = 0; warp < warps; ++warp) run_warp(in_order(warp, warps));
     for (int warp = 1; warp < warps; ++warp) require_together(0, warp * kWarpSize);
-  } while (fibres[0].state != State::kDone);
+  } while (fibres[0].state == State::kAtBlock);
+}
+
+// Shared memory is poisoned when its block starts and when it ends, which exposes an access from
+// another block that comes too early or too late.
+void run_cluster(LaunchShape shape, int64_t first_block) {
+  for (bool started = false, waiting = true; waiting; started = true) {
+    waiting = false;
+    for (int turn = 0; turn < shape.cluster; ++turn) {
+      const int rank = in_order(turn, shape.cluster);
+      fibres = all_fibres + rank * shape.threads;
+      if (started && fibres[0].state == State::kDone) continue;
+      blockIdx.x = first_block + rank;
+      shared = memories[rank].data();
+      if (!started) {
+        std::fill_n(shared, shape.shared_bytes, '\xff');
+        start_block(shape.threads);
+      }
+      run_block(shape.threads);
+      waiting |= fibres[0].state != State::kDone;
+      if (fibres[0].state == State::kDone) std::fill_n(shared, shape.shared_bytes, '\xff');
+    }
+  }
 }
 
 }  // namespace
 
 void meet_block(Site site) { suspend(State::kAtBlock, site); }
+
+void meet_cluster(Site site) { suspend(State::kAtCluster, site); }
+
+void* in_block(const void* own, int rank) {
+  return memories.at(rank).data() + (static_cast<const char*>(own) - shared);
+}
 
 const uint32_t* meet_warp(uint32_t word, Site site) {
   const int warp = threadIdx.x / kWarpSize;
@@ -122,16 +155,13 @@ void run_grid(LaunchShape shape, const std::function<void()>& kernel) {
   static std::mutex one_grid_at_a_time;
   const std::lock_guard lock(one_grid_at_a_time);
 
-  std::vector<char> memory(shape.shared_bytes);
-  shared = memory.data();
+  memories = std::vector(shape.cluster, std::vector<char>(shape.shared_bytes));
   current_kernel = &kernel;
   blockDim.x = shape.threads;
   gridDim.x = shape.blocks;
-  for (int64_t block = 0; block < shape.blocks; ++block) {
-    blockIdx.x = in_order(block, shape.blocks);
-    std::fill(memory.begin(), memory.end(), '\xff');
-    run_block(shape.threads);
-  }
+  const int64_t clusters = shape.blocks / shape.cluster;
+  for (int64_t index = 0; index < clusters; ++index)
+    run_cluster(shape, in_order(index, clusters) * shape.cluster);
 }
 
 }  // namespace pf::emulator

@@ -31,6 +31,8 @@ extern Position position;
 extern char* shared;
 
 void meet_block(Site site);
+void meet_cluster(Site site);
+void* in_block(const void* own, int rank);
 
 // Waits for the whole warp, then returns the word that each lane brought.
 const uint32_t* meet_warp(uint32_t word, Site site);
@@ -76,6 +78,7 @@ inline LaneMask ballot(bool vote, emulator::Site site = emulator::Site::here()) 
 }
 
 inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
+inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __clzll(uint64_t bits) { return bits ? __builtin_clzll(bits) : 64; }
 
@@ -99,6 +102,20 @@ inline char* shared_memory() { return emulator::shared; }
 
 inline void await_previous_kernel() {}
 
+// The 32-lane emulator stands for sm_90, and the 64-lane one for a DCU.
+constexpr bool kHasClusters = kWarpSize == 32;
+using emulator::in_block;
+
+inline void announce_start() {}
+
+inline void await_starts(emulator::Site site = emulator::Site::here()) {
+  emulator::meet_cluster(site);
+}
+
+inline void sync_cluster(emulator::Site site = emulator::Site::here()) {
+  emulator::meet_cluster(site);
+}
+
 namespace runtime {
 
 constexpr const char* kName = kWarpSize == 64 ? "emulator64" : "emulator32";
@@ -110,6 +127,11 @@ inline bool is_capturing(Stream) { return false; }
 
 // So few that small tests reach grid-stride loops and the routes for large batches.
 inline int sm_count() { return 2; }
+
+// One row gets four blocks, and two rows two each.
+inline int resident_clusters(const void*, LaunchShape shape) {
+  return kHasClusters ? 4 / shape.cluster : 0;
+}
 
 inline void fill_zeros(void* data, size_t bytes, Stream) { __builtin_memset(data, 0, bytes); }
 

@@ -1,5 +1,5 @@
-// Penalties, bias and bans. They touch few tokens, so a row keeps one word for each such token and
-// the loader applies it; the logits are never modified.
+// Penalties, bias and bans. They touch few tokens, so a row keeps a new score for each such token
+// and the loader puts it in; the logits are never modified.
 #pragma once
 
 #include "common/views.h"
@@ -7,101 +7,174 @@
 
 namespace pf {
 
-// Bits 0 to 6 are the token's place in its tile; then come three flags and a count.
+// What a row's lists say of one token: how often it was generated, and three flags.
 using Edit = uint32_t;
 
-constexpr Edit kInPrompt = 1 << 7, kBanned = 1 << 8, kHeldEos = 1 << 9, kGeneratedOnce = 1 << 10;
-constexpr int64_t kMaxListWidth = (1 << 22) - 1;  // so that the count fits
+constexpr Edit kBiased = 0, kGeneratedOnce = 1, kInPrompt = 1 << 22, kBanned = 1 << 23,
+               kHeldEos = 1 << 24;
+constexpr int64_t kMaxListWidth = kInPrompt - 1;
 
 // A NaN, which every sampler reads as masked, and which the in-place op can tell from other NaNs.
 constexpr uint32_t kBannedScoreBits = 0x7fc0ba4d;
 
 // Token ids, a row for each request or one list for all. Ids outside the vocabulary are padding.
 struct IdLists {
+  static constexpr uint32_t kNoId = ~0u;
+
   Integers ids;
   int64_t row_stride = 0;
   int width = 0;
+
+  PF_HD int clamped(int64_t length) const { return clamp<int64_t>(length, 0, width); }
+
+  // Calls `visit(id, position)` for every `step`-th position of [first, last), and perhaps with
+  // kNoId too. Long lists keep many loads in flight.
+  template <class Visit>
+  PF_HD void for_each(int64_t row, int first, int last, int step, Visit visit) const {
+    PF_UNROLL_BY(1)
+    for (; first + 11 * step < last; first += 12 * step)
+      visit_batch<12>(row, first, INT32_MAX, step, visit);
+    PF_UNROLL_BY(1)
+    for (; first < last; first += 4 * step) visit_batch<4>(row, first, last, step, visit);
+  }
+
+  template <int kLoads, class Visit>
+  PF_HD void visit_batch(int64_t row, int first, int last, int step, Visit visit) const {
+    uint32_t loaded[kLoads];
+    const auto load = [&](auto* from) {
+      from += row * row_stride + first;
+      PF_UNROLL
+      for (int i = 0; i < kLoads; ++i, from += step) {
+        const uint64_t id = last == INT32_MAX || first + i * step < last ? *from : -1;
+        loaded[i] = id >> 32 ? kNoId : id;
+      }
+    };
+    if (ids.dtype == DType::kInt64) {
+      load(static_cast<const int64_t*>(ids.data));
+    } else {
+      load(static_cast<const int32_t*>(ids.data));
+    }
+    PF_UNROLL
+    for (int i = 0; i < kLoads; ++i) visit(loaded[i], first + i * step);
+  }
+
+  // How many of those positions hold a token.
+  PF_HD uint32_t count(int64_t row, uint32_t vocab, int first, int last, int step) const {
+    uint32_t count = 0;
+    for_each_spread(first, last, 2 * step, [&](int position) {
+      visit_batch<2>(row, position, last, step, [&](uint32_t id, int) { count += id < vocab; });
+    });
+    return count;
+  }
+};
+
+// One row's options with every odd value resolved, and the part of each list that has an effect.
+struct RowEdits {
+  float repetition, frequency, presence;
+  int history_first, generated_first, history_end, prompt_end, eos_end, banned_end;
 };
 
 struct Edits {
   // `history` is the prompt and then the output, unless the prompt has a list of its own.
   IdLists history, prompt, eos, bias, banned;
   bool separate_prompt = false;
-  IntegerOption prompt_lens, banned_lens{{}, kMaxListWidth}, min_new_tokens;
-  Integers steps;  // FastDeploy's own count of generated tokens; negative turns penalties off
+  IntegerOption history_lens{{}, kMaxListWidth}, prompt_lens, banned_lens{{}, kMaxListWidth};
+  IntegerOption min_new_tokens;
+  Integers steps;  // the server's own count of generated tokens; negative turns penalties off
+  bool steps_suggest_length = false;
   RealOption repetition{{}, 1.0f}, frequency, presence;
   Reals bias_values;
   float held_eos_score = -kInfinity;
 
-  PF_HD bool any() const { return num_slots() > 0; }
-
-  PF_HD int num_slots() const {
-    return history.width + prompt.width + eos.width + bias.width + banned.width;
-  }
-
-  PF_HD bool holds_eos(int64_t row, int64_t num_generated) const {
-    const int64_t step = steps ? steps[row] : num_generated;
-    return 0 <= step && step < min_new_tokens[row];
-  }
-
-  // Calls `visit(token, kind, slot)` for slots first, first + step and so on of every list.
-  // The kind is one of the flags, kGeneratedOnce, or 0 for a bias.
-  template <class Visit>
-  PF_HD void for_each_mention(int64_t row, int vocab, int first, int step, Visit visit) const {
-    const auto walk = [&](const IdLists& list, int64_t length, auto kind_at) {
-      const int end = clamp<int64_t>(length, 0, list.width);
-      constexpr int kBatch = 4;  // loads in flight
-      for (int base = first; base < end; base += kBatch * step) {
-        int64_t tokens[kBatch];
-        PF_UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          const int slot = base + i * step;
-          tokens[i] = slot < end ? list.ids[row * list.row_stride + slot] : -1;
-        }
-        PF_UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          const int slot = base + i * step;
-          if (0 <= tokens[i] && tokens[i] < vocab)
-            visit(static_cast<int>(tokens[i]), kind_at(slot), slot);
-        }
-      }
+  // The most tokens that a row can edit, as far as the host can tell.
+  int max_edits(int vocab) const {
+    const bool repeats = repetition.rows || repetition.scalar != 1;
+    const bool counts =
+        frequency.rows || frequency.scalar != 0 || presence.rows || presence.scalar != 0;
+    const auto longest = [](const IdLists& list, const IntegerOption& lengths) {
+      return lengths.rows ? list.width : list.clamped(lengths.scalar);
     };
-
-    const bool penalized = !steps || steps[row] >= 0;
-    const int64_t prompt_len = prompt_lens[row];
-    walk(history, penalized ? history.width : 0, [&](int slot) {
-      return slot < prompt_len && !separate_prompt ? kInPrompt : kGeneratedOnce;
-    });
-    walk(prompt, penalized ? prompt_len : 0, [](int) { return kInPrompt; });
-    walk(eos, eos.width, [](int) { return kHeldEos; });
-    walk(bias, bias.width, [](int) { return Edit{0}; });
-    walk(banned, banned_lens[row], [](int) { return kBanned; });
+    return min(vocab, (repeats || counts ? longest(history, history_lens) : 0) +
+                          (repeats ? longest(prompt, prompt_lens) : 0) +
+                          (min_new_tokens.rows || min_new_tokens.scalar > 0 ? eos.width : 0) +
+                          bias.width + longest(banned, banned_lens));
   }
 
-  struct Penalties {
-    float repetition, frequency, presence;
-  };
+  // Options come before lists, so that a neutral row reads none of its history.
+  // `count_history(first, last)` is the number of tokens at those positions.
+  template <class Count>
+  PF_HD RowEdits of_row(int64_t row, Count count_history) const {
+    const float divisor = repetition[row], per_use = frequency[row], once = presence[row];
+    const int64_t prompt_len = prompt_lens[row], history_len = history_lens[row],
+                  banned_len = banned_lens[row], minimum = min_new_tokens[row];
+    const int64_t step = steps ? steps[row] : 0;
 
-  PF_HD Penalties penalties(int64_t row) const {
-    const float divisor = repetition[row];
-    return {.repetition = divisor > 0 ? divisor : 1.0f,
-            .frequency = frequency[row],
-            .presence = presence[row]};
+    const bool repeats = step >= 0 && divisor > 0 && divisor != 1;
+    const bool counts = step >= 0 && (per_use != 0 || once != 0);
+    const int generated_first = separate_prompt ? 0 : history.clamped(prompt_len);
+    int end = history.clamped(history_len);
+
+    // FastDeploy's op reads the whole row, but its server leaves only padding past this length.
+    if (steps_suggest_length && (repeats || counts)) {
+      const int suggested = history.clamped(generated_first + history.clamped(step) + 1);
+      if (!count_history(suggested, min(suggested + kStretch, end))) end = suggested;
+    }
+
+    int64_t generated = step;
+    for (int first = generated_first; !steps && eos.width && generated < minimum && first < end;
+         first += kStretch)
+      generated += count_history(first, min(first + kStretch, end));
+
+    return {.repetition = repeats ? divisor : 1.0f,
+            .frequency = per_use,
+            .presence = once,
+            .history_first = repeats ? 0 : generated_first,
+            .generated_first = generated_first,
+            .history_end = repeats || counts ? end : 0,
+            .prompt_end = repeats ? prompt.clamped(prompt_len) : 0,
+            .eos_end = 0 <= generated && generated < minimum ? eos.width : 0,
+            .banned_end = banned.clamped(banned_len)};
   }
 
-  // `bias_slot` is one past the last slot of the bias list that names the token, or 0.
-  PF_HD float apply(int64_t row, const Penalties& by, float score, Edit edit,
-                    uint32_t bias_slot) const {
+  // Calls `visit(id, kind, position)` for one of `step` workers' share of every list, padding too.
+  // The kind is one of the flags, kGeneratedOnce or kBiased.
+  template <class Visit>
+  PF_HD void for_each_mention(int64_t row, const RowEdits& own, int worker, int step,
+                              Visit visit) const {
+    history.for_each(
+        row, own.history_first + worker, own.history_end, step, [&](uint32_t id, int position) {
+          visit(id, position < own.generated_first ? kInPrompt : kGeneratedOnce, position);
+        });
+    prompt.for_each(row, worker, own.prompt_end, step,
+                    [&](uint32_t id, int position) { visit(id, kInPrompt, position); });
+
+    const auto walk_short = [&](const IdLists& list, int last, Edit kind) {
+      for_each_spread(worker, last, step, [&](int position) {
+        list.visit_batch<1>(row, position, last, step,
+                            [&](uint32_t id, int) { visit(id, kind, position); });
+      });
+    };
+    walk_short(eos, own.eos_end, kHeldEos);
+    walk_short(bias, bias.width, kBiased);
+    walk_short(banned, own.banned_end, kBanned);
+  }
+
+  // `bias_end` is one past the last position of the bias list that names the token, or 0.
+  PF_HD float apply(int64_t row, const RowEdits& own, float score, Edit edit,
+                    uint32_t bias_end) const {
     if (!(score > -kInfinity)) return score;  // no edit revives a masked token
     if (edit & kBanned) return bit_cast<float>(kBannedScoreBits);
-    if (bias_slot) score += bias_values[row * bias.row_stride + bias_slot - 1];
-    if (edit & kHeldEos) score = held_eos_score;
+    if (bias_end) score += bias_values[row * bias.row_stride + bias_end - 1];
+    if (edit & kHeldEos && score > -kInfinity) score = held_eos_score;
 
-    const uint32_t count = edit / kGeneratedOnce;
+    const uint32_t count = edit % kInPrompt;
     if (count || (edit & kInPrompt))
-      score = score < 0 ? score * by.repetition : score / by.repetition;
-    return count ? score - count * by.frequency - by.presence : score;
+      score = score < 0 ? score * own.repetition : score / own.repetition;
+    return count ? score - count * own.frequency - own.presence : score;
   }
+
+ private:
+  static constexpr int kStretch = 1024;  // of the history, read at a time to settle a question
 };
 
 }  // namespace pf

@@ -6,17 +6,28 @@
 
 namespace pf {
 
-// Device scratch, a part for each row. readers.cc sizes it; the CPU kernels use none of it.
+// Which tokens of a tile have an edit, in the layout of a bitmask.
+struct alignas(16) TileMarks {
+  uint32_t words[kTile / 32];
+};
+
+// Room for what a block keeps of a tile: its summary, and a place in a list.
+struct alignas(8) TileState {
+  char bytes[sizeof(TileSummary) + 8];
+};
+
+// Device scratch, a part for each row. scratch.h lays it out; the CPU kernels use none of it.
 struct SamplingScratch {
   TileSummary* summaries = nullptr;      // [B, tiles]
   TileSummary* raw_summaries = nullptr;  // the same before edits and temperature, if wanted
-  uint16_t* tile_lists = nullptr;        // [B, tiles], if a row's tiles exceed shared memory
-  uint32_t* edit_starts = nullptr;       // [B, tiles + 1], into a row's `edits`
-  Edit* edits = nullptr;                 // [B, edit_capacity], in token order
-  float* edited_scores = nullptr;        // beside `edits`
-  uint32_t* bias_slots = nullptr;        // beside `edits`, if there is a bias
-  int edit_capacity = 0;
-  uint64_t* replay = nullptr;  // under graph capture: a number that differs at each replay
+  TileState* tile_states = nullptr;  // [1 or 2, B, tiles], if a row's tiles exceed shared memory
+  bool* is_edited = nullptr;         // [B]; where it is false, the next four are unwritten
+  TileMarks* marks = nullptr;        // [B, tiles]
+  uint32_t* edit_starts = nullptr;   // [B, tiles], into a row's `edited_scores`
+  float* edited_scores = nullptr;    // [B, max_edits], in token order, with gaps
+  uint32_t* bias_ends = nullptr;     // beside those, if there is a bias
+  int max_edits = 0;
+  uint64_t* replay = nullptr;  // [B], under graph capture: a number that differs at each replay
 };
 
 constexpr int kMaxSharedTiles = 2048;
@@ -71,27 +82,28 @@ struct Filters {
   RealOption temperature{{}, 1.0f}, top_p{{}, 1.0f}, min_p, threshold;
   IntegerOption top_k;
   Nucleus nucleus = Nucleus::kWhole;
-  bool joint = false;        // top-p on probabilities ignores what top-k removed
-  bool greedy_top_1 = true;  // false lets tied maxima share k = 1
+  bool absolute_top_p = false;  // top-p on logits ignores what min-p removed, unless top-k is on
+  bool joint = false;           // top-p on probabilities ignores what top-k removed
+  bool greedy_top_1 = true;     // false lets tied maxima share k = 1
 
   // A greedy row is weighed at temperature 1, for its logprobs.
-  PF_HD static Scale scale_at(const Scores& scores, float temperature) {
-    return Scale::of(scores.are_probs, temperature > 0 ? temperature : 1.0f);
+  PF_HD static Scale scale_at(bool are_probs, float temperature) {
+    return Scale::of(are_probs, temperature > 0 ? temperature : 1.0f);
   }
 
   PF_HD Request request(const Scores& scores, int64_t row) const {
-    const float heat = temperature[row], p = top_p[row];
-    const int64_t k = top_k[row];
-    const int kept = 0 < k && k < scores.vocab ? k : 0;
-    const bool greedy = (!(heat > 0) && nucleus != Nucleus::kInclusive) || (k == 1 && greedy_top_1);
-    return {.scale = scale_at(scores, heat),
-            .greedy = greedy,
-            .top_k = kept,
-            .top_p = p < 1 ? max(p, 0.0f) : 1.0f,
-            .min_p = min_p[row],
-            .threshold = threshold[row],
-            .nucleus = nucleus,
-            .renormalized = !scores.are_probs || (kept && !joint)};
+    const float heat = temperature[row], p = top_p[row], least = min_p[row], floor = threshold[row];
+    const int64_t given_k = top_k[row];
+    const int k = 0 < given_k && given_k < scores.vocab ? given_k : 0;
+    return {
+        .scale = scale_at(scores.are_probs, heat),
+        .greedy = (!(heat > 0) && nucleus != Nucleus::kInclusive) || (given_k == 1 && greedy_top_1),
+        .top_k = k,
+        .top_p = p < 1 ? max(p, 0.0f) : 1.0f,
+        .min_p = least,
+        .threshold = floor,
+        .nucleus = nucleus,
+        .renormalized = scores.are_probs ? k && !joint : k || !absolute_top_p};
   }
 };
 
@@ -111,15 +123,18 @@ struct Seeds {
   bool minus_one_is_unseeded = true;
   uint64_t fresh = 0;  // from Paddle's generator
 
+  PF_HD Random unseeded(int64_t row, uint64_t replay) const {
+    return {
+        .key = fresh, .offset = replay, .stream = static_cast<uint32_t>(row + 1), .unseeded = true};
+  }
+
   // A row with a seed of its own knows nothing of its place in the batch.
   PF_HD Random for_row(int64_t row) const {
-    const int64_t key = seed[row];
-    const auto stream = static_cast<uint32_t>(row + 1);
-    if (key == -1 && minus_one_is_unseeded)
-      return {.key = fresh, .offset = 0, .stream = stream, .unseeded = true};
+    const int64_t key = seed[row], position = offset[row];
+    if (key == -1 && minus_one_is_unseeded) return unseeded(row, 0);
     return {.key = static_cast<uint64_t>(key),
-            .offset = static_cast<uint64_t>(offset[row]),
-            .stream = seed.rows ? 0 : stream,
+            .offset = static_cast<uint64_t>(position),
+            .stream = seed.rows ? 0 : static_cast<uint32_t>(row + 1),
             .unseeded = false};
   }
 };

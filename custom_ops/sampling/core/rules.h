@@ -1,9 +1,10 @@
 // What the sampling options mean, written once over a `Row`. On a GPU a whole block or a warp runs
 // this code in step; on the CPU one thread does. A Row offers:
 //
-//   seed(random), bits(i)    the row's random numbers
+//   bits(i)                  the row's random numbers
 //   open(scale, raw)         load the tile summaries; sets weights() and best_score()
 //   best()                   the first token
+//   key_of(token)            its key
 //   last_from(cut)           the last token that the cut keeps
 //   count_from(cut)          how many tokens the cut keeps
 //   kth_best(k, bottom)      the k-th token, or kNoKey if it is under `bottom`
@@ -19,7 +20,7 @@
 
 namespace pf {
 
-// After this many refusals the nucleus is small, and finding its end is the quicker way.
+// After this many refusals, the end of the nucleus is found and one draw is made from it.
 constexpr int kMaxCandidates = 12;
 
 // Draw i takes the random numbers 2i, and its coin 2i + 1.
@@ -70,14 +71,18 @@ PF_HD Kept apply_filters(Row& row, const Request& request) {
     const Key kth = row.kth_best(request.top_k, first_key(scale.masked()) + 1);
     if (kth != kNoKey) kept.cut = scale.linear ? last_key(score_of(kth)) : kth;
   }
+  const bool needs_whole = !scale.linear && !request.renormalized && request.min_p > 0;
+  const Mass whole = needs_whole ? row.narrow(kKeepAll) : 0;
   if (request.min_p > 0)
     kept.cut = max(kept.cut, last_key(scale.least_score(row.best_score(), request.min_p)));
   kept.mass = row.narrow(kept.cut);
 
   const float mass = static_cast<float>(kept.mass);
   if (scale.linear && request.renormalized) kept.unit = to_weight(kept.mass) / weights.rate;
-  const float limit =
-      request.renormalized ? request.top_p * mass : request.top_p * weights.rate * kMassUnit;
+  const float basis = scale.linear && !request.renormalized ? weights.rate * kMassUnit
+                      : needs_whole                         ? static_cast<float>(whole)
+                                                            : mass;
+  const float limit = request.top_p * basis;
   kept.limit = request.top_p < 1 && limit < mass ? static_cast<Mass>(ceilf(limit)) : kept.mass;
   if (request.nucleus == Nucleus::kInclusive) ++kept.limit;
 
@@ -110,15 +115,19 @@ PF_HD Support support_of(Row& row, const Kept& kept, Nucleus nucleus) {
 // under the limit. Under the truncated rule a random part of its own mass counts as ahead.
 template <class Row>
 PF_HD Key draw_by_rejection(Row& row, const Kept& kept, Nucleus nucleus) {
+  if (kept.limit < kept.mass / 8 * 3) return kNoKey;  // most candidates would be refused
+  Key refused = kNoKey;
   PF_UNROLL_BY(1)
   for (int i = 0; i < kMaxCandidates; ++i) {
     const Key token = row.draw(i);
     if (token == kNoKey || kept.limit >= kept.mass) return token;
+    if (token < refused) continue;
     const Mass part = nucleus == Nucleus::kTruncated
                           ? multiply_high(row.bits(2 * i + 1).low, row.weights().mass_of(token))
                           : 0;
     const Key ahead = (nucleus == Nucleus::kWithTies ? first_key(score_of(token)) : token) + 1;
     if (part < kept.limit && row.weighs_under(ahead, kept.limit - part, token)) return token;
+    refused = token;
   }
   return kNoKey;
 }
@@ -126,7 +135,8 @@ PF_HD Key draw_by_rejection(Row& row, const Kept& kept, Nucleus nucleus) {
 template <class Row>
 PF_HD Key draw_from_nucleus(Row& row, const Kept& kept, Nucleus nucleus) {
   if constexpr (!Row::kSorted) {
-    if (const Key token = draw_by_rejection(row, kept, nucleus); token != kNoKey) return token;
+    const Key token = draw_by_rejection(row, kept, nucleus);
+    if (token != kNoKey) return token;
   }
   const Support support = find_support(row, kept, nucleus);
   if (multiply_high(row.bits(2 * kMaxCandidates + 1).low, support.total) < support.share)
@@ -137,7 +147,7 @@ PF_HD Key draw_from_nucleus(Row& row, const Kept& kept, Nucleus nucleus) {
 
 struct Drawn {
   Key token;
-  Kept kept;
+  float unit;  // as in Kept
 };
 
 template <class Row>
@@ -154,7 +164,20 @@ PF_HD Drawn draw_token(Row& row, const Request& request) {
   }
 
   const Key token = kept.greedy ? kNoKey : draw_from_nucleus(row, kept, request.nucleus);
-  return {token == kNoKey ? row.best() : token < floor ? row.last_from(floor) : token, kept};
+  return {token == kNoKey ? row.best() : token < floor ? row.last_from(floor) : token, kept.unit};
+}
+
+// Gives draw_token's result or none, for the usual row that has no filter but top-p. The compiler
+// makes a short, straight copy of the rules from it.
+template <class Row>
+PF_HD Key draw_usual(Row& row, Request request) {
+  if (request.top_k && !request.greedy) return kNoKey;
+  if (request.min_p > 0 || request.threshold > 0) return kNoKey;
+  request.top_k = 0;
+  request.min_p = 0;
+  request.renormalized = false;
+  const Kept kept = apply_filters(row, request);
+  return kept.greedy ? row.best() : draw_by_rejection(row, kept, request.nucleus);
 }
 
 // A lambda would do, but device compilers decline to inline one this large.

@@ -1,34 +1,11 @@
 #include "sampling/cpu/cpu_row.h"
 
 #include <algorithm>
-#include <unordered_map>
 
-#include "common/cpu_convert.h"
+#include "common/cpu.h"
 
 namespace pf {
 namespace {
-
-void apply_edits(const Scores& scores, int64_t row, float* values) {
-  struct Merged {
-    Edit edit = 0;
-    uint32_t bias_slot = 0;
-  };
-  std::unordered_map<int, Merged> by_token;
-  int64_t num_generated = 0;
-  scores.edits.for_each_mention(row, scores.vocab, 0, 1, [&](int token, Edit kind, int slot) {
-    Merged& merged = by_token[token];
-    merged.edit = kind == kGeneratedOnce ? merged.edit + kind : merged.edit | kind;
-    if (kind == 0) merged.bias_slot = slot + 1;
-    num_generated += kind == kGeneratedOnce;
-  });
-
-  const Edits::Penalties penalties = scores.edits.penalties(row);
-  const Edit in_force = scores.edits.holds_eos(row, num_generated) ? ~Edit{0} : ~kHeldEos;
-  for (const auto& [token, merged] : by_token) {
-    values[token] =
-        scores.edits.apply(row, penalties, values[token], merged.edit & in_force, merged.bias_slot);
-  }
-}
 
 // The weight of the tokens of one tile that a cut keeps.
 float weigh(const float* values, uint32_t first_token, Weights weights, Cut cut) {
@@ -44,27 +21,18 @@ float weigh(const float* values, uint32_t first_token, Weights weights, Cut cut)
 
 }  // namespace
 
-void load_scores(const Scores& scores, int64_t row, bool raw, float* values) {
-  cpu::widen(scores.data, scores.dtype, row * scores.row_stride, scores.vocab, values);
-  if (raw) return;
-  if (scores.edits.any()) apply_edits(scores, row, values);
-  for (int first = 0; scores.bitmask && first < scores.vocab; first += 32) {
-    const uint32_t allowed = scores.bitmask.word(row, first / 32);
-    for (int i = 0; i < min(32, scores.vocab - first); ++i) {
-      values[first + i] = allowed >> i & 1 ? values[first + i] : -kInfinity;
-    }
-  }
-}
-
 CpuRow::CpuRow(const Scores& scores)
     : scores_(scores),
+      loader_(scores),
       values_(scores.num_tiles() * kTile, -kInfinity),
       tiles_(scores.num_tiles()) {}
 
 void CpuRow::open(Scale scale, bool raw) {
-  load_scores(scores_, row_, raw, values_.data());
-  scale_ = scale;
   cut_ = kNoKey;
+  if (is_loaded_ && !raw) return;  // a report reopens the row that was drawn from
+  loader_.load(row_, raw, values_.data());
+  is_loaded_ = !raw;
+  scale_ = scale;
   best_score_ = scale.masked();
   cpu::vectorized([&, scale] {
     for (size_t tile = 0; tile < tiles_.size(); ++tile) {

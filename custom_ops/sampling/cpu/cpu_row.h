@@ -5,11 +5,9 @@
 #include <vector>
 
 #include "sampling/core/rules.h"
+#include "sampling/cpu/score_loader.h"
 
 namespace pf {
-
-// Reads a row as fp32 and, unless `raw`, applies its edits and its bitmask.
-void load_scores(const Scores& scores, int64_t row, bool raw, float* values);
 
 class CpuRow {
  public:
@@ -17,7 +15,11 @@ class CpuRow {
 
   explicit CpuRow(const Scores& scores);
 
-  void move_to(int64_t row) { row_ = row; }
+  void move_to(int64_t row) {
+    row_ = row;
+    is_loaded_ = false;
+  }
+
   bool leads() const { return true; }
   const Weights& weights() const { return weights_; }
   void seed(const Random& random) { random_ = random; }
@@ -27,6 +29,7 @@ class CpuRow {
 
   void open(Scale scale, bool raw);
   Key best();
+  Key key_of(uint32_t token) const { return make_key(values_[token], token); }
   Key last_from(Key cut);
   int count_from(Key cut);
   Key kth_best(int k, Key bottom);
@@ -35,7 +38,7 @@ class CpuRow {
   bool weighs_under(Key cut, Mass limit, Key dropped) const;
   Key draw(int index) const;
 
-  template <bool kShared, class Finish>
+  template <class Finish>
   auto within_best(int, Finish finish) {
     return finish(*this);
   }
@@ -53,7 +56,9 @@ class CpuRow {
   void sort_best(int count);
 
   const Scores& scores_;
+  ScoreLoader loader_;
   int64_t row_ = 0;
+  bool is_loaded_ = false;
   std::vector<float> values_;  // padded to whole tiles
   std::vector<TileSummary> tiles_;
   std::vector<Key> keys_;

@@ -3,6 +3,7 @@
 
 #include "common/cpu_convert.h"
 #include "sampling/core/logprob_options.h"
+#include "sampling/core/report_row.h"
 #include "sampling/core/row_filter.h"
 #include "sampling/core/sample_row.h"
 #include "sampling/cpu/cpu_row.h"
@@ -26,7 +27,12 @@ void for_each_row(const Scores& scores, const Filters& filters, Visit visit) {
 void run_cpu(const DrawParams& params) {
   for_each_row(params.scores, params.filters,
                [&](CpuRow& row, int64_t row_idx, const Request& request) {
-                 sample_row<true>(row, params, row_idx, request, params.seeds.for_row(row_idx));
+                 row.seed(params.seeds.for_row(row_idx));
+                 if (!params.given_tokens) sample_row(row, params, row_idx, request);
+                 if (params.report == Report::kFilteredLogprobs)
+                   return report_row<true>(row, params, row_idx, [] {});
+                 if (params.report != Report::kNothing)
+                   report_row<false>(row, params, row_idx, [] {});
                });
 }
 
@@ -49,11 +55,12 @@ void run_cpu(const LogprobOptionsParams& params) {
 void run_cpu(const RewriteParams& params) {
   const Scores& scores = params.scores;
   cpu::parallel_for(params.num_listed, scores.vocab, [&](int64_t first, int64_t last) {
+    ScoreLoader loader(scores);
     std::vector<float> values(scores.vocab);
     for (int64_t listed = first; listed < last; ++listed) {
       const int64_t row = params.rows ? params.rows[listed] : listed;
       if (row < 0 || row >= scores.num_rows) continue;
-      load_scores(scores, row, false, values.data());
+      loader.load(row, false, values.data());
       const float temperature = params.temperature[row];
       for (float& value : values) value = params.finish(value, temperature);
       cpu::narrow(values.data(), scores.vocab, scores.data, scores.dtype, row * scores.row_stride);

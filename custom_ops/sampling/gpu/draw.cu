@@ -1,52 +1,130 @@
-// Finishes each row with one block: cut, weigh, draw and report. Every form gives the same tokens.
+// Draws each row's token, and chooses the kernels of a call. Every route gives the same tokens.
 #include "sampling/core/sample_row.h"
+#include "sampling/gpu/edit_list.cuh"
+#include "sampling/gpu/launchers.h"
+#include "sampling/gpu/replay.cuh"
+#include "sampling/gpu/row_scan.cuh"
 #include "sampling/gpu/select.cuh"
 
 namespace pf {
 namespace {
 
-// A step's latency is the length of this code, so the usual call has a form without edits or
-// reports. Blocks past the last row assist: they report its best raw logprobs meanwhile.
-template <Source kSource>
+struct Plan {
+  uint32_t cluster_bits = 0;
+  Slicing slicing;  // empty if a scan kernel has run
+  EditList::Space space;
+};
+
+template <RowKind kKind>
 PF_KERNEL(kMaxRowThreads, 1)
-draw_kernel(const DrawParams params) {
-  constexpr bool kReports = kSource == Source::kAny;
+draw_kernel(const DrawParams params, const Plan plan) {
   const Scores& scores = params.scores;
-  const bool assists = kReports && blockIdx.x >= scores.num_rows;
-  const uint32_t row_idx = assists ? blockIdx.x - scores.num_rows : blockIdx.x;
+  const SamplingScratch& scratch = scores.scratch;
+  const uint32_t row_idx = blockIdx.x >> plan.cluster_bits,
+                 rank = blockIdx.x - (row_idx << plan.cluster_bits);
+  constexpr bool kPlain = kKind == RowKind::kPlain;
+  SelectingRow<kKind> row(scores, {.row = row_idx,
+                                   .slot = row_idx,
+                                   .rank = static_cast<int>(rank),
+                                   .cluster_size = 1 << plan.cluster_bits});
+  TileLoader<kPlain>& loader = row.loader();
 
-  // The options were ready before the scan kernel began, so they load while it runs.
-  if (kSource == Source::kUnscanned) await_previous_kernel();
-  const Request request = params.filters.request(scores, row_idx);
-  Random random = params.seeds.for_row(row_idx);
-  SelectingRow<kSource> row(scores, row_idx);
-  await_previous_kernel();
+  Request request;
+  Random random;
 
-  if (random.unseeded && scores.scratch.replay) random.offset = *scores.scratch.replay;
-  sample_row<kReports>(row, params, row_idx, request, random,
-                       {.token = !assists, .best = assists || gridDim.x == scores.num_rows});
+  // Only logits have edits, and only probabilities a threshold. To say so saves code and registers.
+  const bool are_probs = kKind != RowKind::kEdited && scores.are_probs;
+  const auto read_options = [&] {
+    request = params.filters.request(scores, row_idx);
+    request.scale.linear = are_probs;
+    if (kKind == RowKind::kEdited) request.threshold = 0;
+    random = params.seeds.for_row(row_idx);
+  };
+
+  if (kKind != RowKind::kAny && plan.slicing.count) {
+    const TileRange tiles = plan.slicing.range(rank, scores.num_tiles());
+    await_previous_kernel();
+    const RowScan<kPlain> scan(scores, loader, tiles);
+    const float temperature = params.filters.temperature[row_idx];
+    if (!kPlain && scratch.is_edited)
+      loader.set_edited(EditList::write(scores, row_idx, tiles, row.block(), plan.space));
+    scan.run(Filters::scale_at(are_probs, temperature),
+             row.cluster().has_others() ? scratch.summaries + int64_t{row_idx} * scores.num_tiles()
+                                        : row.fill_in_place());
+    if (rank == 0 && thread_idx() == num_threads() - 1) count_replay(scratch, row_idx);
+    read_options();
+    row.cluster().sync();
+  } else {
+    // All but the summaries was ready before the scan kernel let this one start.
+    row.cluster().meet_around(read_options);
+    loader.set_edited(!kPlain && is_edited(scores, row_idx));
+    await_previous_kernel();
+  }
+  if (random.unseeded && scratch.replay) random.offset = replay_of(scratch, row_idx);
+  row.seed(random);
+  sample_row(row, params, row_idx, request);
+}
+
+bool can_scan_itself(const Scores& scores) {
+  return scores.vocab >= kTile && !scores.scratch.tile_states &&
+         is_aligned(scores.data, kRun * size_of(scores.dtype)) && scores.row_stride % kRun == 0 &&
+         !(scores.scratch.replay && scores.num_rows > kCountedRows);
+}
+
+// Whether a row may have to go through many of its tiles again. A cluster costs the others up to
+// half a microsecond, which the k of the ops on probabilities is seldom large enough to repay.
+bool may_need_long_passes(const DrawParams& params) {
+  const Filters& filters = params.filters;
+  if (filters.top_k.rows) return !params.scores.are_probs;
+  if (filters.top_k.scalar > 0) return filters.top_k.scalar > kMaxSmallK;
+  return filters.top_p.rows || filters.top_p.scalar < 1 || filters.min_p.rows ||
+         filters.min_p.scalar > 0;
+}
+
+bool fills_card_evenly(int64_t blocks) {
+  const int64_t wave = 2 * runtime::sm_count();
+  return blocks > 2 * wave || 16 * blocks >= 15 * round_up(blocks, wave);
 }
 
 }  // namespace
 
 void run_gpu(const DrawParams& params, Stream stream) {
   const Scores& scores = params.scores;
-  const int64_t rows = scores.num_rows, sms = runtime::sm_count();
-  const bool fits_shared = !scores.scratch.tile_lists;
-  const bool plain = is_plain(scores) && fits_shared && params.report == Report::kNothing;
-
-  // With more rows than the card holds at once, one row's finish hides behind another's scan.
-  const bool aligned = is_aligned(scores.data, kVectorBytes) && scores.row_stride % kRun == 0 &&
-                       scores.vocab >= kTile;
-  if (plain && aligned && rows > 4 * sms) {
-    count_replay(scores.scratch.replay, stream);
-    return launch(draw_kernel<Source::kUnscanned>, row_launch_shape(scores, rows), stream, params);
+  const int64_t rows = scores.num_rows;
+  if (rows == 0 || draw_greedily(params, stream)) return;
+  if (params.given_tokens) {
+    scan_tiles(scores, params.filters.temperature, stream);
+    return report_rows(params, stream);
   }
-  scan_tiles(scores, params.filters, stream);
-  const bool assisted =
-      params.report == Report::kRawLogprobs && params.num_top && fits_shared && 2 * rows <= sms;
-  launch(plain ? draw_kernel<Source::kPlain> : draw_kernel<Source::kAny>,
-         row_launch_shape(scores, assisted ? 2 * rows : rows), stream, params);
+
+  const bool fits_shared = !scores.scratch.tile_states, reports = params.report != Report::kNothing;
+  const auto kernel = !fits_shared       ? draw_kernel<RowKind::kAny>
+                      : is_plain(scores) ? draw_kernel<RowKind::kPlain>
+                                         : draw_kernel<RowKind::kEdited>;
+  LaunchShape shape = SelectingRow<RowKind::kAny>::launch_shape(scores, rows);
+
+  // A report's blocks need room too.
+  const int turns = ceil_div(scores.num_tiles() * kTileLanes, shape.threads);
+  const int limit = fits_shared ? min(turns, scores.are_probs ? 16 : 8) : 1;
+  shape.cluster = widest_cluster(kernel, shape, rows * (1 + reports), limit);
+
+  // Outside a graph, a second launch costs the host more than it saves the card.
+  const bool is_brief = shape.cluster > 1 || turns <= 2;
+  bool scans = !reports && can_scan_itself(scores) &&
+               (fills_card_evenly(rows) || (is_brief && !runtime::is_capturing(stream)));
+  if (!scans && !may_need_long_passes(params)) shape.cluster = 1;
+
+  Plan plan;
+  plan.cluster_bits = __builtin_ctz(shape.cluster);
+  shape.blocks = rows * shape.cluster;
+  if (scans) {
+    plan.slicing = Slicing::into_at_most(shape.cluster, scores.num_tiles());
+    plan.space = EditList::reserve(scores, plan.slicing, sizeof(RowPreamble), shape.shared_bytes);
+  } else {
+    scan_tiles(scores, params.filters.temperature, stream);
+  }
+  launch(kernel, shape, stream, params, plan);
+  report_rows(params, stream);
 }
 
 }  // namespace pf

@@ -1,6 +1,7 @@
 // Writes filtered rows. When rows are few, several blocks each find the same cut and write a slice
 // of the row, which is quicker than a further launch.
 #include "sampling/core/row_filter.h"
+#include "sampling/gpu/launchers.h"
 #include "sampling/gpu/select.cuh"
 
 namespace pf {
@@ -11,7 +12,9 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
   const Scores& scores = params.scores;
   const uint32_t row_idx = blockIdx.x / slices, slice = blockIdx.x - row_idx * slices;
   const Request request = params.filters.request(scores, row_idx);
-  SelectingRow<Source::kAny> row(scores, row_idx);
+  SelectingRow<RowKind::kAny> row(scores,
+                                  {.row = row_idx, .slot = row_idx, .rank = 0, .cluster_size = 1});
+  row.loader().set_edited(is_edited(scores, row_idx));
   await_previous_kernel();
   const RowFilter filter(row, params, request);
 
@@ -42,12 +45,13 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
 void run_gpu(const FilterParams& params, Stream stream) {
   const Scores& scores = params.scores;
   if (scores.num_rows == 0) return;
-  scan_tiles(scores, params.filters, stream);
+  scan_tiles(scores, params.filters.temperature, stream);
 
   // A row whose tiles stay in global memory is updated there, and so cannot be shared.
-  const int64_t most_slices = scores.scratch.tile_lists ? 1 : ceil_div(scores.num_tiles(), 64);
+  const int64_t most_slices = scores.scratch.tile_states ? 1 : ceil_div(scores.num_tiles(), 64);
   const uint32_t slices = clamp<int64_t>(runtime::sm_count() / scores.num_rows, 1, most_slices);
-  launch(filter_kernel, row_launch_shape(scores, scores.num_rows * slices), stream, params, slices);
+  launch(filter_kernel, SelectingRow<RowKind::kAny>::launch_shape(scores, scores.num_rows * slices),
+         stream, params, slices);
 }
 
 }  // namespace pf

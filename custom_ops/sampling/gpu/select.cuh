@@ -1,206 +1,263 @@
 // Selection without sorting the row: find the token at which a count or a mass reaches a target.
 //
-// A pass collects the tokens in a window of keys. If they fit a shortlist, comparing all pairs
-// sorts them. If not, a histogram shrinks the window. The first window comes from the tile
-// summaries, so for small k one pass over about k tiles is enough.
+// A pass collects the tokens in a window of keys. If they fit the candidates, they are sorted. If
+// not, a histogram shrinks the window. The first window comes from the tile summaries, so for small
+// k one pass over about k tiles is enough.
 #pragma once
 
-#include "common/launch.cuh"
+#include "sampling/gpu/candidates.cuh"
 #include "sampling/gpu/shortlist.cuh"
 #include "sampling/gpu/tile_row.cuh"
 
 namespace pf {
 
-template <Source kSource>
-class SelectingRow : public TileRow<kSource> {
-  using Base = TileRow<kSource>;
-  using Base::best_tile_, Base::block_, Base::header_, Base::scores_, Base::weights_;
-  static constexpr int kCapacity = Shortlist::kCapacity, kBinBits = 9, kBins = 1 << kBinBits;
+// Up to this k, the summaries alone point to about k tiles that hold the best tokens.
+constexpr int kMaxSmallK = 200;
 
-  struct alignas(16) Workspace {
-    Key keys[kCapacity];
-    union {
-      Shortlist::Storage shortlist;
-      uint32_t bins[2][kBins];  // low and high words: shared atomics are fast only at 32 bits
-    };
-    Key floor;
-    uint32_t num_keys;
-  };
+template <RowKind kKind>
+class SelectingRow : public TileRow<kKind> {
+  using Base = TileRow<kKind>;
+  using Base::best_tile_, Base::block_, Base::cluster_, Base::scores_, Base::weights_;
+  static constexpr int kCapacity = Candidates::kCapacity;
+
+  static constexpr size_t kBaseOffset = sizeof(RowPreamble) + sizeof(Candidates::Storage);
 
  public:
-  using Base::leads, Base::num_tiles, Base::upper_key;
+  using Base::num_tiles, Base::upper_key;
 
-  PF_HD static size_t shared_bytes(const Scores& scores, int threads) {
-    return sizeof(Workspace) + Base::shared_bytes(scores, threads);
+  // Few rows want many threads each; many rows want to be resident at once.
+  static LaunchShape launch_shape(const Scores& scores, int64_t blocks) {
+    const int64_t per_sm = ceil_div(blocks, runtime::sm_count());
+    const int threads = per_sm <= 1 ? kMaxRowThreads : 256;
+    return {blocks, min(threads, round_up(scores.num_tiles() * kTileLanes, kWarpSize)),
+            kBaseOffset + Base::shared_bytes(scores)};
   }
 
-  PF_DEVICE SelectingRow(const Scores& scores, int64_t row)
-      : Base(scores, row, shared_memory() + sizeof(Workspace)) {}
+  PF_DEVICE SelectingRow(const Scores& scores, RowPlace place)
+      : Base(scores, place, shared_memory() + kBaseOffset),
+        candidates_(reinterpret_cast<Candidates::Storage*>(shared_memory() + sizeof(RowPreamble))) {
+  }
 
   PF_DEVICE Key kth_best(int k, Key bottom) {
-    return select(ByCount{}, k, max(guess_floor(k, bottom), bottom), bottom).token;
+    return select(ByCount{}, k, max(guess_floor(k), bottom), bottom, 0).token;
   }
 
   PF_DEVICE Boundary boundary(Mass limit) {
-    return select(ByMass{weights_}, limit, max(guess_floor(kCapacity / 4, bottom()), bottom()),
-                  bottom());
+    return select(ByMass{weights_}, limit, max(floor_from_hands(64), bottom()), bottom(), 0);
   }
 
   // Returns `finish(row)`, for a shortlist if the best k tokens fit one. Whether they do depends on
-  // the row alone. Unless kShared, only the first warp gets the result.
-  template <bool kShared, class Finish>
+  // the row alone. Only the first warp is sure to get the result.
+  template <class Finish>
   PF_DEVICE auto within_best(int k, Finish finish) {
     if (0 < k && k <= kCapacity) {
       if (const int size = sort_best(k, best_tile_, bottom(), weights_.linear);
           0 < size && size <= kCapacity) {
         decltype(finish(*this)) result{};
-        Shortlist shortlist(workspace().shortlist, size, weights_, header_->bits);
-        if (warp_idx() == 0) result = finish(shortlist);
-        return kShared ? block_.broadcast(result, leads()) : result;
+        Shortlist sorted = shortlist(size);
+        if (warp_idx() == 0) result = finish(sorted);
+        return result;
       }
     }
     return finish(*this);
   }
 
-  // A shortlist at a time. Each takes what lies behind the last.
+  // As many at a time as can be sorted. Each round takes what lies behind the last.
   template <class Emit>
   PF_DEVICE void for_best(int count, Emit emit) {
-    const Key* sorted = workspace().shortlist.sorted;
+    constexpr int kUsualRanks = 32;  // that `count_from` may then find here
     PF_UNROLL_BY(1)
     for (int done = 0; done < count; done += kCapacity) {
       const int wanted = min(count - done, +kCapacity);
-      const int size = sort_best(done + wanted, done ? sorted[kCapacity - 1] - 1 : best_tile_,
-                                 kKeepAll, false, done);
-      for_each_spread(thread_idx(), min(size, wanted), num_threads(), [&](int rank) {
-        if (token_of(sorted[rank]) < static_cast<uint32_t>(scores_.vocab))
-          emit(done + rank, sorted[rank]);
-      });
+      const Key high = done ? candidates_.keys()[kCapacity - 1] - 1 : best_tile_;
+      const int size = sort_best(max(done + wanted, +kUsualRanks), high, kKeepAll, false, done);
+      num_sorted_ = count <= kCapacity ? size : 0;
+      for_each_spread(thread_idx(), cluster_.rank() ? 0 : min(size, wanted), num_threads(),
+                      [&](int rank) {
+                        const Key key = candidates_.keys()[rank];
+                        if (token_of(key) < static_cast<uint32_t>(scores_.vocab))
+                          emit(done + rank, key);
+                      });
     }
+  }
+
+  // A drawn token is mostly among the best that were just sorted.
+  PF_DEVICE int count_from(Key cut) {
+    const Key* sorted = candidates_.keys();
+    if (!num_sorted_ || sorted[num_sorted_ - 1] >= cut) return Base::count_from(cut);
+    return warp_search(num_sorted_,
+                       [&](int count) { return count == 0 || sorted[count - 1] >= cut; });
   }
 
  private:
   struct ByCount {
-    PF_DEVICE uint32_t operator()(Key) const { return 1; }
+    PF_DEVICE uint32_t operator()(float) const { return 1; }
   };
 
   struct ByMass {
     Weights weights;
-    PF_DEVICE Mass operator()(Key key) const { return weights.mass_of(key); }
+    PF_DEVICE Mass operator()(float score) const { return to_mass(weights(score)); }
   };
-
-  PF_DEVICE static Workspace& workspace() { return *reinterpret_cast<Workspace*>(shared_memory()); }
 
   // The last key that is not masked.
   PF_DEVICE Key bottom() const { return first_key(weights_.linear ? 0.0f : -kInfinity) + 1; }
 
-  // Sorts the best k tokens, and perhaps a few more, but for the `skipped` ones over `high`.
+  PF_DEVICE Shortlist shortlist(int size) {
+    return {block_, candidates_.keys(), candidates_.spare(), size, weights_, this->preamble().bits};
+  }
+
+  // Sorts the best k tokens, and perhaps some more, but for the `skipped` ones over `high`.
   // Returns their number, which only ties can push past the capacity.
   PF_DEVICE int sort_best(int k, Key high, Key bottom, bool with_ties, int skipped = 0) {
     const auto widened = [&](Key cut) {
       return max(with_ties ? last_key(score_of(cut)) : cut, bottom);
     };
-    const Key guess = widened(guess_floor(k, bottom));
-    int size = collect(guess, high, [](Key) {});
-    if (size > kCapacity || (size < k - skipped && guess > bottom)) {
-      size = collect(widened(max(select(ByCount{}, k, guess, bottom).token, bottom)), high,
-                     [](Key) {});
+
+    // The guess nearly always holds k tokens, and seldom too many.
+    Key low = widened(guess_floor(k));
+    PF_UNROLL_BY(1)
+    for (bool is_guess = true;; is_guess = false) {
+      const int size = collect(low, high, nullptr, [](bool) {});
+      const bool fits = size <= kCapacity && (!is_guess || skipped + size >= k || low == bottom);
+      if (fits) sort(size, low, high);
+      if (fits || !is_guess) return size;
+      low = widened(select(ByCount{}, k, low, bottom, skipped + kCapacity).token);
     }
-    if (size <= kCapacity) sort(size);
-    return size;
   }
 
-  // A key with k tokens at or above it, if k fits the shortlist. Deal the tiles into hands: each
-  // holds a token as good as its best tile, so the k-th best hand will do. For larger k, guess.
-  PF_DEVICE Key guess_floor(int k, Key bottom) {
-    if (k > min(num_tiles(), +kCapacity))
-      return num_tiles() > kCapacity ? worst_tile(bottom) : kKeepAll;
+  PF_DEVICE Key guess_floor(int k) {
+    return k <= kMaxSmallK ? floor_from_hands(k) : floor_from_runs(k);
+  }
 
-    const int num_hands = min(min(round_up<uint32_t>(2 * k, 32), uint32_t{kCapacity}),
-                              static_cast<uint32_t>(num_tiles()));
+  // A row's best tokens crowd into few tiles, so the summaries alone give too low a floor for a
+  // large k. Each run of the best tiles stands for its best token, and the k-th best run will do.
+  PF_DEVICE Key floor_from_runs(int k) {
+    const float best = this->best_score(), far = weights_.linear ? best * 0x1p-31f : best - 31;
+    const Bins bins(last_key(far), first_key(best), !weights_.linear);
+    Histogram& histogram = this->borrow_histogram();
+    const auto tally = [&](float score) {
+      if (score >= far) histogram.add(bins.of(last_key(score), score), 1u);
+    };
+    const auto floor_at = [&](bool shared, int count) {
+      this->sync(shared);
+      const int bin = histogram.locate<uint32_t>(block_, cluster_, shared, count).bin;
+      this->sync(shared);
+      histogram.clear();
+      return bin < 0 ? last_key(far) : bins.lowest(bin);
+    };
+
     __syncthreads();
-    for_each_shared(num_hands, [&](int hand, int part, int lanes) {
+    histogram.clear();
+    __syncthreads();
+    for_each_spread(thread_idx(), num_tiles(), num_threads(),
+                    [&](int tile) { tally(this->best_of(tile)); });
+    const bool shared = this->for_each_tile_from(
+        floor_at(false, k / 3), [&](const Tile& tile, uint32_t, bool counts) {
+          PF_UNROLL
+          for (int run = 0; run < kRuns; ++run) {
+            const float* scores = tile.scores + run * kRun;
+            if (counts)
+              tally(min(max(max(scores[0], scores[1]), max(scores[2], max(scores[3], -kInfinity))),
+                        best));
+          }
+        });
+    return floor_at(shared, k);
+  }
+
+  // A key with k tokens at or above it. Deal the tiles into hands:
+  // each holds a token as good as its best tile, so the k-th best hand will do.
+  PF_DEVICE Key floor_from_hands(int k) {
+    if (k > num_tiles()) return kKeepAll;
+    const int num_hands =
+        min<int>(min<int>(round_up<uint32_t>(k + k / 2, 32), +Candidates::kFew), num_tiles());
+    __syncthreads();
+    Candidates::for_each_shared(num_hands, [&](int hand, int part, int lanes) {
       Key best = kNoKey;
       for_each_spread(hand + part * num_hands, num_tiles(), lanes * num_hands,
                       [&](int tile) { best = max(best, upper_key(tile)); });
       best = group_reduce(best, lanes, Max{});
-      if (part == 0 && hand < num_hands) workspace().keys[hand] = best;
+      if (part == 0 && hand < num_hands) candidates_.keys()[hand] = best;
     });
     __syncthreads();
-    for_each_ranked(num_hands, [&](Key key, int rank) {
-      if (rank == k - 1) workspace().floor = key - (kTile - 1);
+    Key floor = kNoKey;
+    candidates_.for_each_ranked(num_hands, [&](Key key, int rank) {
+      if (rank == k - 1) floor = key - (kTile - 1);
     });
-    __syncthreads();
-    return workspace().floor;
+    return block_.broadcast(floor, floor != kNoKey);
   }
 
-  PF_DEVICE Key worst_tile(Key bottom) {
+  // A key with a token at or above it for each tile that is not masked.
+  PF_DEVICE Key worst_tile() {
     Key inverted = ~best_tile_;
     for_each_spread(thread_idx(), num_tiles(), num_threads(), [&](int tile) {
-      if (upper_key(tile) >= bottom) inverted = max(inverted, ~upper_key(tile));
+      if (upper_key(tile) >= bottom()) inverted = max(inverted, ~upper_key(tile));
     });
     return ~block_.reduce(inverted, Max{}) - (kTile - 1);
   }
 
-  // Tries [guess, best] first, and then what is left down to `bottom`. It borrows the running sum
-  // of the tiles, so a draw must narrow again.
+  // The floor of the next window, when all from `low` up was too little.
+  PF_DEVICE Key lower_floor(Key low, Key bottom) {
+    if (const Key worst = worst_tile(); worst < low) return max(worst, bottom);
+    const Key far = weights_.linear ? bottom : last_key(this->best_score() - 60);
+    return far < low ? max(far, bottom) : bottom;
+  }
+
+  // Tries [guess, best] first, and then lower windows down to `bottom`. With `enough`, it settles
+  // for any floor whose measure is from `target` to that.
   template <class Measure>
-  PF_DEVICE Boundary select(Measure measure, Mass target, Key guess, Key bottom) {
-    constexpr bool kWide = sizeof(measure(0)) > sizeof(uint32_t);
-    constexpr int kMaxPasses = 2 + ceil_div(64, kBinBits);
-    auto& bins = workspace().bins;
-    const auto bin_mass = [&](int bin) {
-      return (kWide ? Mass{bins[1][bin]} << 32 : 0) | bins[0][bin];
-    };
-    const RunningSum sums(&header_->sums, kBins);
+  PF_DEVICE Boundary select(Measure measure, Mass target, Key guess, Key bottom, Mass enough) {
+    using Amount = decltype(measure(0));
+    constexpr int kMaxPasses = 5 + ceil_div(64, kBinBits);
+    Histogram& histogram = this->borrow_histogram();
     Key low = guess, high = best_tile_;
     Mass above = 0;  // the measure of the keys over `high`
-    this->summed_ = false;
+    bool is_fresh = true;
 
     PF_UNROLL_BY(1)
     for (int pass = 0; pass < kMaxPasses && low <= high; ++pass) {
-      const int shift = max(64 - __clzll(high - low) - kBinBits, 0);
+      const Bins bins(low, high, is_fresh && !weights_.linear);
+      Histogram::Found found;
       __syncthreads();
-      for_each_spread(thread_idx(), kBins, num_threads(),
-                      [&](int bin) { bins[0][bin] = bins[1][bin] = 0; });
-      const int size = collect(low, high, [&](Key key) {
-        const uint32_t bin = (high - key) >> shift;
-        const Mass amount = measure(key);
-        const uint32_t low_word = amount, sum = atomicAdd(&bins[0][bin], low_word) + low_word;
-        if (kWide) atomicAdd(&bins[1][bin], static_cast<uint32_t>(amount >> 32) + (sum < low_word));
-      });
+      histogram.clear();
+      const int size = collect(
+          low, high,
+          [&](Key key, float score) { histogram.add(bins.of(key, score), measure(score)); },
+          [&](bool shared) {
+            found = histogram.locate<Amount>(block_, cluster_, shared, target - above);
+          });
 
-      if (const Mass total = sums.build(block_, bin_mass); above + total < target) {
-        above += total;
+      is_fresh = found.bin < 0;
+      if (found.bin < 0) {
+        above += found.through;
         high = low - 1;
-        low = bottom;
+        low = lower_floor(low, bottom);
+      } else if (above + found.through <= enough) {
+        return {bins.lowest(found.bin), 0};
       } else if (size > kCapacity) {
-        const RunningSum::Found found = sums.locate(target - above - 1, bin_mass);
         above += found.before;
-        high -= Key(found.index) << shift;
-        low = high - min(high - low, (Key{1} << shift) - 1);
+        high = bins.highest(found.bin);
+        low = bins.lowest(found.bin);
       } else {
-        sort(size);
-        if (!kWide) return {workspace().shortlist.sorted[target - above - 1], target - 1};
-        Boundary reached{};
-        if (warp_idx() == 0) {
-          Shortlist shortlist(workspace().shortlist, size, weights_, nullptr);
-          shortlist.narrow(kKeepAll);
-          reached = shortlist.boundary(target - above);
-        }
-        return block_.broadcast(Boundary{reached.token, above + reached.ahead}, leads());
+        sort(size, low, high);
+        if (sizeof(Amount) < sizeof(Mass))
+          return {candidates_.keys()[target - above - 1], target - 1};
+        Shortlist sorted = shortlist(size);
+        const Boundary reached = block_.broadcast(
+            warp_idx() == 0 ? sorted.boundary(target - above) : Boundary{}, thread_idx() == 0);
+        return {reached.token, above + reached.ahead};
       }
     }
     return {kNoKey, above};
   }
 
-  // Gathers the tokens in [low, high], in no order. Returns their number, or more than fit.
-  template <class Visit>
-  PF_DEVICE int collect(Key low, Key high, Visit also) {
-    Workspace& shared = workspace();
+  // Gathers the tokens in [low, high], in no order, and calls any `tally(key, score)` for each.
+  // Then `read_tallies(shared)` may read those of other blocks. Returns their number, or more than
+  // fit.
+  template <class Tally, class ReadTallies>
+  PF_DEVICE int collect(Key low, Key high, Tally tally, ReadTallies read_tallies) {
     __syncthreads();
-    if (leads()) shared.num_keys = 0;
-    uint32_t slot = 0;
-    this->for_each_tile_from(low, [&](const Tile& tile, uint32_t kept) {
+    candidates_.clear();
+    const bool shared = this->for_each_tile_from(low, [&](const Tile& tile, uint32_t kept, bool) {
       if (kept && high != best_tile_) {
         const Cut ahead(high + 1);
         PF_UNROLL
@@ -208,68 +265,36 @@ class SelectingRow : public TileRow<kSource> {
           kept &= ahead.keeps(tile.scores[i], tile.token(i)) ? ~(1u << i) : ~0u;
       }
       if (!kept) return;
-      if (slot <= kCapacity) slot = atomicAdd(&shared.num_keys, __popc(kept));
-      PF_UNROLL
-      for (int i = 0; i < kPerLane; ++i) {
-        const Key key = make_key(tile.scores[i], tile.token(i));
-        if (kept >> i & 1) also(key);
-        if (kept >> i & 1 && slot < kCapacity) shared.keys[slot] = key;
-        slot += kept >> i & 1;
-      }
-    });
-    __syncthreads();
-    return shared.num_keys;
-  }
-
-  PF_DEVICE static void sort(int size) {
-    for_each_ranked(size, [](Key key, int rank) { workspace().shortlist.sorted[rank] = key; });
-    __syncthreads();
-  }
-
-  // Calls `visit(item, part, lanes)` in whole warps, with as many lanes on each item as there are.
-  template <class Visit>
-  PF_DEVICE static void for_each_shared(int size, Visit visit) {
-    const int shift = 8 * size <= num_threads()   ? 3
-                      : 4 * size <= num_threads() ? 2
-                                                  : 2 * size <= num_threads();
-    for_each_spread(warp_idx() * kWarpSize, size << shift, num_threads(), [&](int first) {
-      visit((first + lane_idx()) >> shift, lane_idx() & ((1 << shift) - 1), 1 << shift);
-    });
-  }
-
-  // Calls `visit(key, rank)` once for each of the first `size` gathered keys.
-  template <class Visit>
-  PF_DEVICE static void for_each_ranked(int size, Visit visit) {
-    struct alignas(16) Four {
-      Key at[4];
-    };
-    const Key* keys = workspace().keys;
-    for_each_shared(size, [&](int slot, int part, int lanes) {
-      const Key key = keys[min(slot, size - 1)];
-      uint32_t rank = 0;
-      PF_UNROLL_BY(2)
-      for (int four = part; four < size >> 2; four += lanes) {
-        const Four others = reinterpret_cast<const Four*>(keys)[four];
+      const bool has_room = candidates_.reserve(__popc(kept));
+      if constexpr (std::is_null_pointer_v<Tally>) {
+        // The best tokens crowd into a few lanes, where a loop over them would be slow.
         PF_UNROLL
-        for (const Key other : others.at) rank += other > key;
+        for (int i = 0; i < kPerLane; ++i) {
+          if (has_room && kept >> i & 1) candidates_.add(make_key(tile.scores[i], tile.token(i)));
+        }
+      } else {
+        Base::for_each_key(tile, kept, [&](Key key, float score) {
+          tally(key, score);
+          if (has_room) candidates_.add(key);
+        });
       }
-      for_each_spread((size & ~3) + part, size, lanes,
-                      [&](int other) { rank += keys[other] > key; });
-      rank = group_reduce(rank, lanes, Sum{});
-      if (part == 0 && slot < size) visit(key, rank);
     });
+
+    this->sync(shared);
+    const int size = shared ? candidates_.merge(cluster_) : candidates_.count();
+    read_tallies(shared);
+    if (shared) cluster_.sync();
+    return size;
   }
+
+  PF_DEVICE void sort(int size, Key low, Key high) {
+    if (size <= Candidates::kFew) return candidates_.sort_few(size);
+    candidates_.sort_many(size, block_, this->borrow_histogram(),
+                          Bins(low, high, !weights_.linear));
+  }
+
+  Candidates candidates_;
+  int num_sorted_ = 0;  // by `for_best`
 };
-
-// One block finishes a row. Few rows want many threads each; many rows want to be resident at once.
-inline LaunchShape row_launch_shape(const Scores& scores, int64_t blocks) {
-  const int64_t per_sm = ceil_div(blocks, runtime::sm_count());
-  int threads = per_sm <= 1 ? kMaxRowThreads : per_sm <= 2 ? 256 : 128;
-
-  threads = min(threads, round_up(scores.num_tiles() * kTileLanes, kWarpSize));
-  using Row = SelectingRow<Source::kAny>;
-  while (Row::shared_bytes(scores, threads) > kMaxSharedBytes) threads -= kWarpSize;
-  return {blocks, threads, Row::shared_bytes(scores, threads)};
-}
 
 }  // namespace pf

@@ -1,5 +1,5 @@
-// One warp's view of a row's best tokens, once they lie sorted in shared memory. It has the
-// interface of rules.h, so top-p and the draw after a small top-k never return to the row.
+// A row's best tokens, once they lie sorted in shared memory. It has the interface of rules.h, so
+// top-p and the draw after a top-k never return to the row.
 #pragma once
 
 #include "common/collectives.cuh"
@@ -7,79 +7,89 @@
 
 namespace pf {
 
+// The whole block builds it, and then its first warp can use it.
 class Shortlist {
  public:
   static constexpr bool kSorted = true;
-  static constexpr int kCapacity = 256;
 
-  struct alignas(16) Storage {
-    Key sorted[kCapacity];
-    Mass ahead[kCapacity + 1];
-  };
-
-  PF_DEVICE Shortlist(Storage& storage, int size, const Weights& weights, const Bits128* bits)
-      : storage_(storage), size_(size), weights_(weights), bits_(bits) {}
+  // `through` gets the mass of each token and those ahead of it.
+  PF_DEVICE Shortlist(Block& block, const Key* sorted, Mass* through, int size,
+                      const Weights& weights, const Bits128* bits)
+      : sorted_(sorted), through_(through), size_(size), weights_(weights), bits_(bits) {
+    const auto sum_up = [&](int each, auto scan) {
+      const int first = thread_idx() * each, last = min(first + each, size);
+      Mass sum = 0;
+      for_each_spread(first, last, 1, [&](int rank) {
+        sum += weights.mass_of(sorted[rank]);
+        through[rank] = sum;
+      });
+      const Mass before = scan(sum).before;
+      for_each_spread(first, last, 1, [&](int rank) { through[rank] += before; });
+    };
+    if (size > 4 * kWarpSize) {
+      sum_up(ceil_div<uint32_t>(size, num_threads()), [&](Mass sum) { return block.scan(sum); });
+      __syncthreads();
+    } else if (warp_idx() == 0) {
+      sum_up(ceil_div<uint32_t>(size, kWarpSize), [](Mass sum) { return warp_scan(sum); });
+      sync_warp();
+    }
+  }
 
   PF_DEVICE const Weights& weights() const { return weights_; }
   PF_DEVICE Bits128 bits(int index) const { return bits_[index]; }
-  PF_DEVICE Key best() const { return storage_.sorted[0]; }
+  PF_DEVICE Key best() const { return sorted_[0]; }
   PF_DEVICE float best_score() const { return score_of(best()); }
-  PF_DEVICE Key last_from(Key cut) const { return storage_.sorted[max(count_from(cut), 1) - 1]; }
+  PF_DEVICE Key last_from(Key cut) const { return sorted_[max(count_from(cut), 1) - 1]; }
 
-  PF_DEVICE Key kth_best(int k, Key bottom) const {
-    return k <= size_ && storage_.sorted[k - 1] >= bottom ? storage_.sorted[k - 1] : kNoKey;
+  PF_DEVICE Key kth_best(int k, Key bottom) {
+    if (k > size_ || sorted_[k - 1] < bottom) return kNoKey;
+    found_ = {sorted_[k - 1], k};
+    return found_.key;
   }
 
-  // Only the first call sums: later ones keep a part of the same tokens.
   PF_DEVICE Mass narrow(Key cut) {
-    size_ = count_from(cut);
-    if (summed_) return storage_.ahead[size_];
-    summed_ = true;
-    Mass total = 0;
-    PF_UNROLL_BY(1)
-    for (int first = 0; first < size_; first += 2 * kWarpSize) {
-      const int rank = first + 2 * lane_idx();
-      const Mass even = mass_at(rank), odd = mass_at(rank + 1);
-      const Prefix<Mass> prefix = warp_scan(even + odd);
-      if (rank < size_) storage_.ahead[rank] = total + prefix.before;
-      if (rank + 1 < size_) storage_.ahead[rank + 1] = total + prefix.before + even;
-      total += prefix.total;
-    }
-    if (lane_idx() == 0) storage_.ahead[size_] = total;
-    sync_warp();
-    return total;
+    size_ = cut == found_.key ? min(found_.count, size_) : count_from(cut);
+    return ahead_of(size_);
   }
 
-  PF_DEVICE Boundary boundary(Mass limit) const {
-    const int rank = count_while(size_, [&](int i) { return storage_.ahead[i + 1] < limit; });
-    return {rank < size_ ? storage_.sorted[rank] : kNoKey, storage_.ahead[rank]};
+  PF_DEVICE Boundary boundary(Mass limit) {
+    const int rank = count_while([&](int i) { return through_[i] < limit; });
+    found_ = {rank < size_ ? sorted_[rank] : kNoKey, rank + 1};
+    return {found_.key, ahead_of(rank)};
   }
 
-  PF_DEVICE Key draw(int index) const {
-    return boundary(multiply_high(bits(2 * index).low, storage_.ahead[size_]) + 1).token;
+  PF_DEVICE Key draw(int index) {
+    return boundary(multiply_high(bits(2 * index).low, ahead_of(size_)) + 1).token;
   }
 
  private:
+  PF_DEVICE Mass ahead_of(int rank) const { return rank ? through_[rank - 1] : 0; }
+
   template <class Holds>
-  PF_DEVICE static int count_while(int size, Holds holds) {
-    uint32_t count = 0;
-    for_each_spread(lane_idx(), size, kWarpSize, [&](int i) { count += holds(i); });
-    return warp_reduce(count, Sum{});
+  PF_DEVICE int count_while(Holds holds) const {
+    if (size_ <= 2 * kWarpSize) {
+      const int second = lane_idx() + kWarpSize;
+      return count_lanes(ballot(lane_idx() < size_ && holds(lane_idx()))) +
+             count_lanes(ballot(second < size_ && holds(second)));
+    }
+    return warp_search(size_ + 1, [&](int count) { return count == 0 || holds(count - 1); });
   }
 
   PF_DEVICE int count_from(Key cut) const {
-    return count_while(size_, [&](int i) { return storage_.sorted[i] >= cut; });
+    return count_while([&](int i) { return sorted_[i] >= cut; });
   }
 
-  PF_DEVICE Mass mass_at(int rank) const {
-    return rank < size_ ? weights_.mass_of(storage_.sorted[rank]) : 0;
-  }
+  // The token last looked up, and how many it keeps. The next cut is mostly that one.
+  struct Found {
+    Key key;
+    int count;
+  } found_{kNoKey, INT32_MAX};
 
-  Storage& storage_;
+  const Key* sorted_;
+  const Mass* through_;
   int size_;
   const Weights weights_;
   const Bits128* bits_;
-  bool summed_ = false;
 };
 
 }  // namespace pf

@@ -12,66 +12,94 @@ constexpr int kTileLanes = 8, kRun = 4, kRuns = 4, kPerLane = kRun * kRuns;
 constexpr int kRunStride = kTileLanes * kRun;  // one word of a bitmask
 static_assert(kPerLane * kTileLanes == kTile);
 
-PF_DEVICE int tile_lane() { return threadIdx.x % kTileLanes; }
-PF_DEVICE int group_idx() { return threadIdx.x / kTileLanes; }
+PF_DEVICE int tile_lane() { return thread_idx() % uint32_t{kTileLanes}; }
+PF_DEVICE int group_idx() { return thread_idx() / uint32_t{kTileLanes}; }
 PF_DEVICE int num_groups() { return blockDim.x / kTileLanes; }
-
-// Shared memory for `Tile::apply_edits`.
-PF_HD size_t staging_bytes(const Scores& scores, int threads) {
-  return scores.edits.any() ? threads * kPerLane * sizeof(float) : 0;
-}
 
 // One lane's part of a tile as it lies in memory. Tokens past the vocabulary are -inf.
 template <class T>
 struct StoredTile {
   Pack<T, kRun> runs[kRuns];
 
-  // For a tile that lies whole in an aligned row.
+  PF_DEVICE static bool suits_vectors(const T* row) { return is_aligned(row, sizeof runs[0]); }
+
+  // For a tile that lies whole in a row that suits vectors.
   PF_DEVICE void load_whole(const T* row, int tile) {
     const T* from = row + static_cast<uint32_t>(tile * kTile + tile_lane() * kRun);
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run) runs[run] = Pack<T, kRun>::load(from + run * kRunStride);
+    for (int run = 0; run < kRuns; ++run)
+      runs[run] = Pack<T, kRun>::load_once(from + run * kRunStride);
   }
 
-  PF_DEVICE void load(const T* row, int vocab, int tile) {
-    const uint32_t first = tile * kTile + tile_lane() * kRun;
-    const T* from = row + first;
-    if ((tile + 1) * kTile <= vocab && is_aligned(row, sizeof runs[0])) {
-      load_whole(row, tile);
-    } else {
-      PF_UNROLL
-      for (int run = 0; run < kRuns; ++run) {
-        runs[run] = Pack<T, kRun>::gather(from + run * kRunStride,
-                                          vocab - static_cast<int>(first) - run * kRunStride,
-                                          from_float<T>(-kInfinity));
-      }
+  PF_DEVICE void load(const T* row, int vocab, int tile, T padding = from_float<T>(-kInfinity)) {
+    if (__builtin_expect((tile + 1) * kTile <= vocab && suits_vectors(row), true))
+      return load_whole(row, tile);
+    const int first = tile * kTile + tile_lane() * kRun;
+    PF_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      runs[run] = Pack<T, kRun>::gather(row + first + run * kRunStride,
+                                        vocab - first - run * kRunStride, padding);
     }
   }
 };
 
-// Where a tile's edits are, and its words of the bitmask. They load along with the tile.
+// The edits must have been listed.
+PF_DEVICE bool is_edited(const Scores& scores, int64_t row) {
+  return scores.scratch.is_edited && scores.scratch.is_edited[row];
+}
+
+// Where a tile's edits are, and its bitmask. They load along with the tile, each lane taking the
+// word of one run.
 struct TileChanges {
-  uint32_t first_edit = 0, last_edit = 0, allowed[kRuns] = {};
+  uint32_t marks = 0, first_edit = 0, allowed = 0;
 
-  PF_DEVICE void load(const Scores& source, int64_t row, int tile) {
-    if (source.scratch.edits) {
-      const uint32_t* starts = source.scratch.edit_starts + row * (source.num_tiles() + 1) + tile;
-      first_edit = starts[0];
-      last_edit = starts[1];
+  PF_DEVICE void load(const Scores& source, int64_t row, bool edited, int tile) {
+    const int run = tile_lane() % kRuns;
+    if (edited) {
+      marks = source.scratch.marks[row * source.num_tiles() + tile].words[run];
+      first_edit = source.scratch.edit_starts[row * source.num_tiles() + tile];
     }
-    if (source.bitmask) {
-      PF_UNROLL
-      for (int run = 0; run < kRuns; ++run)
-        allowed[run] = source.bitmask.word(row, tile * kRuns + run);
-    }
+    if (source.bitmask) allowed = source.bitmask.word(row, tile * kRuns + run);
+  }
+
+  PF_DEVICE static uint32_t of_run(uint32_t word, int run) {
+    return shuffle(word, lane_idx() - tile_lane() + run);
   }
 };
+
+// For this lane's run within one word of marks, whose edited scores start at `edited[first]`. The
+// marks before a token say which is its own.
+PF_DEVICE void edit_run(float* scores, const float* edited, uint32_t first, uint32_t marks) {
+  const uint32_t shift = tile_lane() * kRun, own = marks >> shift;
+  first += __popc(marks & ((1u << shift) - 1));
+  PF_UNROLL
+  for (int i = 0; i < kRun; ++i) {
+#if PF_PTX
+    ptx::load_if(own & 1 << i, edited + first, scores[i]);
+#else
+    if (own & 1 << i) scores[i] = edited[first];
+#endif
+    first += own >> i & 1;
+  }
+}
+
+PF_DEVICE void mask_run(float* scores, uint32_t allowed) {
+  PF_UNROLL
+  for (int i = 0; i < kRun; ++i) {
+    if (!(allowed >> tile_lane() * kRun & 1 << i)) scores[i] = -kInfinity;
+  }
+}
+
+PF_DEVICE float choose(uint32_t which, float a, float b, float c, float d) {
+  const float low = which & 1 ? b : a, high = which & 1 ? d : c;
+  return which & 2 ? high : low;
+}
 
 struct Tile {
   int index;
   float scores[kPerLane];
 
-  PF_DEVICE uint32_t token(int i) const {
+  PF_DEVICE uint32_t token(uint32_t i) const {
     return index * kTile + i / kRun * kRunStride + tile_lane() * kRun + i % kRun;
   }
 
@@ -83,17 +111,25 @@ struct Tile {
     return tile;
   }
 
+  // `scores[i]` for an i that is not a constant, which would move the array out of registers.
+  PF_DEVICE float score_at(uint32_t i) const {
+    float of_run[kRun];
+    PF_UNROLL
+    for (int j = 0; j < kRun; ++j)
+      of_run[j] =
+          choose(i / kRun, scores[j], scores[kRun + j], scores[2 * kRun + j], scores[3 * kRun + j]);
+    return choose(i % kRun, of_run[0], of_run[1], of_run[2], of_run[3]);
+  }
+
   // Applies the edits and the bitmask. The whole warp calls this.
-  PF_DEVICE void adjust(const Scores& source, int64_t row, const TileChanges& changes,
-                        float* staging) {
-    if (ballot(changes.first_edit != changes.last_edit))
-      apply_edits(source.scratch, row, changes, staging + group_idx() * kTile);
+  PF_DEVICE void adjust(const Scores& source, int64_t row, const TileChanges& changes) {
+    if (ballot(changes.marks))
+      put_edits(source.scratch.edited_scores + row * source.scratch.max_edits, changes.first_edit,
+                changes.marks);
     if (!source.bitmask) return;
     PF_UNROLL
-    for (int i = 0; i < kPerLane; ++i) {
-      if (!(changes.allowed[i / kRun] >> tile_lane() * kRun & 1 << i % kRun))
-        scores[i] = -kInfinity;
-    }
+    for (int run = 0; run < kRuns; ++run)
+      mask_run(scores + run * kRun, TileChanges::of_run(changes.allowed, run));
   }
 
   PF_DEVICE void sanitize(Scale scale) {
@@ -105,7 +141,7 @@ struct Tile {
   // only within the cut's own tile, where those behind it become NaN.
   PF_DEVICE float floor_for(const Cut& cut) {
     const uint32_t own = cut.token / kTile;
-    if (static_cast<uint32_t>(index) == own) {
+    if (static_cast<uint32_t>(index) == own && ~cut.token % kTile) {
       const int last = cut.token - token(0);
       PF_UNROLL
       for (int i = 0; i < kPerLane; ++i) {
@@ -136,12 +172,14 @@ struct Tile {
   }
 
   // Sanitising is left until a NaN or an infinity shows in the result, which is rare.
-  PF_DEVICE TileSummary summarize(Scale scale) const {
-    const TileSummary summary = summarize_as_is(scale);
-    if (!ballot(!(summary.weight < kInfinity && summary.best <= scale.largest()))) return summary;
-    Tile clean = *this;
-    clean.sanitize(scale);
-    return clean.summarize_as_is(scale);
+  PF_DEVICE TileSummary summarize(Scale scale) {
+    PF_UNROLL_BY(1)
+    for (bool is_clean = false;; is_clean = true) {
+      const TileSummary summary = summarize_as_is(scale);
+      if (!ballot(!(summary.weight < kInfinity && summary.best <= scale.largest())) || is_clean)
+        return summary;
+      sanitize(scale);
+    }
   }
 
  private:
@@ -153,35 +191,14 @@ struct Tile {
     return {top, weigh(TileSummary::scan_weights(scale, top), [](float) { return true; })};
   }
 
-  // Registers cannot be indexed, so the tile passes through shared memory, where each lane takes
-  // one edit. A tile with many edits then costs little more than a tile with one.
-  PF_DEVICE void apply_edits(const SamplingScratch& scratch, int64_t row,
-                             const TileChanges& changes, float* staged) {
-    const Edit* edits = scratch.edits + row * scratch.edit_capacity;
-    const float* edited = scratch.edited_scores + row * scratch.edit_capacity;
-    auto* own = reinterpret_cast<Vector<float>*>(staged) + tile_lane();
+  PF_DEVICE void put_edits(const float* edited, uint32_t next, uint32_t word) {
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run)
-      own[run * kTileLanes] = Vector<float>::round(scores + run * kRun);
-    sync_warp();
-    for_each_loaded<4>(
-        changes.first_edit + tile_lane(), changes.last_edit, kTileLanes,
-        [&](uint32_t entry) { return Pair<Edit, float>{edits[entry], edited[entry]}; },
-        [&](uint32_t, Pair<Edit, float> edit) { staged[edit.first % kTile] = edit.second; });
-    sync_warp();
-    PF_UNROLL
-    for (int run = 0; run < kRuns; ++run) own[run * kTileLanes].widen(scores + run * kRun);
+    for (int run = 0; run < kRuns; ++run) {
+      const uint32_t marks = TileChanges::of_run(word, run);
+      edit_run(scores + run * kRun, edited, next, marks);
+      next += __popc(marks);
+    }
   }
 };
-
-// Whether a row is just its input, which lets kernels leave out most of their loader.
-inline bool is_plain(const Scores& scores) {
-  return !scores.edits.any() && !scores.bitmask && !scores.scratch.raw_summaries;
-}
-
-// The kernels that come before the one that finishes a row.
-void count_replay(uint64_t* replay, Stream stream);
-void index_edits(const Scores& scores, Stream stream);
-void scan_tiles(const Scores& scores, const Filters& filters, Stream stream);
 
 }  // namespace pf

@@ -1,4 +1,4 @@
-// The tiles of a row that a pass must load, in no order. The whole block makes each call.
+// The tiles of a row that a pass must load. The whole block makes each call.
 #pragma once
 
 #include "sampling/gpu/tile.cuh"
@@ -7,27 +7,28 @@ namespace pf {
 
 class TileList {
  public:
-  // The counter only ever grows, which saves the barriers that a reset would need.
-  PF_DEVICE explicit TileList(uint32_t* counter) : counter_(counter) {
-    if (thread_idx() == 0) *counter = 0;
-  }
+  PF_DEVICE explicit TileList(uint16_t* storage) : tiles_(storage) {}
 
-  PF_DEVICE void keep_in(uint16_t* storage) { tiles_ = storage; }
+  PF_DEVICE int operator[](int place) const { return tiles_[place]; }
 
-  // Starts a new list, of the tiles that are `wanted(index)`.
-  template <class Wanted>
-  PF_DEVICE void fill(int num_tiles, Wanted wanted) {
-    __syncthreads();
+  // Lists the tiles that are `wanted(index)`, and returns their number. Blocks of one size make the
+  // same list, so they can share it out. `passed_over(index)` comes after a barrier.
+  template <class Wanted, class PassedOver>
+  PF_DEVICE int fill(Block& block, int num_tiles, Wanted wanted, PassedOver passed_over) const {
+    uint32_t count = 0;
+    for_each_spread(thread_idx(), num_tiles, num_threads(),
+                    [&](int tile) { count += wanted(tile); });
+    const Prefix<uint32_t> prefix = block.scan(count);
+    uint16_t* next = tiles_ + prefix.before;
     for_each_spread(thread_idx(), num_tiles, num_threads(), [&](int tile) {
-      if (wanted(tile)) tiles_[atomicAdd(counter_, 1u) - counted_] = tile;
+      if (wanted(tile)) {
+        *next++ = tile;
+      } else {
+        passed_over(tile);
+      }
     });
-  }
-
-  // The length of the list, once a barrier has passed.
-  PF_DEVICE int close() {
-    const uint32_t before = counted_;
-    counted_ = *counter_;
-    return counted_ - before;
+    __syncthreads();
+    return prefix.total;
   }
 
   // Calls `visit(tile, counts)` for a part of the list, while the next tile loads. A group with no
@@ -51,9 +52,7 @@ class TileList {
   }
 
  private:
-  uint32_t* const counter_;
   uint16_t* tiles_;
-  uint32_t counted_ = 0;
 };
 
 }  // namespace pf

@@ -16,80 +16,111 @@ class TileLoader {
     TileChanges changes;
   };
 
-  PF_DEVICE TileLoader(const Scores& scores, int64_t row, float* staging)
+  PF_DEVICE TileLoader(const Scores& scores, int64_t row)
       : scores_(scores),
         row_(row),
         data_(static_cast<const char*>(scores.data) +
-              row * scores.row_stride * size_of(scores.dtype)),
-        staging_(staging) {}
+              row * scores.row_stride * size_of(scores.dtype)) {}
+
+  // The edits must have been listed.
+  PF_DEVICE void set_edited(bool edited) { edited_ = edited; }
 
   // Raw tiles are the input as it is.
   PF_DEVICE void set_raw(bool raw) { raw_ = raw; }
 
+  PF_DEVICE TileChanges changes(int index) const {
+    TileChanges changes;
+    if (!kPlain && !raw_) changes.load(scores_, row_, edited_, index);
+    return changes;
+  }
+
+  template <class T>
+  PF_DEVICE const T* data() const {
+    return reinterpret_cast<const T*>(data_);
+  }
+
   PF_DEVICE Pending start(int index) const {
     Pending pending;
     pending.index = index;
-    pending.stored.fill(scores_.dtype, [&](auto& stored, auto type) {
-      stored.load(reinterpret_cast<const decltype(type)*>(data_), scores_.vocab, index);
+
+    // The 16-bit types load alike.
+    const DType dtype = scores_.dtype == DType::kFloat ? DType::kFloat : DType::kHalf;
+    pending.stored.fill(dtype, [&](auto& stored, auto type) {
+      using T = decltype(type);
+      T padding = from_float<T>(-kInfinity);
+      if constexpr (sizeof(T) == 2) {
+        if (scores_.dtype == DType::kBFloat16)
+          padding = bit_cast<T>(from_float<BFloat16>(-kInfinity));
+      }
+      stored.load(data<T>(), scores_.vocab, index, padding);
     });
-    if (!kPlain && !raw_) pending.changes.load(scores_, row_, index);
+    pending.changes = changes(index);
     return pending;
   }
 
-  // The whole warp calls these. The scores are not yet sanitised.
-  PF_DEVICE Tile finish(const Pending& pending) const {
+  PF_DEVICE Tile widen(const Pending& pending) const {
     Tile tile;
     pending.stored.visit(scores_.dtype,
                          [&](const auto& stored) { tile = Tile::widen(stored, pending.index); });
-    if (!kPlain && !raw_) tile.adjust(scores_, row_, pending.changes, staging_);
+    return tile;
+  }
+
+  PF_DEVICE void adjust(Tile& tile, const TileChanges& changes) const {
+    if (!kPlain && !raw_) tile.adjust(scores_, row_, changes);
+  }
+
+  // The scores are not yet sanitised.
+  PF_DEVICE Tile finish(const Pending& pending) const {
+    Tile tile = widen(pending);
+    adjust(tile, pending.changes);
     return tile;
   }
 
   PF_DEVICE Tile load(int index) const { return finish(start(index)); }
 
-  // One batch of tiles loads while the last is summarised. The row must be aligned.
-  PF_DEVICE void summarize_all(Scale scale, TileSummary* summaries) const {
-    const int num_whole = scores_.vocab / kTile, place = lane_idx() / kTileLanes,
-              step = num_groups();
+  // A tile spread over 32 lanes, for a warp that looks at only one. Further lanes get -inf.
+  struct Run {
+    uint32_t first_token;
+    float scores[kRun];
+  };
+
+  PF_DEVICE Run load_run(int index) const {
+    Run own;
+    own.first_token = index * kTile + lane_idx() * kRun;
+    const int count =
+        lane_idx() < kTile / kRun ? scores_.vocab - static_cast<int>(own.first_token) : 0;
+    const int word = lane_idx() / kTileLanes % kRuns;
+    const bool edited = !kPlain && !raw_ && edited_, masked = !kPlain && !raw_ && scores_.bitmask;
+    const int64_t at = int64_t{row_} * scores_.num_tiles() + index;
+    const TileMarks marks = edited ? scores_.scratch.marks[at] : TileMarks{};
+    uint32_t first_edit = edited ? scores_.scratch.edit_starts[at] : 0;
+    const uint32_t allowed = masked ? scores_.bitmask.word(row_, index * kRuns + word) : ~0u;
     dispatch_float(scores_.dtype, [&](auto type) {
       using T = decltype(type);
-      const T* data = reinterpret_cast<const T*>(data_);
-      constexpr int kBatch = 8 / sizeof(T);
-      struct Batch {
-        StoredTile<T> at[kBatch];
-      } next;
-      const auto start_loading = [&](int first) {
-        PF_UNROLL
-        for (int i = 0; i < kBatch; ++i)
-          next.at[i].load_whole(data, min(first + place + i * step, num_whole - 1));
-      };
-
-      // Whole warps take each turn, since a group needs its warp for shuffles.
-      start_loading(group_idx() - place);
-      for_each_spread(group_idx() - place, num_whole, kBatch * step, [&](int first) {
-        const Batch batch = next;
-        start_loading(first + kBatch * step);
-        PF_UNROLL
-        for (int i = 0; i < kBatch; ++i) {
-          const int index = first + place + i * step;
-          const TileSummary summary = Tile::widen(batch.at[i], index).summarize(scale);
-          if (tile_lane() == 0 && index < num_whole) summaries[index] = summary;
-        }
-      });
+      Pack<T, kRun>::gather(data<T>() + own.first_token, count, from_float<T>(-kInfinity))
+          .widen(own.scores);
     });
-    if (num_whole < scores_.num_tiles() && warp_idx() == 0) {
-      const TileSummary summary = load(num_whole).summarize(scale);
-      if (thread_idx() == 0) summaries[num_whole] = summary;
+
+    if (edited && count > 0) {
+      uint32_t own_marks = marks.words[0];
+      PF_UNROLL
+      for (int next = 1; next < kRuns; ++next) {
+        first_edit += next <= word ? __popc(own_marks) : 0;
+        own_marks = next <= word ? marks.words[next] : own_marks;
+      }
+      edit_run(own.scores,
+               scores_.scratch.edited_scores + int64_t{row_} * scores_.scratch.max_edits,
+               first_edit, own_marks);
     }
-    __syncthreads();
+    if (masked) mask_run(own.scores, allowed);
+    return own;
   }
 
  private:
   const Scores& scores_;
-  const int64_t row_;
+  const uint32_t row_;
   const char* const data_;
-  float* const staging_;
-  bool raw_ = false;
+  bool edited_ = false, raw_ = false;
 };
 
 }  // namespace pf

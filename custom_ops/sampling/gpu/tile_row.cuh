@@ -1,97 +1,119 @@
-// A block's view of one row, through the summaries of its tiles. rules.h describes the interface.
-// A tile whose best token is behind a cut is never loaded.
+// A view of one row, through the summaries of its tiles. rules.h describes the interface. A tile
+// whose best token is behind a cut is never loaded.
+//
+// The blocks of a cluster each hold all the summaries, and take every step alike. They talk only in
+// a pass over many tiles, which they share out.
 #pragma once
 
 #include "sampling/core/rules.h"
+#include "sampling/gpu/histogram.cuh"
 #include "sampling/gpu/running_sum.cuh"
 #include "sampling/gpu/tile_list.cuh"
 #include "sampling/gpu/tile_loader.cuh"
 
 namespace pf {
 
-enum class Source : int {
-  kAny,
-  kPlain,      // no edits or masks, and the tiles fit shared memory
-  kUnscanned,  // the same, and the block summarises them in place of the scan kernel
+// The start of a block's shared memory. An edit list may borrow the rest until the row is opened.
+struct alignas(16) RowPreamble {
+  Block::Mailbox block;
+  Cluster::Mailbox cluster;
+  Bits128 bits[kNumRandoms];
 };
 
-template <Source kSource>
+// Which of a launch's blocks this is.
+struct RowPlace {
+  uint32_t row;
+  uint32_t slot;  // its row of the scratch's tile states
+  int rank, cluster_size;
+};
+
+// What a kernel is ready for. Each step up costs a row up to a microsecond.
+enum class RowKind {
+  kPlain,
+  kEdited,  // edits and masks
+  kAny,     // and more tiles than fit shared memory
+};
+
+template <RowKind kKind>
 class TileRow {
-  static constexpr bool kPlain = kSource != Source::kAny;
-
  public:
+  static constexpr bool kPlain = kKind == RowKind::kPlain;
   static constexpr bool kSorted = false;
+  static constexpr int kAtOnce = 4;
 
-  // Shared memory is this, then the staging area for edits, then the tiles and their list.
+  // Its shared memory is this, then the tiles and their list.
   struct alignas(16) Header {
-    Block::Mailbox mailbox;
-    RunningSum::Storage sums;
-    Bits128 bits[kNumRandoms];
+    union {
+      RunningSum::Storage sums;
+      Histogram histogram;
+    };
     Key drawn[kMaxCandidates + 1];
-    uint32_t num_listed;
+    Boundary foreseen;  // a later candidate, and at least the mass ahead of it
   };
 
-  PF_HD static size_t shared_bytes(const Scores& scores, int threads) {
+  PF_HD static size_t shared_bytes(const Scores& scores) {
     const size_t tile_bytes =
-        scores.scratch.tile_lists ? 0 : sizeof(TileSummary) + sizeof(uint16_t);
-    return sizeof(Header) + staging_bytes(scores, threads) + scores.num_tiles() * tile_bytes;
+        scores.scratch.tile_states ? 0 : sizeof(TileSummary) + sizeof(uint16_t);
+    return sizeof(Header) + scores.num_tiles() * tile_bytes;
   }
 
-  PF_DEVICE TileRow(const Scores& scores, int64_t row, char* shared)
+  PF_DEVICE TileRow(const Scores& scores, RowPlace place, char* shared)
       : scores_(scores),
-        row_(row),
         header_(reinterpret_cast<Header*>(shared)),
-        block_(&header_->mailbox),
-        loader_(scores, row, staging()),
-        list_(&header_->num_listed),
+        block_(&preamble().block),
+        cluster_(&preamble().cluster, place.rank, place.cluster_size),
+        row_(place.row),
+        loader_(scores, place.row),
+        tiles_(kKind == RowKind::kAny && scores.scratch.tile_states
+                   ? reinterpret_cast<TileSummary*>(scores.scratch.tile_states +
+                                                    int64_t{place.slot} * num_tiles())
+                   : reinterpret_cast<TileSummary*>(header_ + 1)),
+        list_(reinterpret_cast<uint16_t*>(tiles_ + num_tiles())),
         sums_(&header_->sums, num_tiles()) {}
 
-  PF_DEVICE bool leads() const { return thread_idx() == 0; }
+  PF_DEVICE bool leads() const { return thread_idx() == 0 && cluster_.rank() == 0; }
   PF_DEVICE const Weights& weights() const { return weights_; }
   PF_DEVICE float best_score() const { return score_of(best_tile_); }
   PF_DEVICE int num_tiles() const { return scores_.num_tiles(); }
   PF_DEVICE Key upper_key(int tile) const { return tiles_[tile].upper_key(tile); }
+  PF_DEVICE static RowPreamble& preamble() {
+    return *reinterpret_cast<RowPreamble*>(shared_memory());
+  }
+  PF_DEVICE Block& block() { return block_; }
+  PF_DEVICE const Cluster& cluster() const { return cluster_; }
+  PF_DEVICE TileLoader<kPlain>& loader() { return loader_; }
+
+  // A block that scans the whole row itself can write the summaries straight here.
+  PF_DEVICE TileSummary* fill_in_place() {
+    is_filled_ = true;
+    return tiles_;
+  }
 
   // The last warp has the fewest tiles to open. A barrier passes before anyone reads these.
   PF_DEVICE void seed(const Random& random) {
     static_assert(kNumRandoms <= kWarpSize);
     if (warp_idx() == num_warps() - 1 && lane_idx() < kNumRandoms)
-      header_->bits[lane_idx()] = random(lane_idx());
+      preamble().bits[lane_idx()] = random(lane_idx());
   }
 
-  PF_DEVICE Bits128 bits(int index) const { return header_->bits[index]; }
+  PF_DEVICE Bits128 bits(int index) const { return preamble().bits[index]; }
 
+  // Only once.
   PF_DEVICE void open(Scale scale, bool raw) {
     const SamplingScratch& scratch = scores_.scratch;
-    TileSummary* summaries = (raw ? scratch.raw_summaries : scratch.summaries) + row_ * num_tiles();
-    if (!kPlain && scratch.tile_lists) {
-      tiles_ = summaries;
-      list_.keep_in(scratch.tile_lists + row_ * num_tiles());
-    } else {
-      tiles_ = reinterpret_cast<TileSummary*>(reinterpret_cast<char*>(staging()) +
-                                              (kPlain ? 0 : staging_bytes(scores_, num_threads())));
-      list_.keep_in(reinterpret_cast<uint16_t*>(tiles_ + num_tiles()));
-    }
+    const TileSummary* summaries = is_filled_ ? tiles_
+                                              : (raw ? scratch.raw_summaries : scratch.summaries) +
+                                                    int64_t{row_} * num_tiles();
     scale_ = scale;
     loader_.set_raw(raw);
-    cut_ = kNoKey;
-    summed_ = false;
-    if (raw) __syncthreads();  // the first opening is still being read
 
     Key best = kNoKey;
-    const auto note = [&](int tile, TileSummary summary) {
-      tiles_[tile] = summary;
-      best = max(best, summary.upper_key(tile));
-    };
-    if constexpr (kSource == Source::kUnscanned) {
-      loader_.summarize_all(scale, tiles_);
-      for_each_spread(thread_idx(), num_tiles(), num_threads(),
-                      [&](int tile) { note(tile, tiles_[tile]); });
-    } else {
-      for_each_loaded<3>(
-          thread_idx(), num_tiles(), num_threads(), [&](int tile) { return summaries[tile]; },
-          note);
-    }
+    for_each_loaded<3>(
+        thread_idx(), num_tiles(), num_threads(), [&](int tile) { return summaries[tile]; },
+        [&](int tile, TileSummary summary) {
+          tiles_[tile] = summary;
+          best = max(best, summary.upper_key(tile));
+        });
     best_tile_ = block_.reduce(best, Max{});
     weights_ = Weights(scale, best_score());
   }
@@ -100,33 +122,23 @@ class TileRow {
   PF_DEVICE Mass narrow(Key key) {
     if (key <= cut_ && summed_) return mass_;
     const bool from_summaries = key == kKeepAll && cut_ == kNoKey;
-    if (key > cut_ && !from_summaries) {
-      const Cut cut(key);
-      list_.fill(num_tiles(), [&](int index) {
-        tiles_[index].weight = 0;
-        return cut.keeps(tiles_[index].best, index * kTile);
-      });
-      __syncthreads();
-      for_each_listed(cut, 0, list_.close(), [&](const Tile& tile, float floor, bool counts) {
-        const float weight = weigh(tile, floor);
-        if (counts && tile_lane() == 0) tiles_[tile.index].weight = weight;
-      });
-      __syncthreads();
-    }
+    if (key > cut_ && !from_summaries) weigh_from(Cut(key));
     cut_ = max(cut_, key);
     summed_ = true;
-    return mass_ = sums_.build(block_, [&](int index) {
+    mass_ = sums_.build(block_, [&](int index) {
       TileSummary& tile = tiles_[index];
       if (from_summaries) tile.weight = tile.weight_under(weights_);
       return to_mass(tile.weight);
     });
+    return mass_;
   }
 
   // Draws come several at a time, a warp for each, which takes no longer than one.
   PF_DEVICE Key draw(int index) {
-    constexpr int kAtOnce = 4;
     static_assert(kMaxCandidates % kAtOnce == 0);
+    last_draw_ = index;
     if (index % kAtOnce == 0) {
+      if (thread_idx() == 0 && index == 0) header_->foreseen.token = kNoKey;
       for (int own = index + warp_idx(); own < min(index + kAtOnce, kMaxCandidates + 1);
            own += num_warps()) {
         const Key token = draw_in_warp(bits(2 * own));
@@ -138,104 +150,176 @@ class TileRow {
   }
 
   PF_DEVICE bool weighs_under(Key key, Mass limit, Key dropped) {
+    if (dropped == header_->foreseen.token && header_->foreseen.ahead < limit) return true;
     const Cut cut(key);
 
     // The summaries alone bound the mass, and on peaked rows that mostly settles the question.
     // A tile's best token is ahead of the cut, and no more than 127 of its others are behind.
     const float most_behind = (kTile - 1) * weights_(cut.score);
     Mass upper = 0, lower = 0;
-    list_.fill(num_tiles(), [&](int index) {
-      const TileSummary& tile = tiles_[index];
-      if (!cut.keeps(tile.best, index * kTile)) return false;
+    for_each_spread(thread_idx(), num_tiles(), num_threads(), [&](int index) {
+      const TileSummary tile = tiles_[index];
+      if (!cut.keeps(tile.best, index * kTile)) return;
       upper += to_mass(tile.weight);
       if (tile.best > cut.score)
         lower += to_mass(max(weights_(tile.best), tile.weight - most_behind));
-      return true;
     });
     const auto bounds = block_.reduce_both(upper, lower, Sum{});
-    const int num_listed = list_.close();
     upper = bounds.first;
     const Mass own = upper_key(token_of(dropped) / kTile) >= key ? weights_.mass_of(dropped) : 0;
     if (upper < limit + own) return true;
-    if (bounds.second >= limit) return false;
-
-    // Weigh the tiles. On flat rows a part of them usually sheds enough.
-    const int batch = 5 * num_groups();
-    for (int first = 0; first < num_listed && upper >= limit; first += batch) {
-      Mass shed = 0;
-      for_each_listed(cut, first, min(first + batch, num_listed),
-                      [&](const Tile& tile, float floor, bool counts) {
-                        const float before = tiles_[tile.index].weight,
-                                    after = min(weigh(tile, floor), before);
-                        if (counts && tile_lane() == 0) shed += to_mass(before) - to_mass(after);
-                      });
-      upper -= block_.reduce(shed, Sum{});
-    }
-    return upper < limit;
+    return bounds.second < limit && sheds_enough(cut, upper, limit, dropped);
   }
 
   PF_DEVICE Key best() {
     uint32_t token = ~0u;
     if (warp_idx() == 0) {
-      Tile tile = load(token_of(best_tile_) / kTile);
-      tile.sanitize(scale_);
+      const auto run = loader_.load_run(token_of(best_tile_) / kTile);
       PF_UNROLL
-      for (int i = kPerLane - 1; i >= 0; --i) {
-        if (tile.scores[i] == best_score()) token = tile.token(i);
+      for (int i = kRun - 1; i >= 0; --i) {
+        if (scale_.sanitize(run.scores[i]) == best_score()) token = run.first_token + i;
       }
       token = warp_reduce(token, Min{});
     }
     // The bound holds even if another stream overwrites the input meanwhile.
     return make_key(best_score(),
-                    min<uint32_t>(block_.broadcast(token, leads()), scores_.vocab - 1));
+                    min<uint32_t>(block_.broadcast(token, thread_idx() == 0), scores_.vocab - 1));
+  }
+
+  PF_DEVICE Key key_of(uint32_t token) const {
+    const auto run = loader_.load_run(token / kTile);
+    const float score =
+        choose(token % kRun, run.scores[0], run.scores[1], run.scores[2], run.scores[3]);
+    return make_key(scale_.sanitize(shuffle(score, token % kTile / kRun)), token);
   }
 
   PF_DEVICE Key last_from(Key cut) {
     Key inverted = 0;
-    for_each_tile_from(cut, [&](const Tile& tile, uint32_t kept) {
-      PF_UNROLL
-      for (int i = 0; i < kPerLane; ++i) {
-        if (kept >> i & 1) inverted = max(inverted, ~make_key(tile.scores[i], tile.token(i)));
-      }
+    const bool shared = for_each_tile_from(cut, [&](const Tile& tile, uint32_t kept, bool) {
+      for_each_key(tile, kept, [&](Key key, float) { inverted = max(inverted, ~key); });
     });
-    return ~block_.reduce(inverted, Max{});
+    return ~reduce(shared, inverted, Max{});
   }
 
   PF_DEVICE int count_from(Key cut) {
     uint32_t count = 0;
-    for_each_tile_from(cut, [&](const Tile&, uint32_t kept) { count += __popc(kept); });
-    return block_.reduce(count, Sum{});
+    const bool shared =
+        for_each_tile_from(cut, [&](const Tile&, uint32_t kept, bool) { count += __popc(kept); });
+    return reduce(shared, count, Sum{});
   }
 
-  // The whole warp calls this. The scores are not yet sanitised.
+  // The scores are not yet sanitised.
   PF_DEVICE Tile load(int index) const { return loader_.load(index); }
 
  protected:
-  // Calls `visit(tile, kept)`, where bit i says whether the cut keeps this lane's score i.
+  // Calls `visit(tile, kept, counts)`, where bit i says whether the cut keeps this lane's score i.
+  // Returns whether the blocks shared the tiles out.
   template <class Visit>
-  PF_DEVICE void for_each_tile_from(Key key, Visit visit) {
+  PF_DEVICE bool for_each_tile_from(Key key, Visit visit) {
     const Cut cut(key);
-    list_.fill(num_tiles(),
-               [&](int index) { return cut.keeps(tiles_[index].best, index * kTile); });
+    const int num_listed = list_from(cut, [](int) {});
+    pass(cut, 0, num_listed, is_worth_sharing(num_listed),
+         [&](const Tile& tile, float floor, bool counts) {
+           uint32_t kept = 0;
+           PF_UNROLL
+           for (int i = 0; i < kPerLane; ++i) kept |= tile.scores[i] >= floor ? 1u << i : 0;
+           visit(tile, counts ? kept : 0, counts);
+         });
+    return is_worth_sharing(num_listed);
+  }
+
+  // Calls `visit(key, score)` for each bit of `kept`. There are mostly one or two.
+  template <class Visit>
+  PF_DEVICE static void for_each_key(const Tile& tile, uint32_t kept, Visit visit) {
+    PF_UNROLL_BY(1)
+    for (; kept; kept &= kept - 1) {
+      const uint32_t i = __ffs(kept) - 1;
+      const float score = tile.score_at(i);
+      visit(make_key(score, tile.token(i)), score);
+    }
+  }
+
+  PF_DEVICE float best_of(int tile) const { return tiles_[tile].best; }
+
+  PF_DEVICE void sync(bool shared) const {
+    if (shared) return cluster_.sync();
     __syncthreads();
-    for_each_listed(cut, 0, list_.close(), [&](const Tile& tile, float floor, bool counts) {
-      uint32_t kept = 0;
-      PF_UNROLL
-      for (int i = 0; i < kPerLane; ++i) kept |= tile.scores[i] >= floor ? 1u << i : 0;
-      visit(tile, counts ? kept : 0);
-    });
+  }
+
+  // The running sum of the tiles makes room for it, so a draw must narrow again.
+  PF_DEVICE Histogram& borrow_histogram() {
+    summed_ = false;
+    return header_->histogram;
   }
 
   const Scores& scores_;
-  const int64_t row_;
   Header* const header_;
   Block block_;
+  Cluster cluster_;
   Weights weights_;
   Key best_tile_;  // its upper key
-  bool summed_;
 
  private:
-  PF_DEVICE float* staging() const { return reinterpret_cast<float*>(header_ + 1); }
+  template <class T, class Op>
+  PF_DEVICE T reduce(bool shared, T value, Op op) {
+    value = block_.reduce(value, op);
+    return shared ? cluster_.reduce(value, op) : value;
+  }
+
+  // Weighs the tiles, of which a part usually sheds enough on flat rows. A refusal needs them all,
+  // so a long pass also weighs for the candidate that would then be tried.
+  PF_DEVICE bool sheds_enough(const Cut& cut, Mass upper, Mass limit, Key candidate) {
+    const int num_listed = list_from(cut, [](int) {}), batch = 5 * num_groups() * cluster_.size();
+    const bool shared = is_worth_sharing(num_listed);
+    Key rival = kNoKey;
+    for (int next = last_draw_ + 1; num_listed > 256 && next % kAtOnce && !rival; ++next) {
+      if (header_->drawn[next] > candidate) rival = header_->drawn[next];
+    }
+
+    Mass between = 0;
+    for (int first = 0; first < num_listed && upper >= limit; first += batch) {
+      Mass shed = 0;
+      pass(cut, first, min(first + batch, num_listed), shared,
+           [&](const Tile& tile, float floor, bool counts) {
+             const float before = tiles_[tile.index].weight,
+                         after = min(weigh(tile, floor), before);
+             const float ahead = rival ? min(weigh(tile, score_of(rival)), after) : after;
+             if (!counts || tile_lane() != 0) return;
+             shed += to_mass(before) - to_mass(after);
+             between += to_mass(after) - to_mass(ahead);
+           });
+      upper -= reduce(shared, shed, Sum{});
+    }
+    if (upper < limit || !rival) return upper < limit;
+
+    upper -= reduce(shared, between, Sum{});
+    if (thread_idx() == 0) header_->foreseen = {rival, upper};
+    __syncthreads();
+    return false;
+  }
+
+  PF_DEVICE void weigh_from(const Cut& cut) {
+    const int num_listed = list_from(cut, [&](int index) { tiles_[index].weight = 0; });
+    pass(cut, 0, num_listed, is_worth_sharing(num_listed),
+         [&](const Tile& tile, float floor, bool counts) {
+           const float weight = weigh(tile, floor);
+           if (counts && tile_lane() == 0) tiles_[tile.index].weight = weight;
+         });
+    if (is_worth_sharing(num_listed)) return fetch_weights(num_listed);
+    __syncthreads();
+  }
+
+  // Of the listed tiles that other blocks weighed.
+  PF_DEVICE void fetch_weights(int num_listed) {
+    cluster_.sync();
+    const uint32_t each = ceil_div<uint32_t>(num_listed, cluster_.size());
+    for_each_spread(thread_idx(), num_listed, num_threads(), [&](uint32_t place) {
+      float* weight = &tiles_[list_[place]].weight;
+      const int rank = place / each;
+      if (rank != cluster_.rank()) *weight = *cluster_.in(rank, weight);
+    });
+    cluster_.sync();
+  }
 
   PF_DEVICE float weigh(const Tile& tile, float floor) const {
     return tile.weigh(weights_, [=](float score) { return score >= floor; });
@@ -249,20 +333,15 @@ class TileRow {
                                   [&](int tile) { return to_mass(tiles_[tile].weight); })
                           .index;
 
-    // Every group loads the tile, and the first four each take one run of it.
-    const Tile tile = load(index);
+    const auto run = loader_.load_run(index);
     const Weights weights(scale_, tiles_[index].best);
     const Cut cut(cut_);
-    const uint32_t first = index * kTile + lane_idx() * kRun;
+    const uint32_t first = run.first_token;
     float scores[kRun];
     Mass ends[kRun], mass = 0;
     PF_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      scores[i] = -kInfinity;
-      PF_UNROLL
-      for (int run = 0; run < kRuns; ++run)
-        scores[i] = lane_idx() / kTileLanes == run ? tile.scores[run * kRun + i] : scores[i];
-      scores[i] = scale_.sanitize(scores[i]);
+      scores[i] = scale_.sanitize(run.scores[i]);
       mass += to_mass(cut.keeps(scores[i], first + i) ? weights(scores[i]) : 0.0f);
       ends[i] = mass;
     }
@@ -280,9 +359,28 @@ class TileRow {
     return warp_reduce(target < mass ? make_key(score, first + place) : kNoKey, Max{});
   }
 
-  // Calls `visit(tile, floor, counts)`, where the cut keeps the scores from `floor` up.
+  template <class PassedOver>
+  PF_DEVICE int list_from(const Cut& cut, PassedOver passed_over) {
+    return list_.fill(
+        block_, num_tiles(),
+        [&](int index) { return cut.keeps(tiles_[index].best, index * kTile); }, passed_over);
+  }
+
+  // To exchange results takes as long as two turns of loads.
+  PF_DEVICE bool is_worth_sharing(int num_listed) const {
+    return cluster_.has_others() && num_listed > 3 * num_groups();
+  }
+
+  // Calls `visit(tile, floor, counts)` for a part of the list, where the cut keeps the scores from
+  // `floor` up.
   template <class Visit>
-  PF_DEVICE void for_each_listed(const Cut& cut, int first, int last, Visit visit) const {
+  PF_DEVICE void pass(const Cut& cut, int first, int last, bool shared, Visit visit) const {
+    if (shared) {
+      const int each = ceil_div<uint32_t>(last - first, cluster_.size());
+      first += cluster_.rank() * each;
+      last = min(last, first + each);
+    }
+
     // Comparing with the floor already drops NaN, and all else that sanitising would mask.
     const bool sanitizes = best_score() == scale_.largest() || cut.score <= scale_.masked();
     list_.for_each(loader_, first, last, [&](Tile& tile, bool counts) {
@@ -292,14 +390,17 @@ class TileRow {
     });
   }
 
+  const uint32_t row_;
   TileLoader<kPlain> loader_;
-  TileList list_;
+  TileSummary* const tiles_;
+  const TileList list_;
   const RunningSum sums_;
 
-  TileSummary* tiles_;
   Scale scale_;
-  Key cut_;  // the tile weights count the tokens that this keeps
+  Key cut_ = kNoKey;  // the tile weights count the tokens that this keeps
   Mass mass_;
+  int last_draw_;
+  bool is_filled_ = false, summed_ = false;
 };
 
 }  // namespace pf

@@ -25,13 +25,14 @@ void run_penalties(Call& call) {
                   .banned_lens = {per_row_integers(call, scores, "bad_tokens_lens"), kMaxListWidth},
                   .min_new_tokens = {per_row_integers(call, scores, "min_dec_lens")},
                   .steps = per_row_integers(call, scores, "cur_dec_lens"),
+                  .steps_suggest_length = !call.flag("whole_history"),
                   .repetition = {per_row_reals(call, scores, "penalty_scores"), 1},
                   .frequency = {per_row_reals(call, scores, "frequency_scores")},
                   .presence = {per_row_reals(call, scores, "presence_scores")},
                   .held_eos_score = scores.dtype == DType::kHalf ? -1e4f : -1e10f};
   params.temperature = real_option(call, scores, "temperatures", 1);
   params.num_listed = scores.num_rows;
-  reserve_edits(call, scores);
+  reserve_scratch(call, scores, {});
   call.launch(params);
 }
 

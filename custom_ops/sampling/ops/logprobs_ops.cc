@@ -51,7 +51,7 @@ void run_logprobs(Call& call) {
     params.filters.temperature.rows = {options.row_temperature};
     params.filters.top_p.rows = {options.row_top_p};
   }
-  reserve_scratch(call, params.scores);
+  reserve_scratch(call, params.scores, {.summaries = true});
   call.launch(params);
 }
 
@@ -85,7 +85,7 @@ void run_gather(Call& call) {
   params.values = mutable_reals(outputs[1]);
   params.top_values = {outputs[1].as<char>() + size_of(scores.dtype), scores.dtype};
   params.ranks = outputs[2].as<int64_t>();
-  reserve_scratch(call, scores);
+  reserve_scratch(call, scores, {.summaries = true});
 
   call.launch(RewriteParams{
       .scores = scores, .floor = lowest_finite(scores.dtype), .num_listed = scores.num_rows});

@@ -40,7 +40,7 @@ void run_top_p(Call& call) {
   params.seeds = {.seed = {.rows = per_row_integers(call, scores, "topp_seed"),
                            .scalar = call.has("seed") ? call.wrapped("seed") : -1},
                   .minus_one_is_unseeded = false};
-  provide_fresh_seed(call, params);
+  const bool replays = provide_fresh_seed(call, params.seeds);
 
   const std::vector<Array> outputs = call.allocate_outputs();
   params.probs = mutable_reals(outputs[0]);
@@ -51,7 +51,7 @@ void run_top_p(Call& call) {
     params.top_values = mutable_reals(outputs[2]);
     params.top_ids = outputs[3].as<int64_t>();
   }
-  reserve_scratch(call, scores);
+  reserve_scratch(call, scores, {.summaries = true, .replay = replays, .report = count > 0});
   call.launch(params);
 }
 
@@ -63,7 +63,7 @@ void run_filter(Call& call) {
                     .top_k = {per_row_integers(call, params.scores, "top_k")},
                     .greedy_top_1 = false};
   params.out = call.allocate_outputs()[0].as<float>();
-  reserve_scratch(call, params.scores);
+  reserve_scratch(call, params.scores, {.summaries = true});
   call.launch(params);
 }
 

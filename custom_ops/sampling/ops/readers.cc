@@ -81,33 +81,16 @@ Bitmask read_bitmask(const Call& call, int64_t num_rows) {
   return {.words = mask.as<uint32_t>(), .words_per_row = static_cast<int>(mask.shape[1])};
 }
 
-void provide_fresh_seed(Call& call, DrawParams& params) {
-  Seeds& seeds = params.seeds;
+bool provide_fresh_seed(const Call& call, Seeds& seeds) {
   if (!seeds.seed.rows) seeds.minus_one_is_unseeded = seeds.seed.scalar == -1;
-  if (!seeds.minus_one_is_unseeded) return;
+  if (!seeds.minus_one_is_unseeded) return false;
   seeds.fresh = call.fresh_seed();
-  if (call.is_capturing()) params.scores.scratch.replay = call.scratch<uint64_t>(1);
+  return call.is_capturing();
 }
 
-void reserve_edits(Call& call, Scores& scores) {
-  if (!call.runs_kernels() || !scores.edits.any()) return;
-  SamplingScratch& scratch = scores.scratch;
-  scratch.edit_capacity = min(scores.edits.num_slots(), scores.vocab);
-  scratch.edit_starts = call.scratch<uint32_t>(scores.num_rows * (scores.num_tiles() + 1));
-  scratch.edits = call.scratch<Edit>(scores.num_rows * scratch.edit_capacity);
-  scratch.edited_scores = call.scratch<float>(scores.num_rows * scratch.edit_capacity);
-  if (scores.edits.bias.width)
-    scratch.bias_slots = call.scratch<uint32_t>(scores.num_rows * scratch.edit_capacity);
-}
-
-void reserve_scratch(Call& call, Scores& scores, bool raw_summaries) {
+void reserve_scratch(Call& call, Scores& scores, ScratchNeeds needs) {
   if (!call.runs_kernels()) return;
-  reserve_edits(call, scores);
-  SamplingScratch& scratch = scores.scratch;
-  const int64_t num_tiles = scores.num_rows * scores.num_tiles();
-  scratch.summaries = call.scratch<TileSummary>(num_tiles);
-  if (raw_summaries) scratch.raw_summaries = call.scratch<TileSummary>(num_tiles);
-  if (scores.num_tiles() > kMaxSharedTiles) scratch.tile_lists = call.scratch<uint16_t>(num_tiles);
+  lay_out_scratch(scores, needs, call.scratch<char>(lay_out_scratch(scores, needs, nullptr)));
 }
 
 }  // namespace pf

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "binding/checks.h"
-#include "sampling/core/params.h"
+#include "sampling/core/scratch.h"
 
 namespace pf {
 
@@ -33,11 +33,10 @@ Bitmask read_bitmask(const Call& call, int64_t num_rows);
 IntegerOption seed_option(const Call& call, const Scores& scores, std::string_view name,
                           int64_t fallback);
 
-// Takes a seed from Paddle's generator if any row may need one.
-void provide_fresh_seed(Call& call, DrawParams& params);
+// Takes a seed from Paddle's generator if any row may need one. Returns whether the call is being
+// captured, so that each replay needs a number of its own.
+bool provide_fresh_seed(const Call& call, Seeds& seeds);
 
-// The scratch for edits alone, and for edits and tile summaries.
-void reserve_edits(Call& call, Scores& scores);
-void reserve_scratch(Call& call, Scores& scores, bool raw_summaries = false);
+void reserve_scratch(Call& call, Scores& scores, ScratchNeeds needs);
 
 }  // namespace pf

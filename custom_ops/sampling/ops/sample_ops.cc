@@ -5,26 +5,40 @@
 namespace pf {
 namespace {
 
+// None is the whole width.
+IntegerOption lengths(const Call& call, const Scores& scores, std::string_view name) {
+  return call.has(name) ? integer_option(call, scores, name)
+                        : IntegerOption{.scalar = kMaxListWidth};
+}
+
 Edits read_edits(const Call& call, const Scores& scores) {
   const Array &bias_ids = call["logit_bias_ids"], &bias_values = call["logit_bias_values"];
   call.require(bias_ids.present == bias_values.present, "logit_bias needs ids and values");
   require_shape(call, bias_values, bias_ids.shape);
 
   const Edits edits{.history = id_lists(call, scores, call.rows("token_ids")),
+                    .prompt = id_lists(call, scores, call.rows("prompt_ids")),
                     .eos = id_lists(call, scores, call.rows("eos_ids")),
                     .bias = id_lists(call, scores, bias_ids),
                     .banned = id_lists(call, scores, call.rows("banned_ids")),
+                    .separate_prompt = call.has("prompt_ids"),
+                    .history_lens = lengths(call, scores, "token_lens"),
                     .prompt_lens = integer_option(call, scores, "prompt_lens"),
+                    .banned_lens = lengths(call, scores, "banned_lens"),
                     .min_new_tokens = integer_option(call, scores, "min_new_tokens"),
+                    .steps = per_row_integers(call, scores, "steps"),
                     .repetition = real_option(call, scores, "repetition", 1),
                     .frequency = real_option(call, scores, "frequency"),
                     .presence = real_option(call, scores, "presence"),
-                    .bias_values = reals(call, bias_values)};
+                    .bias_values = reals(call, bias_values),
+                    .held_eos_score = call.real("held_eos_logit", -kInfinity)};
   const float repetition = edits.repetition.scalar, frequency = edits.frequency.scalar,
               presence = edits.presence.scalar;
   call.require(repetition > 0, "repetition must be positive, got ", repetition);
   call.require(isfinite(frequency), "frequency must be finite, got ", frequency);
   call.require(isfinite(presence), "presence must be finite, got ", presence);
+  call.require(edits.held_eos_score < kInfinity, "held_eos_logit must be finite or -inf, got ",
+               edits.held_eos_score);
   return edits;
 }
 
@@ -47,7 +61,8 @@ Filters read_filters(const Call& call, const Scores& scores) {
       .min_p = real_option(call, scores, "min_p"),
       .top_k = integer_option(call, scores, "top_k"),
       .nucleus = call.choice<Nucleus>(
-          "top_p_mode", {{"non-truncated", Nucleus::kWhole}, {"truncated", Nucleus::kTruncated}})};
+          "top_p_mode", {{"non-truncated", Nucleus::kWhole}, {"truncated", Nucleus::kTruncated}}),
+      .absolute_top_p = call.flag("absolute_top_p")};
   const float temperature = filters.temperature.scalar, top_p = filters.top_p.scalar,
               min_p = filters.min_p.scalar;
   call.require(temperature >= 0, "temperature must not be negative, got ", temperature);
@@ -70,8 +85,8 @@ void read_report(const Call& call, DrawParams& params) {
 
   // With nothing between raw and processed, one summary serves both.
   const RealOption& temperature = params.filters.temperature;
-  const bool unprocessed =
-      !scores.edits.any() && !scores.bitmask && !temperature.rows && temperature.scalar == 1;
+  const bool unprocessed = !scores.edits.max_edits(scores.vocab) && !scores.bitmask &&
+                           !temperature.rows && temperature.scalar == 1;
   params.report =
       report == Report::kRawLogprobs && unprocessed ? Report::kProcessedLogprobs : report;
 }
@@ -92,7 +107,7 @@ void run_sample(Call& call) {
   read_report(call, params);
   if (call.has("seed")) params.seeds.seed = seed_option(call, scores, "seed", -1);
   params.seeds.offset = seed_option(call, scores, "offset", 0);
-  provide_fresh_seed(call, params);
+  const bool replays = provide_fresh_seed(call, params.seeds);
 
   const std::vector<Array> outputs = call.allocate_outputs();
   params.token_ids = outputs[0].as<int64_t>();
@@ -103,7 +118,11 @@ void run_sample(Call& call) {
     params.top_ids = outputs[4].as<int64_t>();
     params.top_values = mutable_reals(outputs[5]);
   }
-  reserve_scratch(call, scores, params.report == Report::kRawLogprobs);
+  reserve_scratch(call, scores,
+                  {.summaries = true,
+                   .raw_summaries = params.report == Report::kRawLogprobs,
+                   .replay = replays,
+                   .report = params.report != Report::kNothing});
   call.launch(params);
 }
 
@@ -113,7 +132,7 @@ void run_probs(Call& call) {
   FilterParams params{.scores = read_scores(call)};
   params.filters = read_filters(call, params.scores);
   params.out = call.allocate_outputs()[0].as<float>();
-  reserve_scratch(call, params.scores);
+  reserve_scratch(call, params.scores, {.summaries = true});
   call.launch(params);
 }
 

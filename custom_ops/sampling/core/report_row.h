@@ -1,0 +1,55 @@
+// The logprobs of a row's token and of its best ones, and the token's rank.
+#pragma once
+
+#include "sampling/core/rules.h"
+
+namespace pf {
+
+// `await_draw()` returns once the token is written. All that can comes before it.
+template <bool kFiltered, class Row, class AwaitDraw>
+PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, AwaitDraw await_draw) {
+  const Scores& scores = params.scores;
+  const bool raw = params.report == Report::kRawLogprobs;
+  const Scale scale = Filters::scale_at(!kFiltered && scores.are_probs,
+                                        raw ? 1.0f : params.filters.temperature[row_idx]);
+  row.open(scale, raw);
+  Support support{kKeepAll, row.narrow(kKeepAll), 0};
+  const bool filtered = kFiltered && support.total > 0;
+  if (filtered) {
+    Request request = params.filters.request(scores, row_idx);
+    request.scale = scale;  // which the compiler knows to be that of logits
+    support = support_of(row, apply_filters(row, request), request.nucleus);
+  }
+
+  const auto find_token = [&] {
+    await_draw();
+    const int64_t id =
+        params.given_tokens ? params.given_tokens[row_idx] : params.token_ids[row_idx];
+    if (params.given_tokens && row.leads()) params.token_ids[row_idx * params.token_stride] = id;
+    return 0 <= id && id < scores.vocab ? row.key_of(id) : kNoKey;
+  };
+  Key token = filtered ? find_token() : kNoKey;
+  if (filtered && token < support.cut) support = {token, support.total, 0};  // kept within rounding
+
+  const auto value_of = [&](Key key) {
+    if (params.report == Report::kInputs) return scores.input(row_idx, token_of(key));
+    return support.total ? support.logprob(row.weights(), key) : -kInfinity;
+  };
+  row.for_best(params.num_top, [&](int rank, Key key) {
+    params.top_ids[row_idx * params.top_stride + rank] = token_of(key);
+    params.top_values.set(row_idx * params.top_stride + rank, value_of(key));
+  });
+
+  if (!params.ranks) return await_draw();
+
+  // Padding in the last tile counts as masked, so the count can exceed the vocabulary.
+  if (!filtered) token = find_token();
+  const int rank =
+      token == kNoKey ? 0 : min(row.count_from(last_key(score_of(token))), scores.vocab);
+  if (!row.leads()) return;
+  params.ranks[row_idx] = rank;
+  params.values.set(row_idx * params.token_stride,
+                    token == kNoKey ? __builtin_nanf("") : value_of(token));
+}
+
+}  // namespace pf

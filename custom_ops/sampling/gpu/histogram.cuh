@@ -1,0 +1,125 @@
+// Counts or masses by bin, and the bins of a window of keys.
+#pragma once
+
+#include "common/cluster.cuh"
+#include "sampling/core/order.h"
+
+namespace pf {
+
+constexpr int kBinBits = 9, kBins = 1 << kBinBits;
+
+// Splits the keys in [low, high] into bins, the best first.
+class Bins {
+ public:
+  // A float's bits spread evenly over its exponents, which suits probabilities and narrow windows.
+  // Logits that span zero would crowd a few such bins, so `by_value` gives them equal widths.
+  PF_DEVICE Bins(Key low, Key high, bool by_value) : low_(low), high_(high) {
+    shift_ = max(64 - __clzll(high - low) - kBinBits, 0);
+    const float top = score_of(high), bottom = score_of(low), span = top - bottom;
+    if (!(by_value && 0x1p-60f < span && span < kBins / 2 && 2 * span > max(top, -bottom))) return;
+
+    // A power of two, from 1 up, makes every product and edge exact.
+    per_unit_ = bit_cast<float>(bit_cast<uint32_t>((kBins - 2) * reciprocal(span)) & 0x7f800000);
+    first_ = floorf(top * per_unit_);
+  }
+
+  PF_DEVICE int of(Key key, float score) const {
+    return per_unit_ ? static_cast<int>(first_ - floorf(score * per_unit_))
+                     : (high_ - key) >> shift_;
+  }
+
+  PF_DEVICE Key lowest(int bin) const {
+    if (per_unit_) return max(low_, last_key((first_ - bin) / per_unit_));
+    return high_ - min(high_ - low_, (Key(bin + 1) << shift_) - 1);
+  }
+
+  PF_DEVICE Key highest(int bin) const { return bin ? lowest(bin - 1) - 1 : high_; }
+
+ private:
+  Key low_, high_;
+  int shift_;
+  float per_unit_ = 0, first_ = 0;
+};
+
+// In shared memory. T is uint32_t for counts, or Mass.
+struct Histogram {
+  uint32_t low_words[kBins], high_words[kBins];  // shared atomics are fast only at 32 bits
+
+  struct Found {
+    int bin;  // -1 if all the bins stay under the target; `through` is then their sum
+    Mass before, through;
+  };
+
+  // Barriers must pass before and after.
+  PF_DEVICE void clear() {
+    for_each_spread(thread_idx(), kBins, num_threads(), [&](int bin) {
+      low_words[bin] = 0;
+      high_words[bin] = 0;
+    });
+  }
+
+  template <class T>
+  PF_DEVICE void add(int bin, T amount) {
+    const uint32_t low = amount, sum = atomicAdd(&low_words[bin], low) + low;
+    if constexpr (sizeof(T) > sizeof low)
+      atomicAdd(&high_words[bin], static_cast<uint32_t>(amount >> 32) + (sum < low));
+  }
+
+  // The bin in which the sum reaches `target`, over this block's histogram or over all of theirs.
+  template <class T>
+  PF_DEVICE Found locate(Block& block, const Cluster& cluster, bool shared, Mass target) const {
+    const auto amount_in = [&](int bin) {
+      const auto read = [&](const Histogram* from) {
+        return static_cast<T>(Mass{sizeof(T) > 4 ? from->high_words[bin] : 0} << 32 |
+                              from->low_words[bin]);
+      };
+      if (!shared) return read(this);
+      T sum = 0;
+      for_each_loaded<8>(
+          0, cluster.size(), 1, [&](int rank) { return read(cluster.in(rank, this)); },
+          [&](int, T amount) { sum += amount; });
+      return sum;
+    };
+    const Run own = own_run();
+    T sum = 0;
+    for_each_spread(own.first, own.last, 1, [&](int bin) { sum += amount_in(bin); });
+    const Prefix<T> prefix = block.scan(sum);
+    if (prefix.total < target) return {.bin = -1, .before = 0, .through = prefix.total};
+
+    const bool owns = prefix.before < target && target <= prefix.before + sum;
+    Found found{.bin = own.first, .before = prefix.before, .through = prefix.before + sum};
+    for (; owns && found.bin + 1 < own.last; ++found.bin) {
+      const Mass through = found.before + amount_in(found.bin);
+      if (through >= target) {
+        found.through = through;
+        break;
+      }
+      found.before = through;
+    }
+    return block.broadcast(found, owns);
+  }
+
+  // Sets each high word to the sum of the counts before it. A barrier must pass after.
+  PF_DEVICE void accumulate_counts(Block& block) {
+    const Run own = own_run();
+    uint32_t sum = 0;
+    for_each_spread(own.first, own.last, 1, [&](int bin) { sum += low_words[bin]; });
+    sum = block.scan(sum).before;
+    for_each_spread(own.first, own.last, 1, [&](int bin) {
+      high_words[bin] = sum;
+      sum += low_words[bin];
+    });
+  }
+
+ private:
+  struct Run {
+    int first, last;
+  };
+
+  PF_DEVICE static Run own_run() {
+    const int each = ceil_div<uint32_t>(kBins, num_threads());
+    return {thread_idx() * each, min((thread_idx() + 1) * each, +kBins)};
+  }
+};
+
+}  // namespace pf

@@ -1,0 +1,23 @@
+// The kernels that come before, after or in place of the one that draws.
+#pragma once
+
+#include "sampling/core/params.h"
+
+namespace pf {
+
+// Whether a row is just its input, which lets kernels leave out most of their loader.
+inline bool is_plain(const Scores& scores) { return !scores.scratch.is_edited && !scores.bitmask; }
+
+// Does nothing unless the scratch has a place for edits.
+void list_edits(const Scores& scores, Stream stream);
+
+// Lists the edits and writes the summaries.
+void scan_tiles(const Scores& scores, const RealOption& temperature, Stream stream);
+
+// Returns false, having done nothing, unless the call is a plain argmax that suits that kernel.
+bool draw_greedily(const DrawParams& params, Stream stream);
+
+// Follows the scan if the tokens are given, and else the draw. Does nothing without a report.
+void report_rows(const DrawParams& params, Stream stream);
+
+}  // namespace pf

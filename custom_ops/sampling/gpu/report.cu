@@ -1,0 +1,31 @@
+// Reports logprobs. It needs the token only at the end, so it runs beside the kernel that draws.
+#include "sampling/core/report_row.h"
+#include "sampling/gpu/launchers.h"
+#include "sampling/gpu/select.cuh"
+
+namespace pf {
+namespace {
+
+// The filters would cost the other reports registers.
+template <bool kFiltered>
+PF_KERNEL(kMaxRowThreads, 1)
+report_kernel(const DrawParams params) {
+  const Scores& scores = params.scores;
+  const uint32_t row_idx = blockIdx.x, slot = params.given_tokens ? row_idx : gridDim.x + row_idx;
+  SelectingRow<RowKind::kAny> row(scores,
+                                  {.row = row_idx, .slot = slot, .rank = 0, .cluster_size = 1});
+  row.loader().set_edited(is_edited(scores, row_idx));
+  if (params.given_tokens) await_previous_kernel();
+  report_row<kFiltered>(row, params, row_idx, [] { await_previous_kernel(); });
+}
+
+}  // namespace
+
+void report_rows(const DrawParams& params, Stream stream) {
+  if (params.report == Report::kNothing) return;
+  launch(params.report == Report::kFilteredLogprobs ? report_kernel<true> : report_kernel<false>,
+         SelectingRow<RowKind::kAny>::launch_shape(params.scores, params.scores.num_rows), stream,
+         params);
+}
+
+}  // namespace pf
