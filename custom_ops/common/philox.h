@@ -9,10 +9,12 @@ struct Bits128 {
   uint64_t low, high;
 };
 
+// Rolled up, it takes a tenth of the room in the instruction cache.
+template <int kUnrolled = 10>
 PF_HD Bits128 philox(uint64_t key, Bits128 counter) {
   uint32_t k0 = key, k1 = key >> 32;
   uint32_t c0 = counter.low, c1 = counter.low >> 32, c2 = counter.high, c3 = counter.high >> 32;
-  PF_UNROLL
+  PF_UNROLL_BY(kUnrolled)
   for (int round = 0; round < 10; ++round) {
     const uint64_t first = uint64_t{0xD2511F53} * c0, second = uint64_t{0xCD9E8D57} * c2;
     c0 = static_cast<uint32_t>(second >> 32) ^ c1 ^ k0;

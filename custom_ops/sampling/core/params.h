@@ -114,7 +114,7 @@ struct Random {
   bool unseeded;
 
   PF_HD Bits128 operator()(uint32_t round) const {
-    return philox(key, {offset, uint64_t{stream} << 32 | round});
+    return philox<1>(key, {offset, uint64_t{stream} << 32 | round});
   }
 };
 

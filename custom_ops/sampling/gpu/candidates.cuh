@@ -23,6 +23,7 @@ class Candidates {
   // Barriers must pass before and after.
   PF_DEVICE void clear() {
     if (thread_idx() == 0) storage_->count = 0;
+    for_each_spread(thread_idx(), kFew, num_threads(), [&](int i) { keys()[i] = kNoKey; });
     next_ = 0;
   }
 
@@ -53,6 +54,7 @@ class Candidates {
           lane_idx(), shuffle(count, rank), kWarpSize, [&](int i) { return from[i]; },
           [&](int i, Key key) { to[i] = key; });
     });
+    if (thread_idx() < 3 && prefix.total <= kFew) spare()[prefix.total + thread_idx()] = kNoKey;
     front_ ^= 1;
     return prefix.total;
   }
@@ -98,7 +100,8 @@ class Candidates {
     });
   }
 
-  // Calls `visit(key, rank)` once for each of the first `size` keys.
+  // Calls `visit(key, rank)` once for each of the first `size` keys, at most kFew. Up to a
+  // multiple of four, kNoKey must follow them.
   template <class Visit>
   PF_DEVICE void for_each_ranked(int size, Visit visit) const {
     struct alignas(16) Four {
@@ -108,14 +111,11 @@ class Candidates {
     for_each_shared(size, [&](int item, int part, int lanes) {
       const Key key = all[min(item, size - 1)];
       uint32_t rank = 0;
-      PF_UNROLL_BY(2)
-      for (int four = part; four < size >> 2; four += lanes) {
+      for_each_spread(part, (size + 3) >> 2, lanes, [&](int four) {
         const Four others = reinterpret_cast<const Four*>(all)[four];
         PF_UNROLL
         for (const Key other : others.at) rank += other > key;
-      }
-      for_each_spread((size & ~3) + part, size, lanes,
-                      [&](int other) { rank += all[other] > key; });
+      });
       rank = group_reduce(rank, lanes, Sum{});
       if (part == 0 && item < size) visit(key, rank);
     });

@@ -24,7 +24,7 @@ draw_kernel(const DrawParams params, const Plan plan) {
                  rank = blockIdx.x - (row_idx << plan.cluster_bits);
   constexpr bool kPlain = kKind == RowKind::kPlain;
   SelectingRow<kKind> row(scores, {.row = row_idx,
-                                   .slot = row_idx,
+                                   .state_row = row_idx,
                                    .rank = static_cast<int>(rank),
                                    .cluster_size = 1 << plan.cluster_bits});
   TileLoader<kPlain>& loader = row.loader();
@@ -103,6 +103,9 @@ void run_gpu(const DrawParams& params, Stream stream) {
                                          : draw_kernel<RowKind::kEdited>;
   LaunchShape shape = SelectingRow<RowKind::kAny>::launch_shape(scores, rows);
 
+  const bool has_long_passes = may_need_long_passes(params);
+  if (!has_long_passes && rows > 4 * runtime::sm_count()) shape.threads = min(shape.threads, 128);
+
   // A report's blocks need room too.
   const int turns = ceil_div(scores.num_tiles() * kTileLanes, shape.threads);
   const int limit = fits_shared ? min(turns, scores.are_probs ? 16 : 8) : 1;
@@ -112,7 +115,7 @@ void run_gpu(const DrawParams& params, Stream stream) {
   const bool is_brief = shape.cluster > 1 || turns <= 2;
   bool scans = !reports && can_scan_itself(scores) &&
                (fills_card_evenly(rows) || (is_brief && !runtime::is_capturing(stream)));
-  if (!scans && !may_need_long_passes(params)) shape.cluster = 1;
+  if (!scans && !has_long_passes) shape.cluster = 1;
 
   Plan plan;
   plan.cluster_bits = __builtin_ctz(shape.cluster);

@@ -12,8 +12,8 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
   const Scores& scores = params.scores;
   const uint32_t row_idx = blockIdx.x / slices, slice = blockIdx.x - row_idx * slices;
   const Request request = params.filters.request(scores, row_idx);
-  SelectingRow<RowKind::kAny> row(scores,
-                                  {.row = row_idx, .slot = row_idx, .rank = 0, .cluster_size = 1});
+  SelectingRow<RowKind::kAny> row(
+      scores, {.row = row_idx, .state_row = row_idx, .rank = 0, .cluster_size = 1});
   row.loader().set_edited(is_edited(scores, row_idx));
   await_previous_kernel();
   const RowFilter filter(row, params, request);

@@ -117,7 +117,7 @@ class SelectingRow : public TileRow<kKind> {
     Key low = widened(guess_floor(k));
     PF_UNROLL_BY(1)
     for (bool is_guess = true;; is_guess = false) {
-      const int size = collect(low, high, nullptr, [](bool) {});
+      const int size = collect(low, high, [](Key, float) {}, [](bool) {});
       const bool fits = size <= kCapacity && (!is_guess || skipped + size >= k || low == bottom);
       if (fits) sort(size, low, high);
       if (fits || !is_guess) return size;
@@ -168,8 +168,7 @@ class SelectingRow : public TileRow<kKind> {
   // each holds a token as good as its best tile, so the k-th best hand will do.
   PF_DEVICE Key floor_from_hands(int k) {
     if (k > num_tiles()) return kKeepAll;
-    const int num_hands =
-        min<int>(min<int>(round_up<uint32_t>(k + k / 2, 32), +Candidates::kFew), num_tiles());
+    const int num_hands = min<int>(round_up<uint32_t>(k + k / 2, 32), +Candidates::kFew);
     __syncthreads();
     Candidates::for_each_shared(num_hands, [&](int hand, int part, int lanes) {
       Key best = kNoKey;
@@ -250,7 +249,7 @@ class SelectingRow : public TileRow<kKind> {
     return {kNoKey, above};
   }
 
-  // Gathers the tokens in [low, high], in no order, and calls any `tally(key, score)` for each.
+  // Gathers the tokens in [low, high], in no order, and calls `tally(key, score)` for each.
   // Then `read_tallies(shared)` may read those of other blocks. Returns their number, or more than
   // fit.
   template <class Tally, class ReadTallies>
@@ -266,18 +265,10 @@ class SelectingRow : public TileRow<kKind> {
       }
       if (!kept) return;
       const bool has_room = candidates_.reserve(__popc(kept));
-      if constexpr (std::is_null_pointer_v<Tally>) {
-        // The best tokens crowd into a few lanes, where a loop over them would be slow.
-        PF_UNROLL
-        for (int i = 0; i < kPerLane; ++i) {
-          if (has_room && kept >> i & 1) candidates_.add(make_key(tile.scores[i], tile.token(i)));
-        }
-      } else {
-        Base::for_each_key(tile, kept, [&](Key key, float score) {
-          tally(key, score);
-          if (has_room) candidates_.add(key);
-        });
-      }
+      Base::for_each_key(tile, kept, [&](Key key, float score) {
+        tally(key, score);
+        if (has_room) candidates_.add(key);
+      });
     });
 
     this->sync(shared);

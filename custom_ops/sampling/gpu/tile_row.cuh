@@ -23,7 +23,7 @@ struct alignas(16) RowPreamble {
 // Which of a launch's blocks this is.
 struct RowPlace {
   uint32_t row;
-  uint32_t slot;  // its row of the scratch's tile states
+  uint32_t state_row;  // its row of the scratch's tile states
   int rank, cluster_size;
 };
 
@@ -66,7 +66,7 @@ class TileRow {
         loader_(scores, place.row),
         tiles_(kKind == RowKind::kAny && scores.scratch.tile_states
                    ? reinterpret_cast<TileSummary*>(scores.scratch.tile_states +
-                                                    int64_t{place.slot} * num_tiles())
+                                                    int64_t{place.state_row} * num_tiles())
                    : reinterpret_cast<TileSummary*>(header_ + 1)),
         list_(reinterpret_cast<uint16_t*>(tiles_ + num_tiles())),
         sums_(&header_->sums, num_tiles()) {}
