@@ -39,8 +39,12 @@ _PADDLES_WRAPPING = re.compile(r"^\(\w+\) | \(at \S+\)\s*$")
 _call_directly = library.call
 in_dynamic_mode = paddle.in_dynamic_mode
 
-# Paddle 2's `contiguous` changes the tensor that it is called on.
-library.connect(_GRAPH_TYPES, paddle.is_grad_enabled, lambda view: view.detach().contiguous())
+
+def _copy_view(view: paddle.Tensor) -> paddle.Tensor:
+    return view.detach().contiguous()  # Paddle 2's `contiguous` changes its own tensor
+
+
+library.connect(_GRAPH_TYPES, paddle.is_grad_enabled, _copy_view)
 
 _opaque_functions: weakref.WeakSet[Any] = weakref.WeakSet()
 

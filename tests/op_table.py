@@ -3,6 +3,7 @@
 Each example is seeded and writes all of its outputs, so any two runs agree bit for bit.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -76,6 +77,30 @@ def flatten(outputs):
 
 def read(outputs):
     return [np.array(tensor.numpy()) for tensor in flatten(outputs)]
+
+
+@contextlib.contextmanager
+def captured(function):
+    """Gives `replay`, which runs the graph of `function` and reads its outputs."""
+    from paddle.device.cuda.graphs import CUDAGraph
+
+    graph = CUDAGraph()
+    paddle.device.synchronize()
+    graph.capture_begin()
+    try:
+        outputs = function()
+    finally:
+        graph.capture_end()
+
+    def replay():
+        paddle.device.synchronize()
+        graph.replay()
+        paddle.device.synchronize()
+        return read(outputs)
+
+    yield replay
+    outputs = None  # they live in the graph's memory
+    graph.reset()
 
 
 def assert_same(got, expected):
@@ -171,6 +196,10 @@ FUNCTIONAL = [
             penalties=pf.Penalties(IDS, LENGTH, 1.5, REAL, 0.25, 9, EOS),
             logit_bias=(IDS, normal(B, 12)), token_bitmask=BITMASK, num_logprobs=3,
             logprobs_mode="processed", variant="with_logprobs"),
+    Example(pf.sample, LOGITS, top_p=REAL, min_p=0.01, absolute_top_p=True, seed=SEEDS,
+            penalties=pf.Penalties(IDS, LENGTH, REAL, 0.5, 0.25, 3, EOS, token_lens=LENGTH,
+                                   prompt_ids=IDS, steps=LENGTH, held_eos_logit=-1e10),
+            banned_ids=IDS, banned_lens=LENGTH, variant="server"),
     Example(pf.sampling_probs, LOGITS, temperature=REAL, top_k=TOP_K, min_p=0.01, banned_ids=IDS),
     Example(pf.top_p_sampling, PROBS, REAL, topp_seed=SEEDS, k=2, return_top=True),
     Example(pf.top_p_sampling, PROBS, REAL, uniform(B, low=0, high=0.01), seed=3,

@@ -11,8 +11,8 @@ from paddle_fused.testing import round_to
 
 MODES = ["non-truncated", "truncated"]
 
-# Rows get 512, 256 or 128 threads, at up to 2, up to 4 or more rows for each SM.
-BATCHES = [1, 4, 5, 9] if EMULATED else [1, 8, 257, 300, 600]
+# A row gets a cluster or one block, of 512, 256 or 128 threads.
+BATCHES = [1, 2, 4, 5, 9] if EMULATED else [1, 8, 100, 257, 300, 600]
 
 
 def f32(values):

@@ -60,15 +60,13 @@ def sample_probes(
     top_k: int = 0,
     top_p: float = 1.0,
     min_p: float = 0.0,
-    top_p_mode: str = "non-truncated",
+    **rule: Any,
 ) -> Sequence[Probe]:
-    """Logits for `sample` with these options."""
+    """Logits for `sample` with these options. `rule` holds its other filters."""
     if not temperature > 0:
         return []
     top_k = top_k if 0 < top_k <= vocab else 0
-    options = dict(
-        temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, top_p_mode=top_p_mode
-    )
+    options = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, **rule)
     faults: list[dict[str, Any]] = [{"top_p": p} for p in _wrong_top_ps(top_p)]
     faults += [{"temperature": temperature * factor} for factor in _TEMPERATURE_FAULTS]
     faults += [{"top_k": k} for k in (top_k - 1, top_k + 1) if top_k and k]

@@ -23,7 +23,7 @@ from .tensors import round_to, to_numpy, to_tensor
 _RANDOM_DRAWS = 1000
 _LEAST_DRAWS_FOR_PROBES = 100  # fewer would not repay the search for them
 _MOST_SETTINGS = 8
-_FILTERS = ("temperature", "top_k", "top_p", "min_p", "top_p_mode")
+_FILTERS = ("temperature", "top_k", "top_p", "min_p", "top_p_mode", "absolute_top_p")
 
 
 class SamplingChecks(Seeded):

@@ -1,6 +1,5 @@
 """Every op in CUDA graphs, on several streams and threads, and queued without a sync."""
 
-import contextlib
 import functools
 import gc
 import mmap
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paddle
 import pytest
-from op_table import EXAMPLES, UNSEEDED, assert_all_differ, assert_same, each, read
+from op_table import EXAMPLES, UNSEEDED, assert_all_differ, assert_same, captured, each, read
 
 import paddle_fused as pf
 from paddle_fused import fastdeploy as fd
@@ -21,30 +20,6 @@ pytestmark = pytest.mark.gpu
 BATCH = 33
 BUSY_VALUES = 1 << 30
 SOAK_THREADS, SOAK_ROUNDS, STEPS_PER_ROUND = 4, 100, 250
-
-
-@contextlib.contextmanager
-def captured(function):
-    """Gives `replay`, which runs the graph of `function` and reads its outputs."""
-    from paddle.device.cuda.graphs import CUDAGraph
-
-    graph = CUDAGraph()
-    paddle.device.synchronize()
-    graph.capture_begin()
-    try:
-        outputs = function()
-    finally:
-        graph.capture_end()
-
-    def replay():
-        paddle.device.synchronize()
-        graph.replay()
-        paddle.device.synchronize()
-        return read(outputs)
-
-    yield replay
-    outputs = None  # they live in the graph's memory
-    graph.reset()
 
 
 def overwrite(tensor, array):
@@ -119,10 +94,12 @@ def test_unseeded_draws_advance_at_each_replay(example):
         assert_all_differ([draw for _ in range(10) for draw in replay()])
 
 
-def test_unseeded_draws_advance_in_a_batch_too_large_for_the_scan_kernel():
-    logits = to_tensor(np.zeros((1200, 256)))
+@pytest.mark.parametrize("rows", [256, 1200, 3000])
+def test_unseeded_draws_advance_in_every_row_of_a_large_batch(rows):
+    logits = to_tensor(np.zeros((rows, 256)))
     with captured(lambda: [pf.sample(logits).token_ids]) as replay:
-        assert_all_differ([draw for _ in range(5) for draw in replay()])
+        draws = np.array([draw for _ in range(8) for draw in replay()])
+    assert (draws != draws[0]).any(axis=0).all()
 
 
 def test_an_unseeded_mask_is_refused_under_capture():

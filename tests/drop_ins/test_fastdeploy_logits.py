@@ -168,6 +168,14 @@ def test_penalties_at_any_size(batch, vocab):
     check_penalties("newest", logits, random_request(batch + 1, vocab, 4))
 
 
+@pytest.mark.parametrize("form", ["newest", "13"])
+@pytest.mark.parametrize("step", [0, 7, 2999])
+def test_a_history_that_goes_on_past_its_step_counts_whole(form, step):
+    generated = np.r_[np.arange(3000), [-1] * 2000][None]
+    buffers = request(1, generated=generated, step=[[step]], frequency=[[0.5]])
+    check_penalties(form, make_rows(["peaked"], 3100), buffers)
+
+
 def test_a_bad_token_list_as_wide_as_the_vocabulary():
     buffers = request(2, bad=np.tile(np.arange(300)[::-1], (2, 1)), bad_len=[[299], [1]])
     check_penalties("newest", make_rows(["peaked"] * 2, 300), buffers)

@@ -43,7 +43,7 @@ def test_a_seeded_request_is_the_same_in_any_batch_and_slot(mode, dtype):
 @pytest.mark.parametrize("vocab", [128, 4100])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_rows_that_scan_themselves_draw_the_same_tokens(place, vocab, dtype):
-    # Past four rows an SM, aligned rows without edits skip the scan kernel.
+    # In a large batch, aligned rows skip the scan kernel.
     logits = make_rows(["flat", "peaked", "flat"], vocab, dtype)
     logits[0, 5], logits[1, -1] = np.nan, logits[1].max()
     options = filters([(1, 0, 0.5, 0), (2, 0, 0.9, 0.001), (0.7, 50, 0.8, 0)])
