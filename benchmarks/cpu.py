@@ -101,6 +101,20 @@ def time_top_p(batch: int, runs: int) -> list[float]:
     return best_milliseconds(calls, runs)
 
 
+def time_penalties(runs: int) -> list[float]:
+    """One row: plain, with neutral penalties, and with active ones on two lengths of history."""
+    logits, random = paddle.to_tensor(real_rows()[19:20]), np.random.default_rng(0)
+    ids = paddle.to_tensor((VOCAB ** random.random((1, 131_072))).astype(np.int64) - 1)
+
+    def call(length: int, *numbers: float) -> Callable[[], Any]:
+        rows = [paddle.to_tensor([number]) for number in (length // 2, *numbers, length)]
+        penalties = paddle_fused.Penalties(ids, *rows[:4], token_lens=rows[4]) if length else None
+        return lambda: paddle_fused.sample(logits, top_p=0.8, seed=1, penalties=penalties)
+
+    active = (call(length, 1.1, 0.1, 0.1) for length in (2048, 100_000))
+    return best_milliseconds([call(0, 1.0, 0.0, 0.0), call(100_000, 1.0, 0.0, 0.0), *active], runs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
@@ -128,6 +142,9 @@ def main() -> None:
     )
     for batch in BATCHES:
         print_row(f"[{batch}, {VOCAB}]", *time_top_p(batch, runs), target=TOP_P_TARGET)
+
+    print("\n| sample, one row | Neutral penalties | 2,048 ids | 100,000 ids |\n|--:|--:|--:|--:|")
+    print(f"| {' | '.join(f'{time:.3f}' for time in time_penalties(10 * runs))} |")
 
 
 if __name__ == "__main__":
