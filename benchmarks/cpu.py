@@ -107,8 +107,11 @@ def time_penalties(runs: int) -> list[float]:
     ids = paddle.to_tensor((VOCAB ** random.random((1, 131_072))).astype(np.int64) - 1)
 
     def call(length: int, *numbers: float) -> Callable[[], Any]:
-        rows = [paddle.to_tensor([number]) for number in (length // 2, *numbers, length)]
-        penalties = paddle_fused.Penalties(ids, *rows[:4], token_lens=rows[4]) if length else None
+        prompt, repetition, frequency, presence, lens = (
+            paddle.to_tensor([number]) for number in (length // 2, *numbers, length)
+        )
+        seen = paddle_fused.Penalties(ids, prompt, repetition, frequency, presence, token_lens=lens)
+        penalties = seen if length else None
         return lambda: paddle_fused.sample(logits, top_p=0.8, seed=1, penalties=penalties)
 
     active = (call(length, 1.1, 0.1, 0.1) for length in (2048, 100_000))
