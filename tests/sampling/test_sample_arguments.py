@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from backend import TYPE_ERRORS
 from inputs import DTYPES
 from sampling_inputs import FALLING, make_rows, random_edits
 
@@ -53,10 +54,10 @@ def test_seeds_and_offsets_count_modulo_two_to_the_64(name, either_entry):
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
-        ("temperature", None, TypeError),
+        ("temperature", None, TYPE_ERRORS),
         ("top_p", [0.5], TypeError),
         ("top_k", 2**64, ValueError),
-        ("seed", 1.5, TypeError),
+        ("seed", 1.5, TYPE_ERRORS),
     ],
 )
 def test_an_option_that_is_neither_tensor_nor_number_is_named(name, value, error, either_entry):
