@@ -36,6 +36,11 @@ class Cluster {
     if (has_others()) await_starts();
   }
 
+  // Ends a time of reading other blocks' memory. It is enough once the values have been used.
+  PF_DEVICE void stop_reading() const {
+    meet_around([] { __syncthreads(); });
+  }
+
   // The same place in the shared memory of the block `rank`.
   template <class T>
   PF_DEVICE T* in(int rank, T* shared) const {

@@ -2,6 +2,8 @@
 // width, so that no wrapper has to launch a cast.
 #pragma once
 
+#include <tuple>
+
 #include "common/dtype.h"
 
 namespace pf {
@@ -94,7 +96,20 @@ struct PerRow {
   Scalar scalar{};
 
   PF_HD Scalar operator[](int64_t row) const { return rows ? rows[row] : scalar; }
+
+  PF_HD bool holds_scalars() const { return !rows || rows.dtype == View{}.dtype; }
+  PF_HD Scalar scalar_at(int64_t row) const {
+    return rows ? static_cast<const Scalar*>(rows.data)[row] : scalar;
+  }
 };
+
+// One row's value of each option. Behind a branch on its type, each load would wait for the last,
+// so the usual types have a way with none.
+template <class... Options>
+PF_HD auto values_at(int64_t row, const Options&... options) {
+  if ((int{options.holds_scalars()} & ...)) return std::make_tuple(options.scalar_at(row)...);
+  return std::make_tuple(options[row]...);
+}
 
 using RealOption = PerRow<Reals, float>;
 using IntegerOption = PerRow<Integers, int64_t>;

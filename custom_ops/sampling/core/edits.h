@@ -104,10 +104,9 @@ struct Edits {
   // `count_history(first, last)` is the number of tokens at those positions.
   template <class Count>
   PF_HD RowEdits of_row(int64_t row, Count count_history) const {
-    const float divisor = repetition[row], per_use = frequency[row], once = presence[row];
-    const int64_t prompt_len = prompt_lens[row], history_len = history_lens[row],
-                  banned_len = banned_lens[row], minimum = min_new_tokens[row];
-    const int64_t step = steps ? steps[row] : 0;
+    const auto [divisor, per_use, once, prompt_len, history_len, banned_len, minimum, step] =
+        values_at(row, repetition, frequency, presence, prompt_lens, history_lens, banned_lens,
+                  min_new_tokens, IntegerOption{steps});
 
     const bool repeats = step >= 0 && divisor > 0 && divisor != 1;
     const bool counts = step >= 0 && (per_use != 0 || once != 0);

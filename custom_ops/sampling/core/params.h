@@ -92,8 +92,8 @@ struct Filters {
   }
 
   PF_HD Request request(const Scores& scores, int64_t row) const {
-    const float heat = temperature[row], p = top_p[row], least = min_p[row], floor = threshold[row];
-    const int64_t given_k = top_k[row];
+    const auto [heat, p, least, floor, given_k] =
+        values_at(row, temperature, top_p, min_p, threshold, top_k);
     const int k = 0 < given_k && given_k < scores.vocab ? given_k : 0;
     return {
         .scale = scale_at(scores.are_probs, heat),
@@ -130,7 +130,7 @@ struct Seeds {
 
   // A row with a seed of its own knows nothing of its place in the batch.
   PF_HD Random for_row(int64_t row) const {
-    const int64_t key = seed[row], position = offset[row];
+    const auto [key, position] = values_at(row, seed, offset);
     if (key == -1 && minus_one_is_unseeded) return unseeded(row, 0);
     return {.key = static_cast<uint64_t>(key),
             .offset = static_cast<uint64_t>(position),

@@ -1,7 +1,7 @@
 // What the sampling options mean, written once over a `Row`. On a GPU a whole block or a warp runs
 // this code in step; on the CPU one thread does. A Row offers:
 //
-//   bits(i)                  the row's random numbers
+//   seed(random), bits(i)    the row's random numbers
 //   open(scale, raw)         load the tile summaries; sets weights() and best_score()
 //   best()                   the first token
 //   key_of(token)            its key
@@ -11,6 +11,7 @@
 //   boundary(limit)          the token whose mass reaches the limit, or kNoKey; and the mass ahead
 //   for_best(n, emit)        emit(rank, key) for the first n tokens
 //   within_best(k, finish)   finish(a Row that holds at least the first k tokens, or all if k is 0)
+//   within_few(k, finish, result)        the same into `result`, if it is quick; says whether
 //   narrow(cut)              drop what is behind the cut; returns the mass left
 //   draw(i)                  the i-th independent draw, by weight, from what is left
 //   weighs_under(cut, limit, dropped)    whether the cut keeps less mass; `dropped` is behind it
@@ -189,5 +190,14 @@ struct DrawToken {
     return draw_token(row, request);
   }
 };
+
+// As draw_usual, for a small top-k with top-p. Returns whether it drew.
+template <class Row>
+PF_HD bool draw_usual_top_k(Row& row, Request request, Drawn& drawn) {
+  if (!request.top_k || request.greedy || request.min_p > 0 || request.threshold > 0) return false;
+  request.min_p = 0;
+  request.threshold = 0;
+  return row.within_few(request.top_k, DrawToken{request}, drawn);
+}
 
 }  // namespace pf

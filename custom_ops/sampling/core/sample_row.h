@@ -6,12 +6,14 @@
 namespace pf {
 
 template <class Row>
-PF_HD void sample_row(Row& row, const DrawParams& params, int64_t row_idx, const Request& request) {
+PF_HD void sample_row(Row& row, const DrawParams& params, int64_t row_idx, const Request& request,
+                      const Random& random) {
   row.open(request.scale, false);
+  row.seed(random);
   const bool valid = row.best_score() > request.scale.masked();
   Drawn drawn{first_key(request.scale.masked()), 1.0f};
   if (valid) drawn.token = draw_usual(row, request);
-  if (drawn.token == kNoKey)
+  if (drawn.token == kNoKey && !draw_usual_top_k(row, request, drawn))
     drawn = row.within_best(request.greedy ? 0 : request.top_k, DrawToken{request});
   if (!row.leads()) return;
 

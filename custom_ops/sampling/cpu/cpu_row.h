@@ -43,6 +43,11 @@ class CpuRow {
     return finish(*this);
   }
 
+  template <class Finish, class Result>
+  bool within_few(int, Finish, Result&) {
+    return false;
+  }
+
   template <class Emit>
   void for_best(int count, Emit emit) {
     sort_best(count);

@@ -27,8 +27,8 @@ void for_each_row(const Scores& scores, const Filters& filters, Visit visit) {
 void run_cpu(const DrawParams& params) {
   for_each_row(params.scores, params.filters,
                [&](CpuRow& row, int64_t row_idx, const Request& request) {
-                 row.seed(params.seeds.for_row(row_idx));
-                 if (!params.given_tokens) sample_row(row, params, row_idx, request);
+                 if (!params.given_tokens)
+                   sample_row(row, params, row_idx, request, params.seeds.for_row(row_idx));
                  if (params.report == Report::kFilteredLogprobs)
                    return report_row<true>(row, params, row_idx, [] {});
                  if (params.report != Report::kNothing)

@@ -61,8 +61,7 @@ draw_kernel(const DrawParams params, const Plan plan) {
     await_previous_kernel();
   }
   if (random.unseeded && scratch.replay) random.offset = replay_of(scratch, row_idx);
-  row.seed(random);
-  sample_row(row, params, row_idx, request);
+  sample_row(row, params, row_idx, request, random);
 }
 
 bool can_scan_itself(const Scores& scores) {

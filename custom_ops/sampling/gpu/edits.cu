@@ -21,7 +21,9 @@ list_edits_kernel(const Scores scores, const Slicing slicing, const EditList::Sp
 void list_edits(const Scores& scores, Stream stream) {
   if (!scores.scratch.is_edited) return;
   const int64_t sms = runtime::sm_count(), per_sm = ceil_div(scores.num_rows, sms);
-  const int64_t count = clamp<int64_t>(sms / scores.num_rows, 1, 32);
+
+  // Each slice reads the whole history, so more of them soon cost what they save.
+  const int64_t count = clamp<int64_t>(sms / scores.num_rows, 1, scores.num_rows <= 4 ? 16 : 8);
   const int threads = per_sm <= 1 && count <= 4 ? kMaxThreads : per_sm <= 2 ? 512 : 256;
   const Slicing slicing = Slicing::into_at_most(count, scores.num_tiles());
   LaunchShape shape{

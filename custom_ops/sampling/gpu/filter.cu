@@ -18,26 +18,42 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
   await_previous_kernel();
   const RowFilter filter(row, params, request);
 
-  const int num_out_tiles = ceil_div(scores.width, kTile);
-  for (int first = slice * num_groups(); first < num_out_tiles; first += slices * num_groups()) {
-    const int index = first + group_idx();
-    const bool any_kept = index < row.num_tiles() && row.upper_key(index) >= filter.cut();
-    Tile tile{index, {}};
-    if (ballot(any_kept)) tile = row.load(min(index, row.num_tiles() - 1));
-    tile.index = index;
-    tile.sanitize(request.scale);
+  // A warp takes its tiles together, and loads the next ones while it writes.
+  const int step = slices * num_groups(), place = lane_idx() / kTileLanes;
+  const auto keeps_any = [&](int index) {
+    return index < row.num_tiles() && row.upper_key(index) >= filter.cut();
+  };
+  TileLoader<false>::Pending next;
+  const auto start_loading = [&](int first) {
+    if (!ballot(keeps_any(first + place))) return false;
+    next = row.loader().start(min(first + place, row.num_tiles() - 1));
+    return true;
+  };
 
+  const int start = slice * num_groups() + group_idx() - place;
+  bool is_loading = start_loading(start);
+  for_each_spread(start, ceil_div(scores.width, kTile), step, [&](int first) {
+    const bool is_loaded = is_loading;
+    Tile tile;
+    if (is_loaded) tile = row.loader().finish(next);
+    is_loading = start_loading(first + step);
+
+    tile.index = first + place;
+    if (is_loaded && keeps_any(tile.index)) {
+      tile.sanitize(request.scale);
+      PF_UNROLL
+      for (int i = 0; i < kPerLane; ++i) tile.scores[i] = filter(tile.scores[i], tile.token(i));
+    } else {
+      PF_UNROLL
+      for (float& score : tile.scores) score = filter.dropped();
+    }
     PF_UNROLL
     for (int run = 0; run < kRuns; ++run) {
-      float values[kRun];
       const int token = tile.token(run * kRun);
-      PF_UNROLL
-      for (int i = 0; i < kRun; ++i)
-        values[i] = any_kept ? filter(tile.scores[run * kRun + i], token + i) : filter.dropped();
-      Vector<float>::round(values).store_some(params.out + int64_t{row_idx} * scores.width + token,
-                                              scores.width - token);
+      Vector<float>::round(tile.scores + run * kRun)
+          .store_some(params.out + int64_t{row_idx} * scores.width + token, scores.width - token);
     }
-  }
+  });
 }
 
 }  // namespace

@@ -14,11 +14,15 @@ namespace pf {
 // Up to this k, the summaries alone point to about k tiles that hold the best tokens.
 constexpr int kMaxSmallK = 200;
 
+// And up to this k, those tiles seldom hold more than `Candidates::kFew` tokens as good.
+constexpr int kMaxFewK = 64;
+
 template <RowKind kKind>
 class SelectingRow : public TileRow<kKind> {
   using Base = TileRow<kKind>;
   using Base::best_tile_, Base::block_, Base::cluster_, Base::scores_, Base::weights_;
   static constexpr int kCapacity = Candidates::kCapacity;
+  static_assert(kCapacity <= Shortlist::kMaxSize);
 
   static constexpr size_t kBaseOffset = sizeof(RowPreamble) + sizeof(Candidates::Storage);
 
@@ -39,10 +43,13 @@ class SelectingRow : public TileRow<kKind> {
   }
 
   PF_DEVICE Key kth_best(int k, Key bottom) {
+    __syncthreads();
+    if (sort_few_best(k, bottom, false)) return candidates_.keys()[k - 1];
     return select(ByCount{}, k, max(guess_floor(k), bottom), bottom, 0).token;
   }
 
   PF_DEVICE Boundary boundary(Mass limit) {
+    __syncthreads();
     return select(ByMass{weights_}, limit, max(floor_from_hands(64), bottom()), bottom(), 0);
   }
 
@@ -62,6 +69,16 @@ class SelectingRow : public TileRow<kKind> {
     return finish(*this);
   }
 
+  // The same by the shortest way, straight after `open`. Returns false if that is not enough.
+  template <class Finish, class Result>
+  PF_DEVICE bool within_few(int k, Finish finish, Result& result) {
+    const int size = sort_few_best(k, bottom(), weights_.linear);
+    if (!size) return false;
+    Shortlist sorted = shortlist(size);
+    if (warp_idx() == 0) result = finish(sorted);
+    return true;
+  }
+
   // As many at a time as can be sorted. Each round takes what lies behind the last.
   template <class Emit>
   PF_DEVICE void for_best(int count, Emit emit) {
@@ -70,7 +87,10 @@ class SelectingRow : public TileRow<kKind> {
     for (int done = 0; done < count; done += kCapacity) {
       const int wanted = min(count - done, +kCapacity);
       const Key high = done ? candidates_.keys()[kCapacity - 1] - 1 : best_tile_;
-      const int size = sort_best(max(done + wanted, +kUsualRanks), high, kKeepAll, false, done);
+      const int k = max(done + wanted, +kUsualRanks);
+      __syncthreads();
+      int size = sort_few_best(k, kKeepAll, false);
+      if (!size) size = sort_best(k, high, kKeepAll, false, done);
       num_sorted_ = count <= kCapacity ? size : 0;
       for_each_spread(thread_idx(), cluster_.rank() ? 0 : min(size, wanted), num_threads(),
                       [&](int rank) {
@@ -106,6 +126,29 @@ class SelectingRow : public TileRow<kKind> {
     return {block_, candidates_.keys(), candidates_.spare(), size, weights_, this->preamble().bits};
   }
 
+  // Sorts the best k tokens and some more, if they are few. Returns their number, or else 0. A
+  // barrier must have passed since the candidates were last read.
+  PF_DEVICE int sort_few_best(int k, Key bottom, bool with_ties) {
+    if (k > kMaxFewK) return 0;
+    uint32_t* num_listed = &this->header_->num_listed;
+    if (thread_idx() == 0) *num_listed = 0;
+    const Key floor = floor_from_hands(k);
+    if (floor == kKeepAll) return 0;
+
+    candidates_.clear();
+    this->for_few_tiles_from(max(with_ties ? last_key(score_of(floor)) : floor, bottom), num_listed,
+                             [&](const Tile& tile, uint32_t kept, bool) {
+                               if (!kept || !candidates_.reserve(__popc(kept))) return;
+                               Base::for_each_key(tile, kept,
+                                                  [&](Key key, float) { candidates_.add(key); });
+                             });
+    __syncthreads();
+    const int size = candidates_.count();
+    if (size < k || size > Candidates::kFew) return 0;
+    candidates_.sort_few(size);
+    return size;
+  }
+
   // Sorts the best k tokens, and perhaps some more, but for the `skipped` ones over `high`.
   // Returns their number, which only ties can push past the capacity.
   PF_DEVICE int sort_best(int k, Key high, Key bottom, bool with_ties, int skipped = 0) {
@@ -126,6 +169,7 @@ class SelectingRow : public TileRow<kKind> {
   }
 
   PF_DEVICE Key guess_floor(int k) {
+    __syncthreads();
     return k <= kMaxSmallK ? floor_from_hands(k) : floor_from_runs(k);
   }
 
@@ -141,18 +185,18 @@ class SelectingRow : public TileRow<kKind> {
     const auto floor_at = [&](bool shared, int count) {
       this->sync(shared);
       const int bin = histogram.locate<uint32_t>(block_, cluster_, shared, count).bin;
-      this->sync(shared);
-      histogram.clear();
+      if (shared) cluster_.stop_reading();
       return bin < 0 ? last_key(far) : bins.lowest(bin);
     };
 
-    __syncthreads();
     histogram.clear();
     __syncthreads();
     for_each_spread(thread_idx(), num_tiles(), num_threads(),
                     [&](int tile) { tally(this->best_of(tile)); });
-    const bool shared = this->for_each_tile_from(
-        floor_at(false, k / 3), [&](const Tile& tile, uint32_t, bool counts) {
+    const Key tile_floor = floor_at(false, k / 3);
+    histogram.clear();
+    const bool shared =
+        this->for_each_tile_from(tile_floor, [&](const Tile& tile, uint32_t, bool counts) {
           PF_UNROLL
           for (int run = 0; run < kRuns; ++run) {
             const float* scores = tile.scores + run * kRun;
@@ -169,7 +213,6 @@ class SelectingRow : public TileRow<kKind> {
   PF_DEVICE Key floor_from_hands(int k) {
     if (k > num_tiles()) return kKeepAll;
     const int num_hands = min<int>(round_up<uint32_t>(k + k / 2, 32), +Candidates::kFew);
-    __syncthreads();
     Candidates::for_each_shared(num_hands, [&](int hand, int part, int lanes) {
       Key best = kNoKey;
       for_each_spread(hand + part * num_hands, num_tiles(), lanes * num_hands,
@@ -274,7 +317,7 @@ class SelectingRow : public TileRow<kKind> {
     this->sync(shared);
     const int size = shared ? candidates_.merge(cluster_) : candidates_.count();
     read_tallies(shared);
-    if (shared) cluster_.sync();
+    if (shared) cluster_.stop_reading();
     return size;
   }
 

@@ -11,26 +11,20 @@ namespace pf {
 class Shortlist {
  public:
   static constexpr bool kSorted = true;
+  static constexpr int kMaxSize = 2 * kWarpSize * kWarpSize;
 
   // `through` gets the mass of each token and those ahead of it.
   PF_DEVICE Shortlist(Block& block, const Key* sorted, Mass* through, int size,
                       const Weights& weights, const Bits128* bits)
       : sorted_(sorted), through_(through), size_(size), weights_(weights), bits_(bits) {
-    const auto sum_up = [&](int each, auto scan) {
-      const int first = thread_idx() * each, last = min(first + each, size);
+    if (size > kEach * kWarpSize) {
       Mass sum = 0;
-      for_each_spread(first, last, 1, [&](int rank) {
-        sum += weights.mass_of(sorted[rank]);
-        through[rank] = sum;
+      for_each_spread(0, size, kEach * num_threads(), [&](int first) {
+        sum += sum_up(first, sum, [&](Mass own) { return block.scan(own); });
       });
-      const Mass before = scan(sum).before;
-      for_each_spread(first, last, 1, [&](int rank) { through[rank] += before; });
-    };
-    if (size > 4 * kWarpSize) {
-      sum_up(ceil_div<uint32_t>(size, num_threads()), [&](Mass sum) { return block.scan(sum); });
       __syncthreads();
     } else if (warp_idx() == 0) {
-      sum_up(ceil_div<uint32_t>(size, kWarpSize), [](Mass sum) { return warp_scan(sum); });
+      sum_up(0, 0, [](Mass own) { return warp_scan(own); });
       sync_warp();
     }
   }
@@ -63,16 +57,38 @@ class Shortlist {
   }
 
  private:
+  static constexpr int kEach = 4;
+
+  // Fills `through_` from `first` on, kEach ranks a thread. Returns the mass of those.
+  template <class Scan>
+  PF_DEVICE Mass sum_up(int first, Mass ahead, Scan scan) const {
+    first += kEach * thread_idx();
+    Mass sums[kEach], sum = 0;
+    PF_UNROLL
+    for (int i = 0; i < kEach; ++i) {
+      const Mass mass = weights_.mass_of(sorted_[min(first + i, size_ - 1)]);
+      sum += first + i < size_ ? mass : 0;
+      sums[i] = sum;
+    }
+    const Prefix<Mass> prefix = scan(sum);
+    PF_UNROLL
+    for (int i = 0; i < kEach; ++i) {
+      if (first + i < size_) through_[first + i] = ahead + prefix.before + sums[i];
+    }
+    return prefix.total;
+  }
+
   PF_DEVICE Mass ahead_of(int rank) const { return rank ? through_[rank - 1] : 0; }
 
+  // `holds` is true of a prefix. Each lane tries the end of one span, and then two of its ranks.
   template <class Holds>
   PF_DEVICE int count_while(Holds holds) const {
-    if (size_ <= 2 * kWarpSize) {
-      const int second = lane_idx() + kWarpSize;
-      return count_lanes(ballot(lane_idx() < size_ && holds(lane_idx()))) +
-             count_lanes(ballot(second < size_ && holds(second)));
-    }
-    return warp_search(size_ + 1, [&](int count) { return count == 0 || holds(count - 1); });
+    constexpr int kSpan = 2 * kWarpSize;
+    const auto count_of = [&](int rank) {
+      return count_lanes(ballot(holds(rank < size_ ? rank : 0) & (rank < size_)));
+    };
+    const int first = size_ > kSpan ? kSpan * count_of(kSpan * lane_idx() + kSpan - 1) : 0;
+    return first + count_of(first + lane_idx()) + count_of(first + kWarpSize + lane_idx());
   }
 
   PF_DEVICE int count_from(Key cut) const {
@@ -86,7 +102,7 @@ class Shortlist {
   } found_{kNoKey, INT32_MAX};
 
   const Key* sorted_;
-  const Mass* through_;
+  Mass* through_;
   int size_;
   const Weights weights_;
   const Bits128* bits_;

@@ -31,6 +31,17 @@ class TileList {
     return prefix.total;
   }
 
+  // Quicker for a few tiles, but in no order. `count` is in shared memory, and was set to 0 before
+  // the last barrier.
+  template <class Wanted>
+  PF_DEVICE int fill_few(uint32_t* count, int num_tiles, Wanted wanted) const {
+    for_each_spread(thread_idx(), num_tiles, num_threads(), [&](int tile) {
+      if (wanted(tile)) tiles_[atomicAdd(count, 1u)] = tile;
+    });
+    __syncthreads();
+    return *count;
+  }
+
   // Calls `visit(tile, counts)` for a part of the list, while the next tile loads. A group with no
   // tile left repeats the last, because its warp needs it for shuffles, and is told that it does
   // not count.

@@ -76,8 +76,6 @@ class TileLoader {
     return tile;
   }
 
-  PF_DEVICE Tile load(int index) const { return finish(start(index)); }
-
   // A tile spread over 32 lanes, for a warp that looks at only one. Further lanes get -inf.
   struct Run {
     uint32_t first_token;

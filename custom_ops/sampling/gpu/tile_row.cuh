@@ -48,6 +48,7 @@ class TileRow {
       Histogram histogram;
     };
     Key drawn[kMaxCandidates + 1];
+    uint32_t num_listed;
     Boundary foreseen;  // a later candidate, and at least the mass ahead of it
   };
 
@@ -89,7 +90,7 @@ class TileRow {
     return tiles_;
   }
 
-  // The last warp has the fewest tiles to open. A barrier passes before anyone reads these.
+  // The last warp has the least to do next. A barrier passes before anyone reads these.
   PF_DEVICE void seed(const Random& random) {
     static_assert(kNumRandoms <= kWarpSize);
     if (warp_idx() == num_warps() - 1 && lane_idx() < kNumRandoms)
@@ -208,9 +209,6 @@ class TileRow {
     return reduce(shared, count, Sum{});
   }
 
-  // The scores are not yet sanitised.
-  PF_DEVICE Tile load(int index) const { return loader_.load(index); }
-
  protected:
   // Calls `visit(tile, kept, counts)`, where bit i says whether the cut keeps this lane's score i.
   // Returns whether the blocks shared the tiles out.
@@ -218,14 +216,17 @@ class TileRow {
   PF_DEVICE bool for_each_tile_from(Key key, Visit visit) {
     const Cut cut(key);
     const int num_listed = list_from(cut, [](int) {});
-    pass(cut, 0, num_listed, is_worth_sharing(num_listed),
-         [&](const Tile& tile, float floor, bool counts) {
-           uint32_t kept = 0;
-           PF_UNROLL
-           for (int i = 0; i < kPerLane; ++i) kept |= tile.scores[i] >= floor ? 1u << i : 0;
-           visit(tile, counts ? kept : 0, counts);
-         });
+    mark_kept(cut, num_listed, is_worth_sharing(num_listed), visit);
     return is_worth_sharing(num_listed);
+  }
+
+  // The same by this block alone, for a cut that keeps few tiles. `count` is as in TileList.
+  template <class Visit>
+  PF_DEVICE void for_few_tiles_from(Key key, uint32_t* count, Visit visit) {
+    const Cut cut(key);
+    const int num_listed =
+        list_.fill_few(count, num_tiles(), [&](int index) { return reaches(cut, index); });
+    mark_kept(cut, num_listed, false, visit);
   }
 
   // Calls `visit(key, score)` for each bit of `kept`. There are mostly one or two.
@@ -318,7 +319,7 @@ class TileRow {
       const int rank = place / each;
       if (rank != cluster_.rank()) *weight = *cluster_.in(rank, weight);
     });
-    cluster_.sync();
+    cluster_.stop_reading();
   }
 
   PF_DEVICE float weigh(const Tile& tile, float floor) const {
@@ -359,11 +360,24 @@ class TileRow {
     return warp_reduce(target < mass ? make_key(score, first + place) : kNoKey, Max{});
   }
 
+  PF_DEVICE bool reaches(const Cut& cut, int tile) const {
+    return cut.keeps(tiles_[tile].best, tile * kTile);
+  }
+
+  template <class Visit>
+  PF_DEVICE void mark_kept(const Cut& cut, int num_listed, bool shared, Visit visit) const {
+    pass(cut, 0, num_listed, shared, [&](const Tile& tile, float floor, bool counts) {
+      uint32_t kept = 0;
+      PF_UNROLL
+      for (int i = 0; i < kPerLane; ++i) kept |= tile.scores[i] >= floor ? 1u << i : 0;
+      visit(tile, counts ? kept : 0, counts);
+    });
+  }
+
   template <class PassedOver>
   PF_DEVICE int list_from(const Cut& cut, PassedOver passed_over) {
     return list_.fill(
-        block_, num_tiles(),
-        [&](int index) { return cut.keeps(tiles_[index].best, index * kTile); }, passed_over);
+        block_, num_tiles(), [&](int index) { return reaches(cut, index); }, passed_over);
   }
 
   // To exchange results takes as long as two turns of loads.
