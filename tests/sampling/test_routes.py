@@ -41,10 +41,10 @@ def rows_on_device(kind, vocab, count, place):
     return repeated_tensor(row(kind, vocab), count)
 
 
-def history(vocab, length):
+def history(vocab, length, penalties=(2.0, 1 / 64, 0.5)):
     """Ids by Zipf's law, as a list for all rows."""
     ids = (vocab ** np.random.default_rng(1).random(length + 50)).astype(np.int64) - 1
-    return pf.Penalties(ids, [length // 2], [2.0], [1 / 64], [0.5], token_lens=[length])
+    return pf.Penalties(ids, [length // 2], *([value] for value in penalties), token_lens=[length])
 
 
 def grammar(vocab):
@@ -61,6 +61,9 @@ CASES = {
     "top_k_1000": lambda vocab: dict(temperature=[2.0], top_k=[1000], top_p=[0.95]),
     "top_k_5000": lambda vocab: dict(temperature=[3.0], top_k=[5000], top_p=[0.9]),
     "history": lambda vocab: dict(top_p=[0.8], penalties=history(vocab, 2048)),
+    "idle_history": lambda vocab: dict(
+        top_p=[0.8], penalties=history(vocab, 2048, (1.0, 0.0, 0.0))
+    ),
     "long_history": lambda vocab: dict(top_k=[300], penalties=history(vocab, 32_768)),
     "logprobs": lambda vocab: dict(
         top_p=[0.9], penalties=history(vocab, 2048), token_bitmask=grammar(vocab), num_logprobs=5

@@ -12,6 +12,7 @@
 //   for_best(n, emit)        emit(rank, key) for the first n tokens
 //   within_best(k, finish)   finish(a Row that holds at least the first k tokens, or all if k is 0)
 //   within_few(k, finish, result)        the same into `result`, if it is quick; says whether
+//   specialized(finish)      finish(this Row), perhaps by shorter code
 //   narrow(cut)              drop what is behind the cut; returns the mass left
 //   draw(i)                  the i-th independent draw, by weight, from what is left
 //   weighs_under(cut, limit, dropped)    whether the cut keeps less mass; `dropped` is behind it
@@ -168,19 +169,6 @@ PF_HD Drawn draw_token(Row& row, const Request& request) {
   return {token == kNoKey ? row.best() : token < floor ? row.last_from(floor) : token, kept.unit};
 }
 
-// Gives draw_token's result or none, for the usual row that has no filter but top-p. The compiler
-// makes a short, straight copy of the rules from it.
-template <class Row>
-PF_HD Key draw_usual(Row& row, Request request) {
-  if (request.top_k && !request.greedy) return kNoKey;
-  if (request.min_p > 0 || request.threshold > 0) return kNoKey;
-  request.top_k = 0;
-  request.min_p = 0;
-  request.renormalized = false;
-  const Kept kept = apply_filters(row, request);
-  return kept.greedy ? row.best() : draw_by_rejection(row, kept, request.nucleus);
-}
-
 // A lambda would do, but device compilers decline to inline one this large.
 struct DrawToken {
   const Request& request;
@@ -191,7 +179,25 @@ struct DrawToken {
   }
 };
 
-// As draw_usual, for a small top-k with top-p. Returns whether it drew.
+// Gives draw_token's result or none, for the usual row that has no filter but top-p. The compiler
+// makes a short, straight copy of the rules from it.
+struct DrawUsual {
+  const Request& given;
+
+  template <class Row>
+  PF_HD Key operator()(Row& row) const {
+    Request request = given;
+    if (request.top_k && !request.greedy) return kNoKey;
+    if (request.min_p > 0 || request.threshold > 0) return kNoKey;
+    request.top_k = 0;
+    request.min_p = 0;
+    request.renormalized = false;
+    const Kept kept = apply_filters(row, request);
+    return kept.greedy ? row.best() : draw_by_rejection(row, kept, request.nucleus);
+  }
+};
+
+// The same for a small top-k with top-p. Returns whether it drew.
 template <class Row>
 PF_HD bool draw_usual_top_k(Row& row, Request request, Drawn& drawn) {
   if (!request.top_k || request.greedy || request.min_p > 0 || request.threshold > 0) return false;

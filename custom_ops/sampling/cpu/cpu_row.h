@@ -48,6 +48,11 @@ class CpuRow {
     return false;
   }
 
+  template <class Finish>
+  auto specialized(Finish finish) {
+    return finish(*this);
+  }
+
   template <class Emit>
   void for_best(int count, Emit emit) {
     sort_best(count);

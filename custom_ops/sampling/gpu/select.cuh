@@ -5,41 +5,32 @@
 // k one pass over about k tiles is enough.
 #pragma once
 
-#include "sampling/gpu/candidates.cuh"
+#include "sampling/gpu/floors.cuh"
 #include "sampling/gpu/shortlist.cuh"
-#include "sampling/gpu/tile_row.cuh"
 
 namespace pf {
 
-// Up to this k, the summaries alone point to about k tiles that hold the best tokens.
-constexpr int kMaxSmallK = 200;
-
-// And up to this k, those tiles seldom hold more than `Candidates::kFew` tokens as good.
+// Up to this k, a floor seldom keeps more than `Candidates::kFew` tokens.
 constexpr int kMaxFewK = 64;
 
 template <RowKind kKind>
-class SelectingRow : public TileRow<kKind> {
-  using Base = TileRow<kKind>;
-  using Base::best_tile_, Base::block_, Base::cluster_, Base::scores_, Base::weights_;
+class SelectingRow : public RowFloors<kKind> {
+  using Base = RowFloors<kKind>;
+  using Base::best_tile_, Base::block_, Base::candidates_, Base::cluster_, Base::scores_,
+      Base::weights_;
+  using Base::bottom, Base::floor_from_hands, Base::guess_floor, Base::lower_floor;
   static constexpr int kCapacity = Candidates::kCapacity;
   static_assert(kCapacity <= Shortlist::kMaxSize);
 
-  static constexpr size_t kBaseOffset = sizeof(RowPreamble) + sizeof(Candidates::Storage);
-
  public:
-  using Base::num_tiles, Base::upper_key;
+  using Base::Base;
 
   // Few rows want many threads each; many rows want to be resident at once.
   static LaunchShape launch_shape(const Scores& scores, int64_t blocks) {
     const int64_t per_sm = ceil_div(blocks, runtime::sm_count());
     const int threads = per_sm <= 1 ? kMaxRowThreads : 256;
     return {blocks, min(threads, round_up(scores.num_tiles() * kTileLanes, kWarpSize)),
-            kBaseOffset + Base::shared_bytes(scores)};
-  }
-
-  PF_DEVICE SelectingRow(const Scores& scores, RowPlace place)
-      : Base(scores, place, shared_memory() + kBaseOffset),
-        candidates_(reinterpret_cast<Candidates::Storage*>(shared_memory() + sizeof(RowPreamble))) {
+            Base::shared_bytes(scores)};
   }
 
   PF_DEVICE Key kth_best(int k, Key bottom) {
@@ -51,6 +42,17 @@ class SelectingRow : public TileRow<kKind> {
   PF_DEVICE Boundary boundary(Mass limit) {
     __syncthreads();
     return select(ByMass{weights_}, limit, max(floor_from_hands(64), bottom()), bottom(), 0);
+  }
+
+  // Returns `finish(*this)`. A server has edits ready for every row and uses few, so a row with
+  // none gets a copy of the code that only loads.
+  template <class Finish>
+  PF_DEVICE auto specialized(Finish finish) {
+    if (kKind != RowKind::kEdited || !this->loader().changes_nothing()) return finish(*this);
+    this->loader().set_raw(true);
+    const auto result = finish(*this);
+    this->loader().set_raw(false);
+    return result;
   }
 
   // Returns `finish(row)`, for a shortlist if the best k tokens fit one. Whether they do depends on
@@ -119,9 +121,6 @@ class SelectingRow : public TileRow<kKind> {
     PF_DEVICE Mass operator()(float score) const { return to_mass(weights(score)); }
   };
 
-  // The last key that is not masked.
-  PF_DEVICE Key bottom() const { return first_key(weights_.linear ? 0.0f : -kInfinity) + 1; }
-
   PF_DEVICE Shortlist shortlist(int size) {
     return {block_, candidates_.keys(), candidates_.spare(), size, weights_, this->preamble().bits};
   }
@@ -132,8 +131,11 @@ class SelectingRow : public TileRow<kKind> {
     if (k > kMaxFewK) return 0;
     uint32_t* num_listed = &this->header_->num_listed;
     if (thread_idx() == 0) *num_listed = 0;
-    const Key floor = floor_from_hands(k);
+    Key floor = floor_from_hands(k);
     if (floor == kKeepAll) return 0;
+
+    // A server warms up on equal logits. If k tiles tie for the best, the first may be enough.
+    if (score_of(floor) == this->best_score()) floor = best_tile_ - (kTile - 1);
 
     candidates_.clear();
     this->for_few_tiles_from(max(with_ties ? last_key(score_of(floor)) : floor, bottom), num_listed,
@@ -156,92 +158,25 @@ class SelectingRow : public TileRow<kKind> {
       return max(with_ties ? last_key(score_of(cut)) : cut, bottom);
     };
 
+    // For a large k, a lane of the best tiles keeps most of its tokens.
+    const auto take = [&](const Tile& tile, uint32_t kept) {
+      if (!candidates_.reserve(__popc(kept))) return;
+      PF_UNROLL
+      for (int i = 0; i < kPerLane; ++i) {
+        if (kept >> i & 1) candidates_.add(make_key(tile.scores[i], tile.token(i)));
+      }
+    };
+
     // The guess nearly always holds k tokens, and seldom too many.
     Key low = widened(guess_floor(k));
     PF_UNROLL_BY(1)
     for (bool is_guess = true;; is_guess = false) {
-      const int size = collect(low, high, [](Key, float) {}, [](bool) {});
+      const int size = collect(low, high, take, [](bool) {});
       const bool fits = size <= kCapacity && (!is_guess || skipped + size >= k || low == bottom);
       if (fits) sort(size, low, high);
       if (fits || !is_guess) return size;
       low = widened(select(ByCount{}, k, low, bottom, skipped + kCapacity).token);
     }
-  }
-
-  PF_DEVICE Key guess_floor(int k) {
-    __syncthreads();
-    return k <= kMaxSmallK ? floor_from_hands(k) : floor_from_runs(k);
-  }
-
-  // A row's best tokens crowd into few tiles, so the summaries alone give too low a floor for a
-  // large k. Each run of the best tiles stands for its best token, and the k-th best run will do.
-  PF_DEVICE Key floor_from_runs(int k) {
-    const float best = this->best_score(), far = weights_.linear ? best * 0x1p-31f : best - 31;
-    const Bins bins(last_key(far), first_key(best), !weights_.linear);
-    Histogram& histogram = this->borrow_histogram();
-    const auto tally = [&](float score) {
-      if (score >= far) histogram.add(bins.of(last_key(score), score), 1u);
-    };
-    const auto floor_at = [&](bool shared, int count) {
-      this->sync(shared);
-      const int bin = histogram.locate<uint32_t>(block_, cluster_, shared, count).bin;
-      if (shared) cluster_.stop_reading();
-      return bin < 0 ? last_key(far) : bins.lowest(bin);
-    };
-
-    histogram.clear();
-    __syncthreads();
-    for_each_spread(thread_idx(), num_tiles(), num_threads(),
-                    [&](int tile) { tally(this->best_of(tile)); });
-    const Key tile_floor = floor_at(false, k / 3);
-    histogram.clear();
-    const bool shared =
-        this->for_each_tile_from(tile_floor, [&](const Tile& tile, uint32_t, bool counts) {
-          PF_UNROLL
-          for (int run = 0; run < kRuns; ++run) {
-            const float* scores = tile.scores + run * kRun;
-            if (counts)
-              tally(min(max(max(scores[0], scores[1]), max(scores[2], max(scores[3], -kInfinity))),
-                        best));
-          }
-        });
-    return floor_at(shared, k);
-  }
-
-  // A key with k tokens at or above it. Deal the tiles into hands:
-  // each holds a token as good as its best tile, so the k-th best hand will do.
-  PF_DEVICE Key floor_from_hands(int k) {
-    if (k > num_tiles()) return kKeepAll;
-    const int num_hands = min<int>(round_up<uint32_t>(k + k / 2, 32), +Candidates::kFew);
-    Candidates::for_each_shared(num_hands, [&](int hand, int part, int lanes) {
-      Key best = kNoKey;
-      for_each_spread(hand + part * num_hands, num_tiles(), lanes * num_hands,
-                      [&](int tile) { best = max(best, upper_key(tile)); });
-      best = group_reduce(best, lanes, Max{});
-      if (part == 0 && hand < num_hands) candidates_.keys()[hand] = best;
-    });
-    __syncthreads();
-    Key floor = kNoKey;
-    candidates_.for_each_ranked(num_hands, [&](Key key, int rank) {
-      if (rank == k - 1) floor = key - (kTile - 1);
-    });
-    return block_.broadcast(floor, floor != kNoKey);
-  }
-
-  // A key with a token at or above it for each tile that is not masked.
-  PF_DEVICE Key worst_tile() {
-    Key inverted = ~best_tile_;
-    for_each_spread(thread_idx(), num_tiles(), num_threads(), [&](int tile) {
-      if (upper_key(tile) >= bottom()) inverted = max(inverted, ~upper_key(tile));
-    });
-    return ~block_.reduce(inverted, Max{}) - (kTile - 1);
-  }
-
-  // The floor of the next window, when all from `low` up was too little.
-  PF_DEVICE Key lower_floor(Key low, Key bottom) {
-    if (const Key worst = worst_tile(); worst < low) return max(worst, bottom);
-    const Key far = weights_.linear ? bottom : last_key(this->best_score() - 60);
-    return far < low ? max(far, bottom) : bottom;
   }
 
   // Tries [guess, best] first, and then lower windows down to `bottom`. With `enough`, it settles
@@ -263,7 +198,13 @@ class SelectingRow : public TileRow<kKind> {
       histogram.clear();
       const int size = collect(
           low, high,
-          [&](Key key, float score) { histogram.add(bins.of(key, score), measure(score)); },
+          [&](const Tile& tile, uint32_t kept) {
+            const bool has_room = candidates_.reserve(__popc(kept));
+            Base::for_each_key(tile, kept, [&](Key key, float score) {
+              histogram.add(bins.of(key, score), measure(score));
+              if (has_room) candidates_.add(key);
+            });
+          },
           [&](bool shared) {
             found = histogram.locate<Amount>(block_, cluster_, shared, target - above);
           });
@@ -292,11 +233,11 @@ class SelectingRow : public TileRow<kKind> {
     return {kNoKey, above};
   }
 
-  // Gathers the tokens in [low, high], in no order, and calls `tally(key, score)` for each.
+  // Has `take(tile, kept)` add the tokens in [low, high] to the candidates.
   // Then `read_tallies(shared)` may read those of other blocks. Returns their number, or more than
   // fit.
-  template <class Tally, class ReadTallies>
-  PF_DEVICE int collect(Key low, Key high, Tally tally, ReadTallies read_tallies) {
+  template <class Take, class ReadTallies>
+  PF_DEVICE int collect(Key low, Key high, Take take, ReadTallies read_tallies) {
     __syncthreads();
     candidates_.clear();
     const bool shared = this->for_each_tile_from(low, [&](const Tile& tile, uint32_t kept, bool) {
@@ -306,12 +247,7 @@ class SelectingRow : public TileRow<kKind> {
         for (int i = 0; i < kPerLane; ++i)
           kept &= ahead.keeps(tile.scores[i], tile.token(i)) ? ~(1u << i) : ~0u;
       }
-      if (!kept) return;
-      const bool has_room = candidates_.reserve(__popc(kept));
-      Base::for_each_key(tile, kept, [&](Key key, float score) {
-        tally(key, score);
-        if (has_room) candidates_.add(key);
-      });
+      if (kept) take(tile, kept);
     });
 
     this->sync(shared);
@@ -327,7 +263,6 @@ class SelectingRow : public TileRow<kKind> {
                           Bins(low, high, !weights_.linear));
   }
 
-  Candidates candidates_;
   int num_sorted_ = 0;  // by `for_best`
 };
 

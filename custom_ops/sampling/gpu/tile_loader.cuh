@@ -28,6 +28,8 @@ class TileLoader {
   // Raw tiles are the input as it is.
   PF_DEVICE void set_raw(bool raw) { raw_ = raw; }
 
+  PF_DEVICE bool changes_nothing() const { return !edited_ && !scores_.bitmask; }
+
   PF_DEVICE TileChanges changes(int index) const {
     TileChanges changes;
     if (!kPlain && !raw_) changes.load(scores_, row_, edited_, index);
