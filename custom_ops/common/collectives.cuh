@@ -10,6 +10,14 @@ constexpr int kMaxWarps = 1024 / kWarpSize;
 
 #if PF_PTX
 PF_DEVICE int thread_idx() { return ptx::thread_index(); }
+#elif PF_AMDGCN
+// Opaque, for the same reason as PTX's.
+PF_DEVICE int thread_idx() {
+  uint32_t index = threadIdx.x;
+  asm volatile("" : "+v"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
 #else
 PF_DEVICE int thread_idx() { return threadIdx.x; }
 #endif

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,14 @@ _BY_COUNT = {
 }
 
 
+@lru_cache(maxsize=None, typed=True)  # to name a dtype takes microseconds
+def _is_integer(dtype: Any) -> bool:
+    return "int" in str(dtype).lower()
+
+
 def _is_newest(tensors: Sequence[Any]) -> bool:
     """The newest revision has the logits second, where others with as many have ids."""
-    return (
-        len(tensors) >= 12 and is_tensor(tensors[1]) and "int" not in str(tensors[1].dtype).lower()
-    )
+    return len(tensors) >= 12 and is_tensor(tensors[1]) and not _is_integer(tensors[1].dtype)
 
 
 def _apply_penalties(function: str, tensors: Sequence[Tensor]) -> Tensor:
@@ -37,7 +41,7 @@ def _apply_penalties(function: str, tensors: Sequence[Tensor]) -> Tensor:
     names = _NEWEST if len(tensors) == 12 and _is_newest(tensors) else _BY_COUNT[len(tensors)]
     arguments: dict[str, Any] = dict(zip(names, tensors))
     for name, tensor in arguments.items():
-        if not is_tensor(tensor):
+        if type(tensor) is not Tensor and not is_tensor(tensor):
             kind = type(tensor).__name__
             raise TypeError(f"{function}: {name} must be a paddle.Tensor, got {kind}")
     arguments["caller"] = function

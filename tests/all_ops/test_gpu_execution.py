@@ -94,7 +94,7 @@ def test_unseeded_draws_advance_at_each_replay(example):
         assert_all_differ([draw for _ in range(10) for draw in replay()])
 
 
-@pytest.mark.parametrize("rows", [256, 1200, 3000])
+@pytest.mark.parametrize("rows", [256, 1200, 3000, 17_000])
 def test_unseeded_draws_advance_in_every_row_of_a_large_batch(rows):
     logits = to_tensor(np.zeros((rows, 256)))
     with captured(lambda: [pf.sample(logits).token_ids]) as replay:

@@ -105,9 +105,10 @@ void run_gpu(const DrawParams& params, Stream stream) {
   const bool has_long_passes = may_need_long_passes(params);
   if (!has_long_passes && rows > 4 * runtime::sm_count()) shape.threads = min(shape.threads, 128);
 
-  // A report's blocks need room too.
+  // Waiting blocks hold whole SMs, which the edits' kernel needs, and so do a report's blocks.
   const int turns = ceil_div(scores.num_tiles() * kTileLanes, shape.threads);
-  const int limit = fits_shared ? min(turns, scores.are_probs ? 16 : 8) : 1;
+  const int widest = scores.are_probs ? 16 : scores.scratch.is_edited ? 4 : 8;
+  const int limit = fits_shared ? min(turns, widest) : 1;
   shape.cluster = widest_cluster(kernel, shape, rows * (1 + reports), limit);
 
   // Outside a graph, a second launch costs the host more than it saves the card.

@@ -46,18 +46,22 @@ class RowFloors : public TileRow<kKind> {
     const auto tally = [&](float score) {
       if (score >= far) histogram.add(bins.of(last_key(score), score), 1u);
     };
-    const auto floor_at = [&](bool shared, int count) {
-      this->sync(shared);
+    const auto bin_at = [&](bool shared, int count) {
       const int bin = histogram.locate<uint32_t>(block_, cluster_, shared, count).bin;
       if (shared) cluster_.stop_reading();
-      return bin < 0 ? last_key(far) : bins.lowest(bin);
+      return bin < 0 ? kBins - 1 : bin;
     };
 
     histogram.clear();
     __syncthreads();
     for_each_spread(thread_idx(), num_tiles(), num_threads(),
                     [&](int tile) { tally(this->best_of(tile)); });
-    const Key tile_floor = floor_at(false, k / 3);
+    __syncthreads();
+
+    // The best k tokens lie in up to 3k/4 tiles, but not in those far behind the first k/3.
+    constexpr int kFarBins = 32;  // about 2 in logits
+    const int last_bin = bin_at(false, k / 3) + kFarBins;
+    const Key tile_floor = bins.lowest(min(last_bin, bin_at(false, 3 * k / 4)));
     histogram.clear();
     const bool shared =
         this->for_each_tile_from(tile_floor, [&](const Tile& tile, uint32_t, bool counts) {
@@ -69,7 +73,8 @@ class RowFloors : public TileRow<kKind> {
                         best));
           }
         });
-    return floor_at(shared, k);
+    this->sync(shared);
+    return bins.lowest(bin_at(shared, k));
   }
 
   // A key with k tokens at or above it. Deal the tiles into hands:

@@ -7,7 +7,7 @@
 namespace pf {
 
 // A kernel that scans and draws cannot wait for one block to count, so each row has a counter.
-constexpr int kCountedRows = 2048;
+constexpr int kCountedRows = 16384;
 
 static __device__ unsigned long long replay_counts[kCountedRows];
 
