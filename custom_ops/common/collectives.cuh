@@ -8,10 +8,11 @@ namespace pf {
 
 constexpr int kMaxWarps = 1024 / kWarpSize;
 
-#if PF_PTX
+// In a long kernel, all that is derived from the thread's index stays in registers, and spills. Its
+// file defines PF_LONG_KERNELS, and the index is then read anew. That costs short kernels up to 5%.
+#if defined(PF_LONG_KERNELS) && PF_PTX
 PF_DEVICE int thread_idx() { return ptx::thread_index(); }
-#elif PF_AMDGCN
-// Opaque, for the same reason as PTX's.
+#elif defined(PF_LONG_KERNELS) && PF_AMDGCN
 PF_DEVICE int thread_idx() {
   uint32_t index = threadIdx.x;
   asm volatile("" : "+v"(index));

@@ -52,8 +52,7 @@ __device__ __forceinline__ void load_if(uint32_t condition, const float* from, f
                : "r"(condition), "l"(from));
 }
 
-// Reads the index anew. Otherwise all that a long kernel derives from it stays in registers, and
-// spills.
+// The compiler cannot reuse an earlier read.
 __device__ __forceinline__ uint32_t thread_index() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));

@@ -1,4 +1,6 @@
 // Draws each row's token, and chooses the kernels of a call. Every route gives the same tokens.
+#define PF_LONG_KERNELS
+
 #include "sampling/core/sample_row.h"
 #include "sampling/gpu/edit_list.cuh"
 #include "sampling/gpu/launchers.h"
@@ -107,7 +109,7 @@ void run_gpu(const DrawParams& params, Stream stream) {
 
   // Waiting blocks hold whole SMs, which the edits' kernel needs, and so do a report's blocks.
   const int turns = ceil_div(scores.num_tiles() * kTileLanes, shape.threads);
-  const int widest = scores.are_probs ? 16 : scores.scratch.is_edited ? 4 : 8;
+  const int widest = scores.are_probs ? 16 : scores.scratch.is_edited && rows > 4 ? 4 : 8;
   const int limit = fits_shared ? min(turns, widest) : 1;
   shape.cluster = widest_cluster(kernel, shape, rows * (1 + reports), limit);
 

@@ -1,4 +1,6 @@
 // Lists the edits of every row, ahead of a scan.
+#define PF_LONG_KERNELS
+
 #include "sampling/gpu/edit_list.cuh"
 #include "sampling/gpu/launchers.h"
 

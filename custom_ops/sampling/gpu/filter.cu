@@ -1,5 +1,7 @@
 // Writes filtered rows. When rows are few, several blocks each find the same cut and write a slice
 // of the row, which is quicker than a further launch.
+#define PF_LONG_KERNELS
+
 #include "sampling/core/row_filter.h"
 #include "sampling/gpu/launchers.h"
 #include "sampling/gpu/select.cuh"

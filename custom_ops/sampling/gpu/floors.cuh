@@ -46,11 +46,6 @@ class RowFloors : public TileRow<kKind> {
     const auto tally = [&](float score) {
       if (score >= far) histogram.add(bins.of(last_key(score), score), 1u);
     };
-    const auto bin_at = [&](bool shared, int count) {
-      const int bin = histogram.locate<uint32_t>(block_, cluster_, shared, count).bin;
-      if (shared) cluster_.stop_reading();
-      return bin < 0 ? kBins - 1 : bin;
-    };
 
     histogram.clear();
     __syncthreads();
@@ -60,8 +55,8 @@ class RowFloors : public TileRow<kKind> {
 
     // The best k tokens lie in up to 3k/4 tiles, but not in those far behind the first k/3.
     constexpr int kFarBins = 32;  // about 2 in logits
-    const int last_bin = bin_at(false, k / 3) + kFarBins;
-    const Key tile_floor = bins.lowest(min(last_bin, bin_at(false, 3 * k / 4)));
+    const Pair<int, int> reached = histogram.locate_both(block_, k / 3, 3 * k / 4);
+    const Key tile_floor = bins.lowest(min(reached.first + kFarBins, reached.second));
     histogram.clear();
     const bool shared =
         this->for_each_tile_from(tile_floor, [&](const Tile& tile, uint32_t, bool counts) {
@@ -74,7 +69,9 @@ class RowFloors : public TileRow<kKind> {
           }
         });
     this->sync(shared);
-    return bins.lowest(bin_at(shared, k));
+    const int bin = histogram.locate<uint32_t>(block_, cluster_, shared, k).bin;
+    if (shared) cluster_.stop_reading();
+    return bin < 0 ? last_key(far) : bins.lowest(bin);
   }
 
   // A key with k tokens at or above it. Deal the tiles into hands:

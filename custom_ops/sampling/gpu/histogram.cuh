@@ -99,12 +99,22 @@ struct Histogram {
     return block.broadcast(found, owns);
   }
 
+  // The bins in which this block's counts reach two targets, or else the last bin.
+  PF_DEVICE Pair<int, int> locate_both(Block& block, uint32_t first, uint32_t second) const {
+    const Run own = own_run();
+    uint32_t sum = counts_before(block, own), passed = 0;
+    for_each_spread(own.first, min(own.last, kBins - 1), 1, [&](int bin) {
+      sum += low_words[bin];
+      passed += (sum < first) << 16 | (sum < second);
+    });
+    passed = block.reduce(passed, Sum{});
+    return {static_cast<int>(passed >> 16), static_cast<int>(passed & 0xffff)};
+  }
+
   // Sets each high word to the sum of the counts before it. A barrier must pass after.
   PF_DEVICE void accumulate_counts(Block& block) {
     const Run own = own_run();
-    uint32_t sum = 0;
-    for_each_spread(own.first, own.last, 1, [&](int bin) { sum += low_words[bin]; });
-    sum = block.scan(sum).before;
+    uint32_t sum = counts_before(block, own);
     for_each_spread(own.first, own.last, 1, [&](int bin) {
       high_words[bin] = sum;
       sum += low_words[bin];
@@ -119,6 +129,12 @@ struct Histogram {
   PF_DEVICE static Run own_run() {
     const int each = ceil_div<uint32_t>(kBins, num_threads());
     return {thread_idx() * each, min((thread_idx() + 1) * each, +kBins)};
+  }
+
+  PF_DEVICE uint32_t counts_before(Block& block, Run own) const {
+    uint32_t sum = 0;
+    for_each_spread(own.first, own.last, 1, [&](int bin) { sum += low_words[bin]; });
+    return block.scan(sum).before;
   }
 };
 

@@ -1,4 +1,6 @@
 // Reports logprobs. It needs the token only at the end, so it runs beside the kernel that draws.
+#define PF_LONG_KERNELS
+
 #include "sampling/core/report_row.h"
 #include "sampling/gpu/launchers.h"
 #include "sampling/gpu/select.cuh"
