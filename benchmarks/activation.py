@@ -115,7 +115,7 @@ def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) ->
         check_fp8(ours_fp8(ue8m0, 0), expected, live)
 
     for ue8m0, scales in enumerate(["float", "UE8M0"]):
-        peers = {"SGLang": partial(sglang_fp8, sglang, bool(ue8m0))} if sglang else {}
+        peers = {"SGLang Triton": partial(sglang_fp8, sglang, bool(ue8m0))} if sglang else {}
         table = f"Masked SwiGLU with FP8, {scales} scales{suffix}"
         yield Case(
             table,

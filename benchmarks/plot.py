@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 # A table of the results, and its peer.
 PANELS = {
     "Masked SwiGLU": "FastDeploy",
-    "Masked SwiGLU with FP8, float scales": "SGLang",
+    "sample: top-p, real rows, fp32": "the fastest peer",
     "sample: top-k and top-p, real rows, fp32": "FlashInfer",
     "top_p_sampling, truncated, real rows": "FlashInfer",
 }
