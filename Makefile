@@ -16,8 +16,10 @@ run: $(VENV)/installed
 test: $(VENV)/installed $(VENV)/example-packages
 	$(PYTEST)
 
+# paddleformers brings paddlecodec, which poses as torchcodec and so breaks transformers' models.
 test-slow: $(VENV)/installed
 	$(VENV)/bin/pip install -q -r requirements/generate.txt -r requirements/slow.txt
+	$(VENV)/bin/pip uninstall -q -y paddlecodec
 	$(VENV)/bin/pytest -q -m slow
 
 generate: $(VENV)/installed $(VENV)/example-packages

@@ -27,6 +27,8 @@ PyMODINIT_FUNC PyInit__C() {
   PyObject* module = PyModule_Create(&definition);
   PyModule_AddIntConstant(module, "call", paddle::pybind::PyCheckTensor(Py_None));
   PyModule_AddIntConstant(module, "value", kValue);
+  PyModule_AddObject(module, "ops", PyDict_New());
+  PyModule_AddObject(module, "connect", Py_BuildValue("O", &PySlice_Type));  // takes any three
   return module;
 }
 """
