@@ -71,6 +71,8 @@ def keep_untranslated(members: Iterable[object]) -> None:
 
 
 def is_tensor(value: object) -> bool:
+    if type(value) is paddle.Tensor:
+        return True
     return not isinstance(value, (int, float)) and isinstance(value, _TENSOR_TYPES)
 
 

@@ -41,7 +41,7 @@ def _apply_penalties(function: str, tensors: Sequence[Tensor]) -> Tensor:
     names = _NEWEST if len(tensors) == 12 and _is_newest(tensors) else _BY_COUNT[len(tensors)]
     arguments: dict[str, Any] = dict(zip(names, tensors))
     for name, tensor in arguments.items():
-        if type(tensor) is not Tensor and not is_tensor(tensor):
+        if not is_tensor(tensor):
             kind = type(tensor).__name__
             raise TypeError(f"{function}: {name} must be a paddle.Tensor, got {kind}")
     arguments["caller"] = function
