@@ -1,6 +1,5 @@
 PYTHON ?= python3
 VENV ?= .venv
-PROMPT ?= Explain a mixture of experts in two sentences.
 MAX_TOKENS ?= 128
 export PATH := $(PATH):$(abspath $(VENV))/bin
 
@@ -23,7 +22,7 @@ test-slow: $(VENV)/installed
 	$(VENV)/bin/pytest -q -m slow
 
 generate: $(VENV)/installed $(VENV)/example-packages
-	$(VENV)/bin/python examples/generate.py --prompt "$(PROMPT)" --max-tokens $(MAX_TOKENS)
+	$(VENV)/bin/python examples/generate.py $(if $(PROMPT),--prompt "$(PROMPT)") --max-tokens $(MAX_TOKENS)
 
 # The GPU kernels on the CPU: 32 lanes in reverse order, and 64 lanes under ASan and UBSan.
 test-emulator: $(VENV)/ready

@@ -47,8 +47,9 @@ def _row(case: Result) -> list[str]:
 
 def _section(title: str, cases: list[Result]) -> Iterator[str]:
     yield f"## {title}\n"
+    baseline = "`sample`" if title.startswith("verify") else "Plain call"
     yield from _table(
-        ["Case", "Ours", "Stream", "Plain call", "Fastest peer", "Speed-up", "Spaced", "Target"],
+        ["Case", "Ours", "Stream", baseline, "Fastest peer", "Speed-up", "Spaced", "Target"],
         [*map(_row, cases)],
     )
     if all(case["peers"] for case in cases):

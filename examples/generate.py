@@ -1,4 +1,4 @@
-"""Answers a prompt with a real MoE model, built on MoELayer and sample.
+"""Answers a prompt with a real MoE model, built on MoELayer, sample and verify.
 
 The first run downloads 2.7 GB. It needs: pip install ".[generate]"
 """
@@ -14,10 +14,19 @@ from pathlib import Path
 from granite import Granite
 from huggingface_hub import snapshot_download
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from prompt_lookup import LookupDecoder
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+# Most of the answer repeats the question, which is where prompt lookup helps.
+PROMPT = """Fix the spelling of this text, and reply with the corrected text alone.
+
+A mixture of experts splits a layer into many small netwroks. For each token, a router scores the \
+experts and picks the best few, so most of the weights stay idle. The model can therefore hold far \
+more knowlege than a dense one that costs the same to run. The price is memory, since every expert \
+must be loaded, and trafic between the cards that hold them."""
 
 
 def find_model(name: str) -> Path:
@@ -38,24 +47,28 @@ def as_chat(folder: Path, prompt: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompt", required=True)
+    parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--model", default=MODEL, help="a folder, or a name on Hugging Face")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.7, help="0 is greedy")
     parser.add_argument("--top-k", type=int, default=0)
     parser.add_argument("--top-p", type=float, default=0.9)
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--drafts", type=int, default=7, help="the most a step looks up; 0 is none")
     options = vars(parser.parse_args())
+    if not 0 <= options["drafts"] <= 255:
+        parser.error("--drafts must be in [0, 255]")
 
     logging.disable(logging.INFO)  # with Paddle imported, every HTTP request would be logged
     folder = find_model(options.pop("model"))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = tokenizer.encode(as_chat(folder, options.pop("prompt")), add_special_tokens=False).ids
     model = Granite.load(folder)
+    lookup = LookupDecoder(model, options.pop("drafts"))
 
     text = DecodeStream(skip_special_tokens=True)  # holds back the first bytes of a character
     times = [time.perf_counter()]
-    for token in model.generate(prompt, **options):
+    for token in (lookup if lookup.max_drafts else model).generate(prompt, **options):
         times.append(time.perf_counter())
         print(text.step(tokenizer, token) or "", end="", flush=True)
 
@@ -65,6 +78,9 @@ def main() -> None:
         rate = (count - 1) / (times[-1] - times[1])
         print(f": the first in {times[1] - times[0]:.1f} s, then {rate:.1f} tokens/s", end="")
     print()
+    if lookup.drafted:
+        rate = lookup.accepted / lookup.drafted
+        print(f"{lookup.accepted} of {lookup.drafted} drafts accepted: {rate:.0%}")
 
 
 if __name__ == "__main__":

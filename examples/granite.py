@@ -113,9 +113,15 @@ class Granite:
         """Each block's keys and values of the tokens so far."""
         return [[] for _ in self.blocks]
 
+    def shorten(self, cache: list[list[Tensor]], length: int) -> None:
+        for block_cache in cache:
+            block_cache[:] = (part[:, :, :length] for part in block_cache)
+
     @paddle.no_grad()
-    def next_logits(self, token_ids: Sequence[int], cache: list[list[Tensor]]) -> Tensor:
-        """Adds the tokens to the cache, and returns the `[1, vocabulary]` logits that follow."""
+    def next_logits(
+        self, token_ids: Sequence[int], cache: list[list[Tensor]], count: int = 1
+    ) -> Tensor:
+        """Adds the tokens to the cache. Returns the logits after each of the last `count`."""
         config, start = self.config, cache[0][0].shape[2] if cache[0] else 0
         seen = np.arange(start + len(token_ids))
         pairs = config["hidden_size"] // config["num_attention_heads"] // 2
@@ -129,7 +135,7 @@ class Granite:
         )
         for block, block_cache in zip(self.blocks, cache):
             x = block(x, block_cache, *positions)
-        last = _rms_norm(x[-1:], self.norm, config)
+        last = _rms_norm(x[-count:], self.norm, config)
         return paddle.matmul(last, self.embedding, transpose_y=True) / config["logits_scaling"]
 
     def generate(self, prompt: Sequence[int], max_tokens: int, **options: Any) -> Iterator[int]:

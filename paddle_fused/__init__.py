@@ -7,6 +7,7 @@ from .layer import MoELayer
 from .moe import Dispatched, combine, dispatch, route
 from .quant import quantize_fp8, swiglu_fp8
 from .sampling import Penalties, Sampled, sample, sampling_probs, top_p_sampling
+from .speculative import Verified, verify
 
 __version__ = "0.1.0"
 
@@ -15,6 +16,7 @@ __all__ = [
     "MoELayer",
     "Penalties",
     "Sampled",
+    "Verified",
     "apply_dropout_mask",
     "combine",
     "dispatch",
@@ -29,6 +31,7 @@ __all__ = [
     "swiglu",
     "swiglu_fp8",
     "top_p_sampling",
+    "verify",
 ]
 
 _keep_untranslated(globals()[name] for name in __all__)

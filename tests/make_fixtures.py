@@ -20,7 +20,13 @@ from paddle_fused import fastdeploy as fd
 from paddle_fused._paddle import OPS
 
 FIXTURES = Path(__file__).parent / "fixtures"
-DRAWS = (pf.sample, pf.top_p_sampling, fd.rejection_top_p_sampling, fd.top_k_top_p_sampling)
+DRAWS = (
+    pf.sample,
+    pf.verify,
+    pf.top_p_sampling,
+    fd.rejection_top_p_sampling,
+    fd.top_k_top_p_sampling,
+)
 
 
 def signatures():
@@ -38,8 +44,8 @@ def arrays_for(example):
     if example.op in DRAWS:
 
         def certain(rng, shape):
-            ranks = rng.permuted(np.broadcast_to(np.arange(shape[1]), shape), axis=1)
-            return ranks == 0 if first is PROBS else 100 * 1.05**ranks
+            ranks = rng.permuted(np.broadcast_to(np.arange(shape[-1]), shape), axis=-1)
+            return ranks == 0 if first is PROBS else 100 * (1.05 if shape[-1] > 9 else 3) ** ranks
 
         arrays[0] = dataclasses.replace(first, draw=certain).array(np.random.default_rng(0), 2)
     return arrays

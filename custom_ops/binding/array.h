@@ -47,6 +47,12 @@ class Shape {
     return {dims_ + min(first, rank_), dims_ + clamp(last, min(first, rank_), rank_)};
   }
 
+  Shape followed_by(int64_t size) const {
+    Shape longer = *this;
+    if (rank_ < kMaxRank) longer.dims_[longer.rank_++] = size;
+    return longer;
+  }
+
   Shape leading() const { return slice(0, rank_ - 1); }
 
   int64_t numel() const {
@@ -90,8 +96,9 @@ struct Array {
   DType dtype = DType::kOther;
   void* data = nullptr;
 
-  // Only `Call::view` and `Call::rows` give an op a matrix that is not contiguous.
-  bool contiguous = true;
+  // Only `Call::view` and `Call::rows` give an op a matrix that is not contiguous. Leading axes
+  // count as one if their rows are evenly spaced.
+  bool contiguous = true, is_matrix = true;
   int64_t row_stride = 0, column_stride = 1;
 
   const paddle::Tensor* source = nullptr;  // null during inference

@@ -114,9 +114,15 @@ Array to_array(const Arguments& args, std::string_view name, const paddle::Tenso
   int64_t packed = 1;
   for (int axis = array.shape.rank() - 1; axis >= 0; packed *= dims[axis--])
     array.contiguous &= dims[axis] == 1 || strides[axis] == packed;
-  if (!array.contiguous && array.shape.rank() == 2) {
-    array.row_stride = strides[0];
-    array.column_stride = dims[1] == 1 ? 1 : strides[1];
+  if (array.contiguous) return array;
+
+  const int last = array.shape.rank() - 1;
+  array.is_matrix = last > 0;
+  array.column_stride = dims[last] == 1 ? 1 : strides[last];
+  int64_t rows = 1;
+  for (int axis = last - 1; axis >= 0; rows *= dims[axis--]) {
+    if (rows == 1) array.row_stride = strides[axis];
+    array.is_matrix &= dims[axis] == 1 || strides[axis] == rows * array.row_stride;
   }
   return array;
 }
@@ -189,7 +195,7 @@ const Array& Call::rows(std::string_view name) const {
 
 const Array& Call::view(std::string_view name) const {
   const Array& array = Arguments::operator[](name);
-  return array.contiguous || array.shape.rank() == 2 ? array : (*this)[name];
+  return array.is_matrix ? array : (*this)[name];
 }
 
 paddle::Tensor Call::allocate(const OutputSpec& spec) const {

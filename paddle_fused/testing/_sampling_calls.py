@@ -22,9 +22,17 @@ DRAWS = 200 if library.kernels.startswith("emulator") else 4000
 _VALUES_A_CALL = 2**24
 
 
-def sample(logits: ArrayLike, dtype: str = "float32", **options: Any) -> Any:
-    result: Any = paddle_fused.sample(to_tensor(logits, dtype), **on_device(options))
+def _as_arrays(result: Any) -> Any:
     return result._make(None if part is None else to_numpy(part) for part in result)
+
+
+def sample(logits: ArrayLike, dtype: str = "float32", **options: Any) -> Any:
+    return _as_arrays(paddle_fused.sample(to_tensor(logits, dtype), **on_device(options)))
+
+
+def verify(logits: ArrayLike, draft_ids: ArrayLike, dtype: str = "float32", **options: Any) -> Any:
+    tensors = to_tensor(logits, dtype), to_tensor(draft_ids, "int64")
+    return _as_arrays(paddle_fused.verify(*tensors, **on_device(options)))
 
 
 def sampling_probs(logits: ArrayLike, dtype: str = "float32", **options: Any) -> Floats:

@@ -156,6 +156,14 @@ class _Build(OpChecks, unittest.TestCase):
         self.each(check, [8, 2051], draws=self.draws, k=5)
         self.each(check, [8, 1000], 0.7, draws=self.draws, mode="non-truncated", threshold=0.01)
 
+    def test_verify(self) -> None:
+        options = {"draws": self.draws // 4, **_mixed_filters(8)}
+        for with_draft_probs in (False, True):
+            options["with_draft_probs"] = with_draft_probs
+            self.each(self.check_verify, [8, 3, 1027], max_tokens=np.arange(8), **options)
+            packed = {"row_counts": [1, 0, 3, 2, 0, 1, 0, 1], **options, **_edits(8, 1024)}
+            self.each(self.check_verify, [8, 3, 1024], num_logprobs=2, **packed)
+
     def test_token_mask(self) -> None:
         self.each(self.check_apply_token_mask, [3, 5003])
 

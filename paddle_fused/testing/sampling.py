@@ -42,18 +42,24 @@ def _up_to(ids: list[int], lengths: ArrayLike | None, row: int) -> list[int]:
     return ids if lengths is None else ids[: max(_of_row(lengths, row), 0)]
 
 
-def _penalize(scores: Floats, row: int, penalties: Sequence[Any]) -> None:
-    given, vocab = Penalties(*penalties), len(scores)
-    prompt_len, repetition, frequency, presence, min_new_tokens = (
-        _of_row(n, row) for n in given[1:6]
-    )
+def _history(given: Penalties, row: int, vocab: int) -> tuple[list[int], list[int], int]:
+    """The tokens of a row's prompt and of its output, and its step."""
+    prompt_len = max(_of_row(given.prompt_lens, row), 0)
     history = _up_to(_list_of_row(given.token_ids, row), given.token_lens, row)
     if given.prompt_ids is None:
-        prompt, output = history[: max(prompt_len, 0)], history[max(prompt_len, 0) :]
+        prompt, output = history[:prompt_len], history[prompt_len:]
     else:
-        prompt, output = _list_of_row(given.prompt_ids, row)[: max(prompt_len, 0)], history
-    seen, generated = _known(prompt + output, vocab), _known(output, vocab)
+        prompt, output = _list_of_row(given.prompt_ids, row)[:prompt_len], history
+    generated = _known(output, vocab)
     step = len(generated) if given.steps is None else _of_row(given.steps, row)
+    return _known(prompt, vocab), generated, step
+
+
+def _penalize(scores: Floats, row: int, penalties: Sequence[Any]) -> None:
+    given, vocab = Penalties(*penalties), len(scores)
+    repetition, frequency, presence, min_new_tokens = (_of_row(n, row) for n in given[2:6])
+    prompt, generated, step = _history(given, row, vocab)
+    seen = prompt + generated
     if step < 0:
         return
 

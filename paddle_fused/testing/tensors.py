@@ -16,10 +16,11 @@ def round_to(values: ArrayLike, dtype: str) -> NDArray[np.float64]:
     with np.errstate(over="ignore", invalid="ignore"):
         if dtype != "bfloat16":
             return np.asarray(values).astype(dtype).astype(np.float64)
-        single = np.asarray(values, np.float32)
+        single = np.asarray(values, np.float32).ravel()  # NumPy 1 widens the type of a scalar
         bits = single.view(np.uint32).astype(np.uint64)
         rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).astype(np.uint32)
-        return np.where(np.isnan(single), np.nan, rounded.view(np.float32)).astype(np.float64)
+        exact = np.where(np.isnan(single), np.nan, rounded.view(np.float32))
+        return exact.astype(np.float64).reshape(np.shape(values))
 
 
 def to_tensor(

@@ -177,7 +177,10 @@ def test_sot_follows_sampling_options_that_change(sot):
     def step(logits, ps, number, real):
         options = dict(top_k=number, temperature=real, seed=number, offset=number)
         tokens = pf.sample(logits * 2, **options).token_ids
-        return tokens, pf.top_p_sampling(logits * logits, ps, seed=number)[1]
+        verified = pf.verify(
+            (logits * 3).unsqueeze(0), tokens[:-1].unsqueeze(0), max_tokens=number, **options
+        )
+        return tokens, verified.token_ids, pf.top_p_sampling(logits * logits, ps, seed=number)[1]
 
     tensors = Example(step, LOGITS, REAL).tensors()
     compiled = paddle.jit.to_static(step, full_graph=False)

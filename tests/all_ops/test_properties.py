@@ -17,6 +17,7 @@ from paddle_fused.testing._sampling_asserts import (
     narrow_and_wide,
     nudged_top_p,
 )
+from paddle_fused.testing._speculative_asserts import Expected
 
 MAX_VOCAB = 3000 if EMULATED else 20000
 
@@ -184,6 +185,38 @@ def test_sample_and_its_distribution(case):
         # Beside a logit of +inf, a logprob of -3.4e38 may overflow to -inf.
         got, want = (np.maximum(part[valid], -1e38) for part in (got, want))
         assert_logprobs_close(got, want, roundings=4)
+
+
+@for_random_cases(150)
+def test_verify(case):
+    batch, count, vocab = case.size(5), case.size(17), case.size(MAX_VOCAB // 4, 1)
+    dtype, shape = case.pick(*FLOATS), [batch, count + 1, vocab]
+    logits = round_to(np.round(case.floats(shape, odd=[np.nan, -np.inf]) * 256) / 256, dtype)
+    best = np.nan_to_num(logits[:, :-1], nan=-np.inf).argmax(axis=2)
+    others = case.integers(best.shape, vocab, case.pick(*INTEGERS))
+    drafts = np.where(case.rng.random(best.shape) < 0.9, best, others).astype(others.dtype)
+
+    options = random_filters(case, batch, vocab)
+    if case.chance():
+        kept = np.arange(count + 1) < case.rng.integers(0, count + 2, (batch, 1))
+        logits = np.concatenate([logits[kept], np.zeros((case.size(2), vocab))])
+        options["row_starts"] = np.r_[0, kept.sum(axis=1).cumsum()].astype(case.pick(*INTEGERS))
+    if "token_bitmask" in options:
+        words = [*logits.shape[:-1], vocab // 32 + 1]
+        options["token_bitmask"] = case.integers(words, 2**31, "int32")
+    more = {
+        "draft_probs": round_to(case.floats([batch, count, vocab], bound=2 / vocab), "float32"),
+        "stop_ids": case.integers(case.pick([3], [batch, 2]), vocab, "int64"),
+        "max_tokens": case.pick(case.size(9), case.integers([batch], count + 2, "int64")),
+        "penalize_prompt": False,
+        "penalize_drafts": False,
+        "num_logprobs": case.size(min(options.get("vocab_size", vocab), 5)),
+    }
+    options |= {name: value for name, value in more.items() if case.chance(0.4)}
+
+    tensors = case.tensor(logits, dtype), case.tensor(drafts)
+    result = pf.verify(*tensors, seed=case.size(99), **case.on_device(options))
+    Expected(logits, drafts, **options).assert_possible(result)
 
 
 @for_random_cases(80)

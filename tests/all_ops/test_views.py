@@ -67,6 +67,23 @@ def test_views_of_id_lists():
         assert probs.argsort(axis=1).tolist() == [[0, 2, 1], [1, 2, 0]]
 
 
+@pytest.mark.parametrize("gap", [1, 8])
+def test_views_of_what_verify_reads(gap):
+    rng = np.random.default_rng(0)
+    logits, probs = 9 * rng.random((5, 3, 256)), rng.random((5, 2, 256)) / 128
+    drafts = logits[:, :2].argmax(axis=2)
+
+    def stacked_view(values):
+        wider = to_tensor(np.pad(values, [(0, 0), (0, 0), (0, gap)], constant_values=99))
+        return paddle.as_strided(wider, values.shape, wider.get_strides())
+
+    views = stacked_view(logits), view_of(drafts, "int64", gap, 0), stacked_view(probs)
+    fresh = to_tensor(logits), to_tensor(drafts, "int64"), to_tensor(probs)
+    got, expected = (read(pf.verify(x, d, draft_probs=q, seed=1)) for x, d, q in (views, fresh))
+    assert_same(got, expected)
+    assert expected[1].max() == 3
+
+
 def test_column_major_scales():
     rows, scales = pf.quantize_fp8(to_tensor(448 * np.kron([[1, 2], [4, 8]] * 2, np.ones(128))))
     experts = to_tensor([[1], [0], [1], [0]], "int32")

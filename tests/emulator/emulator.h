@@ -98,6 +98,11 @@ T atomicMax(T* target, std::common_type_t<T> value) {
   return std::exchange(*target, T{*target > value ? *target : value});
 }
 
+template <class T>
+T atomicMin(T* target, std::common_type_t<T> value) {
+  return std::exchange(*target, T{*target < value ? *target : value});
+}
+
 inline char* shared_memory() { return emulator::shared; }
 
 inline void await_previous_kernel() {}

@@ -84,3 +84,13 @@ def test_a_prompt_is_answered_in_whole_characters(model, max_tokens, text, count
     prompt_length = len("user:Hué?\n".encode()) + 3  # and three special tokens
     summary = rf"{count} tokens after a prompt of {prompt_length}: .* tokens/s"
     assert re.search(rf"(?m)^{text}\n\n{summary}$", output), output
+
+
+@pytest.mark.parametrize(
+    "drafts, last_line", [(0, ".* tokens/s"), (3, "3 of 6 drafts accepted: 50%")]
+)
+def test_drafts_from_the_prompt_leave_the_text_as_it_is(model, drafts, last_line):
+    arguments = "--model", model, "--prompt", "Sky, 蓝!", "--drafts", drafts
+    command = sys.executable, ROOT / "examples/generate.py", *arguments
+    output = run(*command, cwd=model, PYTHONPATH=python_path(), PYTHONUTF8=1)
+    assert "Sky 蓝é\n\n10 tokens" in output and re.search(rf"(?m)^{last_line}$", output), output

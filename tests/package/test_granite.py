@@ -130,6 +130,33 @@ def test_a_seed_repeats_a_text_and_each_step_draws_afresh(example, weights):
     assert first == again != other and len(set(first)) > 3
 
 
+@pytest.mark.parametrize(
+    "tokens, drafts",
+    [([1, 2, 3], []), ([1, 2, 3, 1], []), ([1, 2, 3, 4, 5, 1, 2], [3, 4]), ([7, 7, 7], [7]),
+     ([1, 2, 3, 1, 2, 4, 1, 2], [4, 1]), ([0, 1, 2, 3, 1, 2, 4, 0, 1, 2], [3, 1])],
+)  # fmt: skip
+def test_drafts_follow_the_latest_of_the_longest_matches(example, tokens, drafts):
+    assert example("prompt_lookup").look_up(tokens, 2) == drafts
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_drafts_do_not_change_a_seeded_text(example, weights, temperature, monkeypatch):
+    model, lookup = build(example, weights), example("prompt_lookup")
+    options = dict(temperature=temperature, top_p=0.9, seed=3)
+    expected = list(model.generate(PROMPT, 20, **options))
+
+    def two_right_then_wrong(tokens, count):
+        return [*expected[len(tokens) - len(PROMPT) :][:2], 1, 1][:count]
+
+    monkeypatch.setattr(lookup, "look_up", two_right_then_wrong)
+    decoder = lookup.LookupDecoder(model, 4)
+    assert list(decoder.generate(PROMPT, 20, **options)) == expected
+    assert 12 <= decoder.accepted < decoder.drafted
+    for eos in expected[1:5]:
+        stopping = lookup.LookupDecoder(build(example, weights, eos_token_id=eos), 4)
+        assert list(stopping.generate(PROMPT, 20, **options)) == expected[: expected.index(eos)]
+
+
 def test_weights_of_another_architecture_are_refused(example, weights):
     with pytest.raises(ValueError, match="no place for lm_head.weight"):
         build(example, {**weights, "lm_head.weight": np.zeros(1)})
@@ -163,4 +190,14 @@ def test_the_real_model_answers_as_transformers_does(example, monkeypatch, capsy
     script.main()
     text, summary = capsys.readouterr().out.rsplit("\n\n", 1)
     assert text == tokenizer.decode(expected).rstrip("\ufffd")
-    assert re.fullmatch(f"40 tokens after a prompt of {len(prompt_ids)}: .* tokens/s\n", summary)
+    assert re.fullmatch(
+        f"40 tokens after a prompt of {len(prompt_ids)}: .* tokens/s\n.*", summary, re.S
+    )
+
+    printed = []
+    for drafts in ("0", "7"):
+        monkeypatch.setattr(sys, "argv", ["generate.py", "--seed", "1", "--drafts", drafts])
+        script.main()
+        printed.append(capsys.readouterr().out.rsplit("\n\n", 1))
+    assert printed[0][0] == printed[1][0]
+    assert int(re.search(r"drafts accepted: (\d+)%", printed[1][1])[1]) > 30

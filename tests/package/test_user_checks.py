@@ -33,6 +33,7 @@ CHECKS = {
     "top_p_sampling": dict(shape=[8, 300], top_p=0.8, draws=200, k=3),
     "sample": SAMPLE,
     "sampling_probs": SAMPLE,
+    "verify": dict(shape=[8, 3, 300], top_p=0.9, draws=200, with_draft_probs=True, num_logprobs=2),
     "apply_token_mask": dict(shape=[3, 70]),
 }
 
@@ -57,7 +58,7 @@ def one_wrong_value(index=None, bits=2, at=0):
 
     def spoil(tensor):
         stored = np.array(tensor.numpy(), order="C")
-        stored.reshape(-1).view(f"u{stored.itemsize}")[at] ^= bits
+        stored.reshape(-1).view(f"u{stored.itemsize}")[[at]] ^= np.uint8(bits)
         return paddle.to_tensor(stored.view(np.uint8) if stored.dtype == np.int8 else stored)
 
     def fault(op, *args, **options):
@@ -106,6 +107,13 @@ FAULTS = [
     ("sample", with_options(logprobs_mode="processed"), "the logprobs"),
     ("sample", one_wrong_value(3), "the ranks"),
     ("sampling_probs", with_options(top_p_mode="truncated"), "sampling_probs"),
+    ("verify", with_options(top_p=1.0), "only kept tokens"),
+    ("verify", with_options(draft_probs=None), "only kept tokens|wrong rates"),
+    ("verify", with_options(max_tokens=2), "the lengths"),
+    ("verify", with_options(seed=None), "the same seed"),
+    ("verify", with_options(logprobs_mode="filtered"), "the logprobs"),
+    ("verify", one_wrong_value(2, bits=1), "the valid flags"),
+    ("verify", one_wrong_value(5), "the top_ids"),
     ("apply_token_mask", wrong_mask, "9 of 210"),
 ]
 

@@ -20,6 +20,7 @@ from paddle_fused.testing._calls import map_arrays, on_device
 from paddle_fused.testing._frequencies import assert_rates
 from paddle_fused.testing._sampling_asserts import check_logprobs, narrow_and_wide, nudged_top_p
 from paddle_fused.testing._sampling_calls import repeated_tensor
+from paddle_fused.testing._speculative_asserts import Expected
 
 
 def sizes(place):
@@ -118,6 +119,54 @@ def test_sample(place, kind, case):
         np.testing.assert_allclose(report[0], np.log(softmax(raw))[ids], 1e-6, 2e-6)
         assert report[1].tolist() == [np.count_nonzero(raw >= raw[token]) for token in ids]
         assert (report[2] == np.argsort(-raw, kind="stable")[:num_logprobs]).all()
+
+
+@pytest.mark.parametrize("with_probs", [False, True], ids=["matched", "with_draft_probs"])
+@pytest.mark.parametrize(
+    "case", ["no_filter", "half_refused", "min_p", "top_k_50", "top_k_5000", "logprobs"]
+)
+@pytest.mark.parametrize("kind", ["real", "flat"])
+def test_verify(place, kind, case, with_probs):
+    """Each request drafts the best token, which the drafter thinks twice as likely as it is."""
+    vocab, count, batches = sizes(place)
+    options, scores = CASES[case](vocab), row(kind, vocab)
+    draft, probs = scores.argmax(), softmax(scores + np.cos(np.arange(vocab)))
+    probs[0, draft] = 2 * softmax(scores)[0, draft]
+    probs = round_to(probs / probs.sum(), "bfloat16")
+
+    logits, given = rows_on_device(kind, vocab, 2 * count, place), for_all_rows(options, 2 * count)
+    drafts, starts = (
+        to_tensor([[draft]] * count, "int64"),
+        to_tensor(range(0, 2 * count + 1, 2), "int32"),
+    )
+    proposals = repeated_tensor(probs[None], count, "bfloat16") if with_probs else None
+    views = {
+        batch: (
+            logits[: 2 * batch],
+            drafts[:batch],
+            starts[: batch + 1],
+            with_probs and proposals[:batch],
+        )
+        for batch in batches
+    }
+
+    def draw(batch, seeds):
+        x, ids, first_rows, q = views[batch]
+        more = {"draft_probs": q} if with_probs else {}
+        return pf.verify(x, ids, row_starts=first_rows, seed=seeds, **more, **given)
+
+    outputs = on_every_route(place, draw)
+    if "token_bitmask" in options:
+        options["token_bitmask"] = options["token_bitmask"].repeat(2, axis=0)
+    expected = Expected(
+        [scores.repeat(2, axis=0)],
+        [[draft]],
+        draft_probs=probs[None] if with_probs else None,
+        **options,
+    )
+    results = [pf.Verified(*(part[[index]] for part in outputs)) for index in range(count)]
+    expected.assert_possible(results[0])
+    expected.assert_rates(results)
 
 
 @pytest.mark.parametrize("mode", ["truncated", "non-truncated"])

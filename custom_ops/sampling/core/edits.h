@@ -4,6 +4,7 @@
 
 #include "common/views.h"
 #include "sampling/core/order.h"
+#include "sampling/core/slots.h"
 
 namespace pf {
 
@@ -25,6 +26,7 @@ struct IdLists {
   int64_t row_stride = 0;
   int width = 0;
 
+  PF_HD int64_t at(int64_t row, int position) const { return ids[row * row_stride + position]; }
   PF_HD int clamped(int64_t length) const { return clamp<int64_t>(length, 0, width); }
 
   // Calls `visit(id, position)` for every `step`-th position of [first, last), and perhaps with
@@ -70,14 +72,16 @@ struct IdLists {
 
 // One row's options with every odd value resolved, and the part of each list that has an effect.
 struct RowEdits {
+  uint32_t request;
   float repetition, frequency, presence;
-  int history_first, generated_first, history_end, prompt_end, eos_end, banned_end;
+  int history_first, generated_first, history_end, prompt_end, drafts_end, eos_end, banned_end;
 };
 
 struct Edits {
   // `history` is the prompt and then the output, unless the prompt has a list of its own.
   IdLists history, prompt, eos, bias, banned;
-  bool separate_prompt = false;
+  IdLists drafts;  // those before a row's position follow the output
+  bool separate_prompt = false, penalizes_prompt = true;
   IntegerOption history_lens{{}, kMaxListWidth}, prompt_lens, banned_lens{{}, kMaxListWidth};
   IntegerOption min_new_tokens;
   Integers steps;  // the server's own count of generated tokens; negative turns penalties off
@@ -94,7 +98,7 @@ struct Edits {
     const auto longest = [](const IdLists& list, const IntegerOption& lengths) {
       return lengths.rows ? list.width : list.clamped(lengths.scalar);
     };
-    return min(vocab, (repeats || counts ? longest(history, history_lens) : 0) +
+    return min(vocab, (repeats || counts ? longest(history, history_lens) + drafts.width : 0) +
                           (repeats ? longest(prompt, prompt_lens) : 0) +
                           (min_new_tokens.rows || min_new_tokens.scalar > 0 ? eos.width : 0) +
                           bias.width + longest(banned, banned_lens));
@@ -103,13 +107,14 @@ struct Edits {
   // Options come before lists, so that a neutral row reads none of its history.
   // `count_history(first, last)` is the number of tokens at those positions.
   template <class Count>
-  PF_HD RowEdits of_row(int64_t row, Count count_history) const {
+  PF_HD RowEdits of_row(Slot slot, Count count_history) const {
     const auto [divisor, per_use, once, prompt_len, history_len, banned_len, minimum, step] =
-        values_at(row, repetition, frequency, presence, prompt_lens, history_lens, banned_lens,
-                  min_new_tokens, IntegerOption{steps});
+        values_at(slot.request, repetition, frequency, presence, prompt_lens, history_lens,
+                  banned_lens, min_new_tokens, IntegerOption{steps});
 
     const bool repeats = step >= 0 && divisor > 0 && divisor != 1;
     const bool counts = step >= 0 && (per_use != 0 || once != 0);
+    const bool sees_prompt = repeats && penalizes_prompt;
     const int generated_first = separate_prompt ? 0 : history.clamped(prompt_len);
     int end = history.clamped(history_len);
 
@@ -119,27 +124,30 @@ struct Edits {
       if (!count_history(suggested, min(suggested + kStretch, end))) end = suggested;
     }
 
-    int64_t generated = step;
-    for (int first = generated_first; !steps && eos.width && generated < minimum && first < end;
+    const uint64_t least = step < 0 ? 0 : max<int64_t>(minimum, 0);
+    uint64_t generated = static_cast<uint64_t>(step) + slot.position;
+    for (int first = generated_first; !steps && eos.width && generated < least && first < end;
          first += kStretch)
       generated += count_history(first, min(first + kStretch, end));
 
-    return {.repetition = repeats ? divisor : 1.0f,
+    return {.request = slot.request,
+            .repetition = repeats ? divisor : 1.0f,
             .frequency = per_use,
             .presence = once,
-            .history_first = repeats ? 0 : generated_first,
+            .history_first = sees_prompt ? 0 : generated_first,
             .generated_first = generated_first,
             .history_end = repeats || counts ? end : 0,
-            .prompt_end = repeats ? prompt.clamped(prompt_len) : 0,
-            .eos_end = 0 <= generated && generated < minimum ? eos.width : 0,
+            .prompt_end = sees_prompt ? prompt.clamped(prompt_len) : 0,
+            .drafts_end = repeats || counts ? min<int>(slot.position, drafts.width) : 0,
+            .eos_end = generated < least ? eos.width : 0,
             .banned_end = banned.clamped(banned_len)};
   }
 
   // Calls `visit(id, kind, position)` for one of `step` workers' share of every list, padding too.
   // The kind is one of the flags, kGeneratedOnce or kBiased.
   template <class Visit>
-  PF_HD void for_each_mention(int64_t row, const RowEdits& own, int worker, int step,
-                              Visit visit) const {
+  PF_HD void for_each_mention(const RowEdits& own, int worker, int step, Visit visit) const {
+    const int64_t row = own.request;
     history.for_each(
         row, own.history_first + worker, own.history_end, step, [&](uint32_t id, int position) {
           visit(id, position < own.generated_first ? kInPrompt : kGeneratedOnce, position);
@@ -153,17 +161,17 @@ struct Edits {
                             [&](uint32_t id, int) { visit(id, kind, position); });
       });
     };
+    walk_short(drafts, own.drafts_end, kGeneratedOnce);
     walk_short(eos, own.eos_end, kHeldEos);
     walk_short(bias, bias.width, kBiased);
     walk_short(banned, own.banned_end, kBanned);
   }
 
   // `bias_end` is one past the last position of the bias list that names the token, or 0.
-  PF_HD float apply(int64_t row, const RowEdits& own, float score, Edit edit,
-                    uint32_t bias_end) const {
+  PF_HD float apply(const RowEdits& own, float score, Edit edit, uint32_t bias_end) const {
     if (!(score > -kInfinity)) return score;  // no edit revives a masked token
     if (edit & kBanned) return bit_cast<float>(kBannedScoreBits);
-    if (bias_end) score += bias_values[row * bias.row_stride + bias_end - 1];
+    if (bias_end) score += bias_values[own.request * bias.row_stride + bias_end - 1];
     if (edit & kHeldEos && score > -kInfinity) score = held_eos_score;
 
     const uint32_t count = edit % kInPrompt;

@@ -47,9 +47,10 @@ struct Bitmask {
 struct Scores {
   void* data = nullptr;
   DType dtype = DType::kFloat;
-  int64_t num_rows = 0, row_stride = 0;
+  int64_t num_rows = 0, num_requests = 0, row_stride = 0;
   int width = 0, vocab = 0;  // columns past `vocab` are padding
   bool are_probs = false;
+  Slots slots;
   Bitmask bitmask;
   Edits edits;
   SamplingScratch scratch;
@@ -86,14 +87,18 @@ struct Filters {
   bool joint = false;           // top-p on probabilities ignores what top-k removed
   bool greedy_top_1 = true;     // false lets tied maxima share k = 1
 
+  bool are_all_greedy() const {
+    return (!temperature.rows && temperature.scalar == 0) || (!top_k.rows && top_k.scalar == 1);
+  }
+
   // A greedy row is weighed at temperature 1, for its logprobs.
   PF_HD static Scale scale_at(bool are_probs, float temperature) {
     return Scale::of(are_probs, temperature > 0 ? temperature : 1.0f);
   }
 
-  PF_HD Request request(const Scores& scores, int64_t row) const {
+  PF_HD Request request(const Scores& scores, int64_t index) const {
     const auto [heat, p, least, floor, given_k] =
-        values_at(row, temperature, top_p, min_p, threshold, top_k);
+        values_at(index, temperature, top_p, min_p, threshold, top_k);
     const int k = 0 < given_k && given_k < scores.vocab ? given_k : 0;
     return {
         .scale = scale_at(scores.are_probs, heat),
@@ -116,6 +121,9 @@ struct Random {
   PF_HD Bits128 operator()(uint32_t round) const {
     return philox<1>(key, {offset, uint64_t{stream} << 32 | round});
   }
+
+  // A drafter may have called `sample` with the same seed and offset.
+  PF_HD Random apart_from_sample() const { return {key, offset, stream ^ 1u << 31, unseeded}; }
 };
 
 struct Seeds {
@@ -123,18 +131,14 @@ struct Seeds {
   bool minus_one_is_unseeded = true;
   uint64_t fresh = 0;  // from Paddle's generator
 
-  PF_HD Random unseeded(int64_t row, uint64_t replay) const {
-    return {
-        .key = fresh, .offset = replay, .stream = static_cast<uint32_t>(row + 1), .unseeded = true};
-  }
-
-  // A row with a seed of its own knows nothing of its place in the batch.
-  PF_HD Random for_row(int64_t row) const {
-    const auto [key, position] = values_at(row, seed, offset);
-    if (key == -1 && minus_one_is_unseeded) return unseeded(row, 0);
+  // A request with a seed of its own knows nothing of its place in the batch.
+  PF_HD Random for_slot(Slot slot) const {
+    const auto [key, step] = values_at(slot.request, seed, offset);
+    if (key == -1 && minus_one_is_unseeded)
+      return {.key = fresh, .offset = 0, .stream = slot.index + 1, .unseeded = true};
     return {.key = static_cast<uint64_t>(key),
-            .offset = static_cast<uint64_t>(position),
-            .stream = seed.rows ? 0 : static_cast<uint32_t>(row + 1),
+            .offset = static_cast<uint64_t>(step) + slot.position,
+            .stream = seed.rows ? 0 : slot.request + 1,
             .unseeded = false};
   }
 };
@@ -153,7 +157,7 @@ struct DrawParams {
   bool* valid = nullptr;
   MutableReals probs;  // the token's probability after top-k
 
-  Report report = Report::kNothing;
+  Report report = Report::kNothing;  // goes by slot, where the token goes by row
   int num_top = 0;
   MutableReals values, top_values;
   int64_t *ranks = nullptr, *top_ids = nullptr;

@@ -7,16 +7,17 @@ namespace pf {
 
 // `await_draw()` returns once the token is written. All that can comes before it.
 template <bool kFiltered, class Row, class AwaitDraw>
-PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, AwaitDraw await_draw) {
+PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Slot slot,
+                      AwaitDraw await_draw) {
   const Scores& scores = params.scores;
   const bool raw = params.report == Report::kRawLogprobs;
   const Scale scale = Filters::scale_at(!kFiltered && scores.are_probs,
-                                        raw ? 1.0f : params.filters.temperature[row_idx]);
+                                        raw ? 1.0f : params.filters.temperature[slot.request]);
   row.open(scale, raw);
   Support support{kKeepAll, row.narrow(kKeepAll), 0};
   const bool filtered = kFiltered && support.total > 0;
   if (filtered) {
-    Request request = params.filters.request(scores, row_idx);
+    Request request = params.filters.request(scores, slot.request);
     request.scale = scale;  // which the compiler knows to be that of logits
     support = support_of(row, apply_filters(row, request), request.nucleus);
   }
@@ -36,8 +37,8 @@ PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Await
     return support.total ? support.logprob(row.weights(), key) : -kInfinity;
   };
   row.for_best(params.num_top, [&](int rank, Key key) {
-    params.top_ids[row_idx * params.top_stride + rank] = token_of(key);
-    params.top_values.set(row_idx * params.top_stride + rank, value_of(key));
+    params.top_ids[slot.index * params.top_stride + rank] = token_of(key);
+    params.top_values.set(slot.index * params.top_stride + rank, value_of(key));
   });
 
   if (!params.ranks) return await_draw();
@@ -47,8 +48,8 @@ PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Await
   const int rank =
       token == kNoKey ? 0 : min(row.count_from(last_key(score_of(token))), scores.vocab);
   if (!row.leads()) return;
-  params.ranks[row_idx] = rank;
-  params.values.set(row_idx * params.token_stride,
+  params.ranks[slot.index] = rank;
+  params.values.set(slot.index * params.token_stride,
                     token == kNoKey ? __builtin_nanf("") : value_of(token));
 }
 

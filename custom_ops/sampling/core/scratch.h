@@ -1,8 +1,6 @@
 // Lays the scratch of a call out in one allocation, since each costs the host a microsecond.
 #pragma once
 
-#include <type_traits>
-
 #include "sampling/core/params.h"
 
 namespace pf {
@@ -13,29 +11,40 @@ struct ScratchNeeds {
   bool report = false;  // beside a draw
 };
 
-// Points `scores.scratch` into `memory`, and returns the bytes used. Null only counts them.
-inline int64_t lay_out_scratch(Scores& scores, ScratchNeeds needs, char* memory) {
-  int64_t bytes = 0;
-  const auto carve = [&](auto*& part, bool needed, int64_t count) {
+// Points one part after another into `memory`. Null only counts their bytes.
+class ScratchLayout {
+ public:
+  explicit ScratchLayout(char* memory) : memory_(memory) {}
+
+  int64_t bytes() const { return bytes_; }
+
+  template <class T>
+  void carve(T*& part, bool needed, int64_t count) {
     if (!needed) return;
-    if (memory) part = reinterpret_cast<std::remove_reference_t<decltype(part)>>(memory + bytes);
-    bytes += round_up(count * sizeof *part, alignof(TileMarks));
-  };
+    if (memory_) part = reinterpret_cast<T*>(memory_ + bytes_);
+    bytes_ += round_up(count * sizeof(T), alignof(TileMarks));
+  }
+
+ private:
+  char* memory_;
+  int64_t bytes_ = 0;
+};
+
+inline void lay_out_scratch(Scores& scores, ScratchNeeds needs, ScratchLayout& layout) {
   SamplingScratch& scratch = scores.scratch;
   scratch.max_edits = scores.edits.max_edits(scores.vocab);
   const int64_t rows = scores.num_rows, tiles = rows * scores.num_tiles(),
                 edits = rows * scratch.max_edits;
-  carve(scratch.replay, needs.replay, rows);
-  carve(scratch.summaries, needs.summaries, tiles);
-  carve(scratch.raw_summaries, needs.raw_summaries, tiles);
-  carve(scratch.tile_states, needs.summaries && scores.num_tiles() > kMaxSharedTiles,
-        (1 + needs.report) * tiles);
-  carve(scratch.is_edited, edits, rows);
-  carve(scratch.marks, edits, tiles);
-  carve(scratch.edit_starts, edits, tiles);
-  carve(scratch.edited_scores, edits, edits);
-  carve(scratch.bias_ends, edits && scores.edits.bias.width, edits);
-  return bytes;
+  layout.carve(scratch.replay, needs.replay, rows);
+  layout.carve(scratch.summaries, needs.summaries, tiles);
+  layout.carve(scratch.raw_summaries, needs.raw_summaries, tiles);
+  layout.carve(scratch.tile_states, needs.summaries && scores.num_tiles() > kMaxSharedTiles,
+               (1 + needs.report) * tiles);
+  layout.carve(scratch.is_edited, edits, rows);
+  layout.carve(scratch.marks, edits, tiles);
+  layout.carve(scratch.edit_starts, edits, tiles);
+  layout.carve(scratch.edited_scores, edits, edits);
+  layout.carve(scratch.bias_ends, edits && scores.edits.bias.width, edits);
 }
 
 }  // namespace pf

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/cpu.h"
+#include "common/cpu_convert.h"
 
 namespace pf {
 namespace {
@@ -17,6 +18,18 @@ float weigh(const float* values, uint32_t first_token, Weights weights, Cut cut)
   };
   if (weights.linear) return sum([](float score) { return score; }) * weights.rate;
   return sum([&](float score) { return exp2_fast(weights.log2_of(score)); });
+}
+
+// The item, or -1, at the fraction `random` of a running sum.
+template <class MassAt>
+int pick(int count, uint64_t random, MassAt mass_at) {
+  Mass total = 0;
+  for (int i = 0; i < count; ++i) total += mass_at(i);
+  Mass target = multiply_high(random, total);
+  for (int i = 0; i < count; target -= mass_at(i++)) {
+    if (target < mass_at(i)) return i;
+  }
+  return -1;
 }
 
 }  // namespace
@@ -73,18 +86,6 @@ bool CpuRow::weighs_under(Key cut, Mass limit, Key) const {
 
 Key CpuRow::draw(int index) const {
   const Bits128 bits = random_(2 * index);
-
-  // The item, or -1, at the fraction `random` of a running sum.
-  const auto pick = [](int count, uint64_t random, auto mass_at) {
-    Mass total = 0;
-    for (int i = 0; i < count; ++i) total += mass_at(i);
-    Mass target = multiply_high(random, total);
-    for (int i = 0; i < count; target -= mass_at(i++)) {
-      if (target < mass_at(i)) return i;
-    }
-    return -1;
-  };
-
   const int tile = pick(tiles_.size(), bits.low, [&](int i) { return to_mass(tiles_[i].weight); });
   if (tile < 0) return kNoKey;
   const Weights weights(scale_, tiles_[tile].best);
@@ -92,6 +93,29 @@ Key CpuRow::draw(int index) const {
   const int place = pick(kTile, bits.high,
                          [&](int i) { return key_at(i) >= cut_ ? weights.mass_of(key_at(i)) : 0; });
   return place < 0 ? kNoKey : key_at(place);
+}
+
+Key CpuRow::draw_excess(const Excess& excess, Reals probs) {
+  float amounts[kTile];
+  const auto weigh_tile = [&](int tile) {
+    const int first = tile * kTile;
+    if (!excess.cut().keeps(tiles_[tile].best, first)) return 0.0f;
+    std::fill_n(amounts, kTile, 0.0f);
+    if (probs)
+      cpu::widen(probs.data, probs.dtype, first, min(kTile, scores_.vocab - first), amounts);
+    for (int i = 0; i < kTile; ++i) amounts[i] = excess(values_[first + i], first + i, amounts[i]);
+    return cpu::sum_of(kTile, [&](int i) { return amounts[i]; });
+  };
+  cpu::vectorized([&] {
+    for (size_t tile = 0; tile < tiles_.size(); ++tile) tiles_[tile].weight = weigh_tile(tile);
+  });
+
+  const Bits128 bits = random_(kExcessBits);
+  const int tile = pick(tiles_.size(), bits.low, [&](int i) { return to_mass(tiles_[i].weight); });
+  if (tile < 0) return kNoKey;
+  weigh_tile(tile);
+  const int place = pick(kTile, bits.high, [&](int i) { return to_mass(amounts[i]); });
+  return place < 0 ? kNoKey : key_of(tile * kTile + place);
 }
 
 // Leaves in `keys_` the tokens that the cut keeps.

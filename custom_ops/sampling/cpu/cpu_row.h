@@ -1,10 +1,10 @@
-// One row on the CPU, with the interface that rules.h describes. A thread reuses one for all its
-// rows.
+// One row on the CPU, with the interface that rules.h and accept_row.h describe. A thread reuses
+// one for all its rows.
 #pragma once
 
 #include <vector>
 
-#include "sampling/core/rules.h"
+#include "sampling/core/accept_row.h"
 #include "sampling/cpu/score_loader.h"
 
 namespace pf {
@@ -37,6 +37,12 @@ class CpuRow {
   Mass narrow(Key cut);
   bool weighs_under(Key cut, Mass limit, Key dropped) const;
   Key draw(int index) const;
+  Key draw_excess(const Excess& excess, Reals probs);
+
+  template <class T>
+  T everywhere(const T& value) const {
+    return value;
+  }
 
   template <class Finish>
   auto within_best(int, Finish finish) {

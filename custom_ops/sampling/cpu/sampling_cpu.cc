@@ -16,36 +16,79 @@ void for_each_row(const Scores& scores, const Filters& filters, Visit visit) {
   cpu::parallel_for(scores.num_rows, scores.num_tiles() * kTile, [&](int64_t first, int64_t last) {
     CpuRow row(scores);
     for (int64_t row_idx = first; row_idx < last; ++row_idx) {
+      const Slot slot = scores.slots[row_idx];
       row.move_to(row_idx);
-      visit(row, row_idx, filters.request(scores, row_idx));
+      if (slot) visit(row, row_idx, slot, filters.request(scores, slot.request));
     }
   });
+}
+
+void report(CpuRow& row, const DrawParams& params, int64_t row_idx, Slot slot) {
+  if (params.report == Report::kFilteredLogprobs)
+    return report_row<true>(row, params, row_idx, slot, [] {});
+  if (params.report != Report::kNothing) report_row<false>(row, params, row_idx, slot, [] {});
+}
+
+void assign_rows(const VerifyParams& params) {
+  std::fill_n(params.row_slots, params.draw.scores.num_rows, kNoSlot);
+  for (uint32_t slot = 0; slot < params.num_slots(); ++slot) {
+    const int64_t row =
+        params.claimed_row(slot / params.per_request(), slot % params.per_request());
+    if (row >= 0) params.row_slots[row] = min(params.row_slots[row], slot);
+  }
+}
+
+void emit(const VerifyParams& params, uint32_t request) {
+  VerifyParams::Outcome outcomes[kMaxDrafts + 1];
+  uint32_t length = params.per_request();
+  for (uint32_t position = 0; position < params.per_request(); ++position) {
+    outcomes[position] = params.outcome_at(position, params.position_at(request, position));
+    length = min(length, outcomes[position].length);
+  }
+  for (uint32_t position = 0; position < params.per_request(); ++position)
+    params.emit(request, position, outcomes[position], length);
+  params.pad_top(request, length, 0, 1);
 }
 
 }  // namespace
 
 void run_cpu(const DrawParams& params) {
   for_each_row(params.scores, params.filters,
-               [&](CpuRow& row, int64_t row_idx, const Request& request) {
+               [&](CpuRow& row, int64_t row_idx, Slot slot, const Request& request) {
                  if (!params.given_tokens)
-                   sample_row(row, params, row_idx, request, params.seeds.for_row(row_idx));
-                 if (params.report == Report::kFilteredLogprobs)
-                   return report_row<true>(row, params, row_idx, [] {});
-                 if (params.report != Report::kNothing)
-                   report_row<false>(row, params, row_idx, [] {});
+                   sample_row(row, params, row_idx, request, params.seeds.for_slot(slot));
+                 report(row, params, row_idx, slot);
                });
+}
+
+void run_cpu(const VerifyParams& params) {
+  const DrawParams& draw = params.draw;
+  if (params.row_starts) assign_rows(params);
+  if (params.draft_probs) {
+    for_each_row(draw.scores, draw.filters,
+                 [&](CpuRow& row, int64_t row_idx, Slot slot, const Request& request) {
+                   accept_row(row, draw, row_idx, request, draw.seeds.for_slot(slot),
+                              params.proposal_at(slot));
+                   report(row, draw, row_idx, slot);
+                 });
+  } else {
+    run_cpu(draw);
+  }
+  for (uint32_t request = 0; request < draw.scores.num_requests; ++request) emit(params, request);
 }
 
 void run_cpu(const FilterParams& params) {
   const Scores& scores = params.scores;
-  for_each_row(scores, params.filters, [&](CpuRow& row, int64_t row_idx, const Request& request) {
-    const RowFilter filter(row, params, request);
-    float* out = params.out + row_idx * scores.width;
-    cpu::vectorized([filter, out, values = row.values(), vocab = scores.vocab] {
-      for (int token = 0; token < vocab; ++token) out[token] = filter(values[token], token);
-    });
-    std::fill(out + scores.vocab, out + scores.width, filter.dropped());
-  });
+  for_each_row(scores, params.filters,
+               [&](CpuRow& row, int64_t row_idx, Slot, const Request& request) {
+                 const RowFilter filter(row, params, request);
+                 float* out = params.out + row_idx * scores.width;
+                 cpu::vectorized([filter, out, values = row.values(), vocab = scores.vocab] {
+                   for (int token = 0; token < vocab; ++token)
+                     out[token] = filter(values[token], token);
+                 });
+                 std::fill(out + scores.vocab, out + scores.width, filter.dropped());
+               });
 }
 
 void run_cpu(const LogprobOptionsParams& params) {

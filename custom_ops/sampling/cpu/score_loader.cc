@@ -20,12 +20,13 @@ void ScoreLoader::load(int64_t row, bool raw, float* values) {
 
 void ScoreLoader::apply_edits(int64_t row, float* values) {
   const Edits& edits = scores_.edits;
-  const RowEdits own = edits.of_row(row, [&](int first, int last) {
-    return edits.history.count(row, scores_.vocab, first, last, 1);
+  const Slot slot = scores_.slots[row];
+  const RowEdits own = edits.of_row(slot, [&](int first, int last) {
+    return edits.history.count(slot.request, scores_.vocab, first, last, 1);
   });
 
   mentioned_.clear();
-  edits.for_each_mention(row, own, 0, 1, [&](uint32_t token, Edit kind, int position) {
+  edits.for_each_mention(own, 0, 1, [&](uint32_t token, Edit kind, int position) {
     if (token >= static_cast<uint32_t>(scores_.vocab)) return;
     if (by_token_.empty()) by_token_.resize(scores_.vocab);
     Mentions& mentions = by_token_[token];
@@ -35,7 +36,7 @@ void ScoreLoader::apply_edits(int64_t row, float* values) {
   });
   for (const uint32_t token : mentioned_) {
     const Mentions mentions = std::exchange(by_token_[token], {});
-    values[token] = edits.apply(row, own, values[token], mentions.edit, mentions.bias_end);
+    values[token] = edits.apply(own, values[token], mentions.edit, mentions.bias_end);
   }
 }
 

@@ -22,13 +22,10 @@ PF_KERNEL(kMaxRowThreads, 1)
 draw_kernel(const DrawParams params, const Plan plan) {
   const Scores& scores = params.scores;
   const SamplingScratch& scratch = scores.scratch;
-  const uint32_t row_idx = blockIdx.x >> plan.cluster_bits,
-                 rank = blockIdx.x - (row_idx << plan.cluster_bits);
+  const RowPlace place = RowPlace::in_clusters(plan.cluster_bits);
+  const uint32_t row_idx = place.row, rank = place.rank;
   constexpr bool kPlain = kKind == RowKind::kPlain;
-  SelectingRow<kKind> row(scores, {.row = row_idx,
-                                   .state_row = row_idx,
-                                   .rank = static_cast<int>(rank),
-                                   .cluster_size = 1 << plan.cluster_bits});
+  SelectingRow<kKind> row(scores, place);
   TileLoader<kPlain>& loader = row.loader();
 
   Request request;
@@ -36,29 +33,33 @@ draw_kernel(const DrawParams params, const Plan plan) {
 
   // Only logits have edits, and only probabilities a threshold. To say so saves code and registers.
   const bool are_probs = kKind != RowKind::kEdited && scores.are_probs;
-  const auto read_options = [&] {
-    request = params.filters.request(scores, row_idx);
+  const auto read_options = [&](Slot slot) {
+    request = params.filters.request(scores, slot.request);
     request.scale.linear = are_probs;
     if (kKind == RowKind::kEdited) request.threshold = 0;
-    random = params.seeds.for_row(row_idx);
+    random = params.seeds.for_slot(slot);
   };
 
   if (kKind != RowKind::kAny && plan.slicing.count) {
     const TileRange tiles = plan.slicing.range(rank, scores.num_tiles());
     await_previous_kernel();
     const RowScan<kPlain> scan(scores, loader, tiles);
-    const float temperature = params.filters.temperature[row_idx];
+    const Slot slot = scores.slots[row_idx];
+    if (!slot) return;
+    const float temperature = params.filters.temperature[slot.request];
     if (!kPlain && scratch.is_edited)
       loader.set_edited(EditList::write(scores, row_idx, tiles, row.block(), plan.space));
     scan.run(Filters::scale_at(are_probs, temperature),
              row.cluster().has_others() ? scratch.summaries + int64_t{row_idx} * scores.num_tiles()
                                         : row.fill_in_place());
     if (rank == 0 && thread_idx() == num_threads() - 1) count_replay(scratch, row_idx);
-    read_options();
+    read_options(scores.slots[row_idx]);  // to keep the slot would cost the scan registers
     row.cluster().sync();
   } else {
     // All but the summaries was ready before the scan kernel let this one start.
-    row.cluster().meet_around(read_options);
+    const Slot slot = scores.slots[row_idx];
+    if (!slot) return await_previous_kernel();
+    row.cluster().meet_around([&] { read_options(slot); });
     loader.set_edited(!kPlain && is_edited(scores, row_idx));
     await_previous_kernel();
   }
@@ -107,14 +108,10 @@ void run_gpu(const DrawParams& params, Stream stream) {
   const bool has_long_passes = may_need_long_passes(params);
   if (!has_long_passes && rows > 4 * runtime::sm_count()) shape.threads = min(shape.threads, 128);
 
-  // Waiting blocks hold whole SMs, which the edits' kernel needs, and so do a report's blocks.
-  const int turns = ceil_div(scores.num_tiles() * kTileLanes, shape.threads);
-  const int widest = scores.are_probs ? 16 : scores.scratch.is_edited && rows > 4 ? 4 : 8;
-  const int limit = fits_shared ? min(turns, widest) : 1;
-  shape.cluster = widest_cluster(kernel, shape, rows * (1 + reports), limit);
+  shape.cluster = cluster_for_rows(kernel, shape, params);
 
   // Outside a graph, a second launch costs the host more than it saves the card.
-  const bool is_brief = shape.cluster > 1 || turns <= 2;
+  const bool is_brief = shape.cluster > 1 || scores.num_tiles() * kTileLanes <= 2 * shape.threads;
   bool scans = !reports && can_scan_itself(scores) &&
                (fills_card_evenly(rows) || (is_brief && !runtime::is_capturing(stream)));
   if (!scans && !has_long_passes) shape.cluster = 1;

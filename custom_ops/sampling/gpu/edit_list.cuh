@@ -70,16 +70,19 @@ class EditList {
   PF_DEVICE static bool write(const Scores& scores, int64_t row, TileRange tiles, Block& block,
                               Space space) {
     const Edits& edits = scores.edits;
-    const RowEdits own = edits.of_row(row, [&](int first, int last) {
-      return block.reduce(
-          edits.history.count(row, scores.vocab, first + thread_idx(), last, num_threads()), Sum{});
+    const Slot slot = scores.slots[row];
+    const RowEdits own = edits.of_row(slot, [&](int first, int last) {
+      return block.reduce(edits.history.count(slot.request, scores.vocab, first + thread_idx(),
+                                              last, num_threads()),
+                          Sum{});
     });
 
     // A server's empty ban list has a length of 1, and holds padding.
     const bool any =
-        own.history_first < own.history_end || own.prompt_end || own.eos_end || edits.bias.width ||
-        own.banned_end > kWarpSize ||
-        ballot(edits.banned.count(row, scores.vocab, lane_idx(), own.banned_end, kWarpSize));
+        slot && (own.history_first < own.history_end || own.prompt_end || own.drafts_end ||
+                 own.eos_end || edits.bias.width || own.banned_end > kWarpSize ||
+                 ballot(edits.banned.count(slot.request, scores.vocab, lane_idx(), own.banned_end,
+                                           kWarpSize)));
     if (tiles.first == 0 && thread_idx() == 0) scores.scratch.is_edited[row] = any;
     if (!any) return false;
 
@@ -119,7 +122,7 @@ class EditList {
   template <class Visit>
   PF_DEVICE void for_each_mention(const RowEdits& own, Visit visit) const {
     scores_.edits.for_each_mention(
-        row_, own, thread_idx(), num_threads(),
+        own, thread_idx(), num_threads(),
         [&](uint32_t id, Edit kind, int position) { visit(id - first_token(), kind, position); });
     __syncthreads();
   }
@@ -238,7 +241,7 @@ class EditList {
     for (int i = 0; i < kAtOnce; ++i) {
       if (i && entries[i] == first) break;
       edited()[entries[i]] = scores_.edits.apply(
-          row_, own_, scores[i], edits[i], scores_.scratch.bias_ends ? bias_ends()[entries[i]] : 0);
+          own_, scores[i], edits[i], scores_.scratch.bias_ends ? bias_ends()[entries[i]] : 0);
     }
   }
 

@@ -85,14 +85,11 @@ pick_kernel(const GreedyParams params) {
 
 bool draw_greedily(const DrawParams& params, Stream stream) {
   const Scores& scores = params.scores;
-  const Filters& filters = params.filters;
-  const bool is_greedy = (!filters.temperature.rows && filters.temperature.scalar == 0) ||
-                         (!filters.top_k.rows && filters.top_k.scalar == 1);
   const int length = kVectorBytes / size_of(scores.dtype);
   const bool is_whole_vectors = is_aligned(scores.data, kVectorBytes) &&
                                 scores.vocab % length == 0 && scores.row_stride % length == 0;
-  if (!is_greedy || scores.are_probs || params.report != Report::kNothing || !is_plain(scores) ||
-      !is_whole_vectors)
+  if (!params.filters.are_all_greedy() || scores.are_probs || params.report != Report::kNothing ||
+      !is_plain(scores) || !is_whole_vectors)
     return false;
 
   static_assert(kTurn >= kTile && sizeof(Key) == sizeof(TileSummary));

@@ -1,7 +1,7 @@
 // The kernels that come before, after or in place of the one that draws.
 #pragma once
 
-#include "sampling/core/params.h"
+#include "sampling/core/verify.h"
 
 namespace pf {
 
@@ -16,6 +16,9 @@ void scan_tiles(const Scores& scores, const RealOption& temperature, Stream stre
 
 // Returns false, having done nothing, unless the call is a plain argmax that suits that kernel.
 bool draw_greedily(const DrawParams& params, Stream stream);
+
+// The scan, each row's token by its draft's probability, and the report.
+void accept_rows(const VerifyParams& params, Stream stream);
 
 // Follows the scan if the tokens are given, and else the draw. Does nothing without a report.
 void report_rows(const DrawParams& params, Stream stream);

@@ -19,7 +19,9 @@ report_kernel(const DrawParams params) {
       scores, {.row = row_idx, .state_row = state_row, .rank = 0, .cluster_size = 1});
   row.loader().set_edited(is_edited(scores, row_idx));
   if (params.given_tokens) await_previous_kernel();
-  report_row<kFiltered>(row, params, row_idx, [] { await_previous_kernel(); });
+  const Slot slot = scores.slots[row_idx];
+  if (!slot) return await_previous_kernel();
+  report_row<kFiltered>(row, params, row_idx, slot, [] { await_previous_kernel(); });
 }
 
 }  // namespace

@@ -34,7 +34,7 @@ scan_kernel(const Scores scores, const RealOption temperature, const uint32_t bl
   float heat;
   load_inputs(!kPlain && scratch.is_edited, [&] {
     stored.load(data, scores.vocab, loaded);
-    heat = temperature[row];
+    heat = temperature.rows ? temperature.rows[scores.slots[row].request] : temperature.scalar;
   });
   TileChanges changes;
   if constexpr (!kPlain) changes.load(scores, row, is_edited(scores, row), loaded);

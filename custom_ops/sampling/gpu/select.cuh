@@ -266,4 +266,17 @@ class SelectingRow : public RowFloors<kKind> {
   int num_sorted_ = 0;  // by `for_best`
 };
 
+// How many blocks of this shape may share each row. Waiting blocks hold whole SMs, which the edits'
+// kernel needs, and so do a report's blocks.
+template <class Kernel>
+int cluster_for_rows(Kernel kernel, LaunchShape shape, const DrawParams& params) {
+  const Scores& scores = params.scores;
+  const int turns = ceil_div(scores.num_tiles() * kTileLanes, shape.threads);
+  const int widest = scores.are_probs                                  ? 16
+                     : scores.scratch.is_edited && scores.num_rows > 4 ? 4
+                                                                       : 8;
+  return widest_cluster(kernel, shape, scores.num_rows * (1 + (params.report != Report::kNothing)),
+                        scores.scratch.tile_states ? 1 : min(turns, widest));
+}
+
 }  // namespace pf

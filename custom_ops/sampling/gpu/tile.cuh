@@ -41,6 +41,11 @@ struct StoredTile {
                                         vocab - first - run * kRunStride, padding);
     }
   }
+
+  PF_DEVICE void widen(float* values) const {
+    PF_UNROLL
+    for (int run = 0; run < kRuns; ++run) runs[run].widen(values + run * kRun);
+  }
 };
 
 // The edits must have been listed.
@@ -106,8 +111,7 @@ struct Tile {
   template <class T>
   PF_DEVICE static Tile widen(const StoredTile<T>& stored, int index) {
     Tile tile{index, {}};
-    PF_UNROLL
-    for (int run = 0; run < kRuns; ++run) stored.runs[run].widen(tile.scores + run * kRun);
+    stored.widen(tile.scores);
     return tile;
   }
 

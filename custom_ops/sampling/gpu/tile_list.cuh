@@ -53,7 +53,7 @@ class TileList {
     auto next = loader.start(tiles_[min(base + place, last - 1)]);
     PF_UNROLL_BY(1)
     for (bool more = true; more;) {
-      Tile tile = loader.finish(next);
+      auto tile = loader.finish(next);
       const bool counts = base + place < last;
       base += num_groups();
       more = base < last;

@@ -25,6 +25,12 @@ struct RowPlace {
   uint32_t row;
   uint32_t state_row;  // its row of the scratch's tile states
   int rank, cluster_size;
+
+  // Where each row has a cluster of 2^bits blocks.
+  PF_DEVICE static RowPlace in_clusters(uint32_t bits) {
+    const uint32_t row = blockIdx.x >> bits;
+    return {row, row, static_cast<int>(blockIdx.x - (row << bits)), 1 << bits};
+  }
 };
 
 // What a kernel is ready for. Each step up costs a row up to a microsecond.
@@ -75,6 +81,7 @@ class TileRow {
   PF_DEVICE bool leads() const { return thread_idx() == 0 && cluster_.rank() == 0; }
   PF_DEVICE const Weights& weights() const { return weights_; }
   PF_DEVICE float best_score() const { return score_of(best_tile_); }
+  PF_DEVICE int vocab() const { return scores_.vocab; }
   PF_DEVICE int num_tiles() const { return scores_.num_tiles(); }
   PF_DEVICE Key upper_key(int tile) const { return tiles_[tile].upper_key(tile); }
   PF_DEVICE static RowPreamble& preamble() {
@@ -123,15 +130,14 @@ class TileRow {
   PF_DEVICE Mass narrow(Key key) {
     if (key <= cut_ && summed_) return mass_;
     const bool from_summaries = key == kKeepAll && cut_ == kNoKey;
-    if (key > cut_ && !from_summaries) weigh_from(Cut(key));
+    if (key > cut_ && !from_summaries) {
+      weigh_from(Cut(key), loader_,
+                 [&](const Tile& tile, float floor) { return weigh(tile, floor); });
+    }
     cut_ = max(cut_, key);
-    summed_ = true;
-    mass_ = sums_.build(block_, [&](int index) {
-      TileSummary& tile = tiles_[index];
+    return sum_tiles([&](TileSummary& tile) {
       if (from_summaries) tile.weight = tile.weight_under(weights_);
-      return to_mass(tile.weight);
     });
-    return mass_;
   }
 
   // Draws come several at a time, a warp for each, which takes no longer than one.
@@ -247,6 +253,63 @@ class TileRow {
     __syncthreads();
   }
 
+  // Gives the tiles that the cut reaches the weight `weigh(tile, floor)`, and the others 0.
+  template <class Loader, class Weigh>
+  PF_DEVICE void weigh_from(const Cut& cut, const Loader& loader, Weigh weigh) {
+    const int num_listed = list_from(cut, [&](int index) { tiles_[index].weight = 0; });
+    pass(loader, cut, 0, num_listed, is_worth_sharing(num_listed),
+         [&](const auto& tile, float floor, bool counts) {
+           const float weight = weigh(tile, floor);
+           if (counts && tile_lane() == 0) tiles_[tile.index].weight = weight;
+         });
+    if (is_worth_sharing(num_listed)) return fetch_weights(num_listed);
+    __syncthreads();
+  }
+
+  // Builds the running sum of the tiles' weights, each after `adjust(tile)`.
+  template <class Adjust>
+  PF_DEVICE Mass sum_tiles(Adjust adjust) {
+    summed_ = true;
+    mass_ = sums_.build(block_, [&](int index) {
+      adjust(tiles_[index]);
+      return to_mass(tiles_[index].weight);
+    });
+    return mass_;
+  }
+
+  // By one warp, from a running sum that is not 0.
+  PF_DEVICE int pick_tile(uint64_t random) const {
+    return sums_
+        .locate(multiply_high(random, mass_),
+                [&](int tile) { return to_mass(tiles_[tile].weight); })
+        .index;
+  }
+
+  // By one warp, where token i of a lane's run weighs `weigh(i, score)`.
+  template <class Run, class Weigh>
+  PF_DEVICE Key pick_in_run(const Run& run, uint64_t random, Weigh weigh) const {
+    float scores[kRun];
+    Mass ends[kRun], mass = 0;
+    PF_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      scores[i] = scale_.sanitize(run.scores[i]);
+      mass += to_mass(weigh(i, scores[i]));
+      ends[i] = mass;
+    }
+    const Prefix<Mass> prefix = warp_scan(mass);
+    const Mass target = multiply_high(random, prefix.total) - prefix.before;  // wraps if ahead
+    int place = kRun - 1;
+    float score = scores[place];
+    PF_UNROLL
+    for (int i = kRun - 2; i >= 0; --i) {
+      if (target < ends[i]) {
+        place = i;
+        score = scores[i];
+      }
+    }
+    return warp_reduce(target < mass ? make_key(score, run.first_token + place) : kNoKey, Max{});
+  }
+
   // The running sum of the tiles makes room for it, so a draw must narrow again.
   PF_DEVICE Histogram& borrow_histogram() {
     summed_ = false;
@@ -280,7 +343,7 @@ class TileRow {
     Mass between = 0;
     for (int first = 0; first < num_listed && upper >= limit; first += batch) {
       Mass shed = 0;
-      pass(cut, first, min(first + batch, num_listed), shared,
+      pass(loader_, cut, first, min(first + batch, num_listed), shared,
            [&](const Tile& tile, float floor, bool counts) {
              const float before = tiles_[tile.index].weight,
                          after = min(weigh(tile, floor), before);
@@ -297,17 +360,6 @@ class TileRow {
     if (thread_idx() == 0) header_->foreseen = {rival, upper};
     __syncthreads();
     return false;
-  }
-
-  PF_DEVICE void weigh_from(const Cut& cut) {
-    const int num_listed = list_from(cut, [&](int index) { tiles_[index].weight = 0; });
-    pass(cut, 0, num_listed, is_worth_sharing(num_listed),
-         [&](const Tile& tile, float floor, bool counts) {
-           const float weight = weigh(tile, floor);
-           if (counts && tile_lane() == 0) tiles_[tile.index].weight = weight;
-         });
-    if (is_worth_sharing(num_listed)) return fetch_weights(num_listed);
-    __syncthreads();
   }
 
   // Of the listed tiles that other blocks weighed.
@@ -329,35 +381,13 @@ class TileRow {
   // One half of the bits picks a tile and the other a token in it.
   PF_DEVICE Key draw_in_warp(Bits128 random) const {
     if (mass_ == 0) return kNoKey;
-    const int index = sums_
-                          .locate(multiply_high(random.low, mass_),
-                                  [&](int tile) { return to_mass(tiles_[tile].weight); })
-                          .index;
-
+    const int index = pick_tile(random.low);
     const auto run = loader_.load_run(index);
     const Weights weights(scale_, tiles_[index].best);
     const Cut cut(cut_);
-    const uint32_t first = run.first_token;
-    float scores[kRun];
-    Mass ends[kRun], mass = 0;
-    PF_UNROLL
-    for (int i = 0; i < kRun; ++i) {
-      scores[i] = scale_.sanitize(run.scores[i]);
-      mass += to_mass(cut.keeps(scores[i], first + i) ? weights(scores[i]) : 0.0f);
-      ends[i] = mass;
-    }
-    const Prefix<Mass> prefix = warp_scan(mass);
-    const Mass target = multiply_high(random.high, prefix.total) - prefix.before;  // wraps if ahead
-    int place = kRun - 1;
-    float score = scores[place];
-    PF_UNROLL
-    for (int i = kRun - 2; i >= 0; --i) {
-      if (target < ends[i]) {
-        place = i;
-        score = scores[i];
-      }
-    }
-    return warp_reduce(target < mass ? make_key(score, first + place) : kNoKey, Max{});
+    return pick_in_run(run, random.high, [&](int i, float score) {
+      return cut.keeps(score, run.first_token + i) ? weights(score) : 0.0f;
+    });
   }
 
   PF_DEVICE bool reaches(const Cut& cut, int tile) const {
@@ -366,7 +396,7 @@ class TileRow {
 
   template <class Visit>
   PF_DEVICE void mark_kept(const Cut& cut, int num_listed, bool shared, Visit visit) const {
-    pass(cut, 0, num_listed, shared, [&](const Tile& tile, float floor, bool counts) {
+    pass(loader_, cut, 0, num_listed, shared, [&](const Tile& tile, float floor, bool counts) {
       uint32_t kept = 0;
       PF_UNROLL
       for (int i = 0; i < kPerLane; ++i) kept |= tile.scores[i] >= floor ? 1u << i : 0;
@@ -387,8 +417,9 @@ class TileRow {
 
   // Calls `visit(tile, floor, counts)` for a part of the list, where the cut keeps the scores from
   // `floor` up.
-  template <class Visit>
-  PF_DEVICE void pass(const Cut& cut, int first, int last, bool shared, Visit visit) const {
+  template <class Loader, class Visit>
+  PF_DEVICE void pass(const Loader& loader, const Cut& cut, int first, int last, bool shared,
+                      Visit visit) const {
     if (shared) {
       const int each = ceil_div<uint32_t>(last - first, cluster_.size());
       first += cluster_.rank() * each;
@@ -397,7 +428,7 @@ class TileRow {
 
     // Comparing with the floor already drops NaN, and all else that sanitising would mask.
     const bool sanitizes = best_score() == scale_.largest() || cut.score <= scale_.masked();
-    list_.for_each(loader_, first, last, [&](Tile& tile, bool counts) {
+    list_.for_each(loader, first, last, [&](auto& tile, bool counts) {
       if (sanitizes) tile.sanitize(scale_);
       const float floor = tile.floor_for(cut);
       visit(tile, floor, counts);

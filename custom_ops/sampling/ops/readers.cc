@@ -4,19 +4,27 @@
 
 namespace pf {
 
+Scores as_scores(const Call& call, const Array& input) {
+  require_float(call, input);
+  call.require(0 < input.shape[-1] && input.shape[-1] <= kMaxVocab,
+               "the vocabulary must hold 1 to ", kMaxVocab, " tokens, got ", input.name,
+               " of shape ", input.shape);
+  const int64_t rows = input.shape.leading().numel();
+  const int width = input.shape[-1];
+  return {.data = input.data,
+          .dtype = input.dtype,
+          .num_rows = rows,
+          .num_requests = rows,
+          .row_stride = input.row_stride,
+          .width = width,
+          .vocab = width};
+}
+
 Scores read_logits(const Call& call, std::string_view name) {
   const Array& input = call.rows(name);
   require_float(call, input);
   require_rank(call, input, 2);
-  call.require(0 < input.shape[1] && input.shape[1] <= kMaxVocab, "the vocabulary must hold 1 to ",
-               kMaxVocab, " tokens, got ", name, " of shape ", input.shape);
-  const int width = input.shape[1];
-  return {.data = input.data,
-          .dtype = input.dtype,
-          .num_rows = input.shape[0],
-          .row_stride = input.row_stride,
-          .width = width,
-          .vocab = width};
+  return as_scores(call, input);
 }
 
 Scores read_probs(const Call& call, std::string_view name) {
@@ -33,11 +41,11 @@ const Array& per_row_tensor(const Call& call, int64_t num_rows, std::string_view
 }
 
 Reals per_row_reals(const Call& call, const Scores& scores, std::string_view name) {
-  return reals(call, per_row_tensor(call, scores.num_rows, name));
+  return reals(call, per_row_tensor(call, scores.num_requests, name));
 }
 
 Integers per_row_integers(const Call& call, const Scores& scores, std::string_view name) {
-  return integers(call, per_row_tensor(call, scores.num_rows, name));
+  return integers(call, per_row_tensor(call, scores.num_requests, name));
 }
 
 RealOption real_option(const Call& call, const Scores& scores, std::string_view name,
@@ -61,8 +69,9 @@ IntegerOption seed_option(const Call& call, const Scores& scores, std::string_vi
 IdLists id_lists(const Call& call, const Scores& scores, const Array& ids) {
   if (!ids) return {};
   const bool shared = ids.shape.rank() == 1;
-  call.require(shared || (ids.shape.rank() == 2 && ids.shape[0] >= scores.num_rows), ids.name,
-               " must have shape [L], or [N, L] with N >= ", scores.num_rows, ", got ", ids.shape);
+  call.require(shared || (ids.shape.rank() == 2 && ids.shape[0] >= scores.num_requests), ids.name,
+               " must have shape [L], or [N, L] with N >= ", scores.num_requests, ", got ",
+               ids.shape);
   call.require(ids.shape[-1] <= kMaxListWidth, ids.name, " may hold ", kMaxListWidth,
                " ids a row, got shape ", ids.shape);
   return {.ids = integers(call, ids),
@@ -70,15 +79,16 @@ IdLists id_lists(const Call& call, const Scores& scores, const Array& ids) {
           .width = static_cast<int>(ids.shape[-1])};
 }
 
-Bitmask read_bitmask(const Call& call, int64_t num_rows) {
+Bitmask read_bitmask(const Call& call, int64_t num_rows, int64_t rows_each) {
   const Array& mask = call["token_bitmask"];
   if (!mask) return {};
   require_dtype(call, mask, DType::kInt32);
-  call.require(mask.shape.rank() == 2 && mask.shape[0] >= num_rows && 0 < mask.shape[1] &&
-                   mask.shape[1] <= kMaxVocab,
-               "token_bitmask must have shape [N, words] with N >= ", num_rows, ", got ",
-               mask.shape);
-  return {.words = mask.as<uint32_t>(), .words_per_row = static_cast<int>(mask.shape[1])};
+  const bool is_by_request = mask.shape.rank() == 3 && mask.shape[1] == rows_each;
+  call.require(
+      (mask.shape.rank() == 2 || is_by_request) && mask.shape.leading().numel() >= num_rows &&
+          0 < mask.shape[-1] && mask.shape[-1] <= kMaxVocab,
+      "token_bitmask must have shape [N, words] with N >= ", num_rows, ", got ", mask.shape);
+  return {.words = mask.as<uint32_t>(), .words_per_row = static_cast<int>(mask.shape[-1])};
 }
 
 bool provide_fresh_seed(const Call& call, Seeds& seeds) {
@@ -90,7 +100,7 @@ bool provide_fresh_seed(const Call& call, Seeds& seeds) {
 
 void reserve_scratch(Call& call, Scores& scores, ScratchNeeds needs) {
   if (!call.runs_kernels()) return;
-  lay_out_scratch(scores, needs, call.scratch<char>(lay_out_scratch(scores, needs, nullptr)));
+  reserve_scratch(call, [&](ScratchLayout& layout) { lay_out_scratch(scores, needs, layout); });
 }
 
 }  // namespace pf

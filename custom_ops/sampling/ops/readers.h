@@ -6,6 +6,9 @@
 
 namespace pf {
 
+// The last axis is the vocabulary.
+Scores as_scores(const Call& call, const Array& input);
+
 // The matrix `name` as [B, V] scores, read where it lies.
 Scores read_logits(const Call& call, std::string_view name);
 Scores read_probs(const Call& call, std::string_view name);
@@ -26,8 +29,9 @@ Integers per_row_integers(const Call& call, const Scores& scores, std::string_vi
 // [N, L] ids with N >= B, or [L] ids for every row.
 IdLists id_lists(const Call& call, const Scores& scores, const Array& ids);
 
-// `token_bitmask`, with at least `num_rows` rows.
-Bitmask read_bitmask(const Call& call, int64_t num_rows);
+// `token_bitmask`, with at least `num_rows` rows. With `rows_each`, it may be [N, rows_each,
+// words].
+Bitmask read_bitmask(const Call& call, int64_t num_rows, int64_t rows_each = -1);
 
 // A seed or an offset: a per-row tensor, or any integer.
 IntegerOption seed_option(const Call& call, const Scores& scores, std::string_view name,
@@ -36,6 +40,15 @@ IntegerOption seed_option(const Call& call, const Scores& scores, std::string_vi
 // Takes a seed from Paddle's generator if any row may need one. Returns whether the call is being
 // captured, so that each replay needs a number of its own.
 bool provide_fresh_seed(const Call& call, Seeds& seeds);
+
+// Calls `lay_out(layout)` to count the bytes, and again to point into them.
+template <class LayOut>
+void reserve_scratch(Call& call, LayOut lay_out) {
+  ScratchLayout counted(nullptr);
+  lay_out(counted);
+  ScratchLayout layout(call.scratch<char>(counted.bytes()));
+  lay_out(layout);
+}
 
 void reserve_scratch(Call& call, Scores& scores, ScratchNeeds needs);
 

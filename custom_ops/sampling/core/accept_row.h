@@ -1,0 +1,93 @@
+// A row's token, when its draft came from a known distribution q. The draft is kept with chance
+// min(1, p / q), and else a token is drawn from max(p - q, 0). Together that follows p.
+//
+// Beyond what rules.h lists, the Row offers:
+//
+//   everywhere(value)          the first warp's value, in every thread
+//   draw_excess(excess, q)     a token drawn by that weight, or kNoKey if all is 0; q may be null
+#pragma once
+
+#include "sampling/core/rules.h"
+#include "sampling/core/verify.h"
+
+namespace pf {
+
+// Of the row's random numbers. DrawUsual takes those before them.
+constexpr int kExcessBits = 2 * kMaxCandidates, kAcceptanceBits = kExcessBits + 1;
+
+// max(p - q, 0) in the unit of the row's weights.
+class Excess {
+ public:
+  PF_HD Excess(const Weights& weights, const Support& support)
+      : weights_(weights),
+        cut_(support.cut),
+        at_cut_(support.share ? to_weight(support.share) : weights(cut_.score)),
+        total_(to_weight(support.total)) {}
+
+  PF_HD const Cut& cut() const { return cut_; }
+
+  PF_HD float weight(float score, uint32_t token) const {
+    const float own = token == cut_.token ? at_cut_ : weights_(score);
+    return cut_.keeps(score, token) ? own : 0.0f;
+  }
+
+  PF_HD float operator()(float score, uint32_t token, float proposed) const {
+    return max(weight(score, token) - Proposal::sanitize(proposed) * total_, 0.0f);
+  }
+
+  // A weight of 0 is refused whatever the random number.
+  PF_HD bool accepts(Key draft, float chance, uint64_t random) const {
+    return multiply_high(random, to_mass(chance * total_)) <
+           to_mass(weight(score_of(draft), token_of(draft)));
+  }
+
+ private:
+  Weights weights_;
+  Cut cut_;
+  float at_cut_, total_;
+};
+
+struct FindSupport {
+  const Request& request;
+
+  template <class Row>
+  PF_HD Support operator()(Row& row) const {
+    return support_of(row, apply_filters(row, request), request.nucleus);
+  }
+};
+
+template <class Row>
+PF_HD Key accept_or_redraw(Row& row, const Request& request, Proposal proposal, int vocab) {
+  if (!proposal.probs || request.greedy) {
+    if (const Key token = row.specialized(DrawUsual{request}); token != kNoKey) return token;
+  }
+  const Key draft =
+      proposal.probs && proposal.draft < vocab ? row.key_of(proposal.draft) : first_key(-kInfinity);
+  const Excess excess(
+      row.weights(),
+      row.everywhere(row.within_best(request.greedy ? 0 : request.top_k, FindSupport{request})));
+  if (excess.accepts(draft, proposal.chance, row.bits(kAcceptanceBits).low)) return draft;
+
+  // If q is nowhere under p, the refusal came from rounding or from a q that sums to more than 1.
+  PF_UNROLL_BY(1)
+  for (;; proposal.probs = {}) {
+    const Key token = row.draw_excess(excess, proposal.probs);
+    if (token != kNoKey) return token;
+    if (!proposal.probs) return row.best();
+  }
+}
+
+template <class Row>
+PF_HD void accept_row(Row& row, const DrawParams& params, int64_t row_idx, const Request& request,
+                      const Random& random, const Proposal& proposal) {
+  row.open(request.scale, false);
+  row.seed(random.apart_from_sample());
+  const bool valid = row.best_score() > -kInfinity;
+  const Key token =
+      valid ? accept_or_redraw(row, request, proposal, params.scores.vocab) : first_key(-kInfinity);
+  if (!row.leads()) return;
+  params.token_ids[row_idx] = token_of(token);
+  params.valid[row_idx] = valid;
+}
+
+}  // namespace pf

@@ -1,0 +1,123 @@
+// Speculative verification. Every row yields a token that follows its own distribution, whatever
+// was drafted. A request's output is those tokens, up to the first that differs from its draft.
+#pragma once
+
+#include "sampling/core/params.h"
+
+namespace pf {
+
+constexpr int kMaxDrafts = 255;
+
+// The drafter's distribution at one position. NaN counts as 0.
+struct Proposal {
+  Reals probs;  // null if there is none
+  int64_t draft = -1;
+  float chance = 0;  // of the draft
+
+  PF_HD static float sanitize(float prob) { return clamp(prob, 0.0f, 1.0f); }
+};
+
+// What is known of a position before any token is drawn.
+struct Position {
+  int64_t row;      // -1 if the output cannot reach it
+  int64_t goes_on;  // the token after which the output does, or -1
+};
+
+struct VerifyParams {
+  DrawParams draw;  // its tokens and their flags go to scratch, by row
+  IdLists drafts, stop_ids;
+  Integers row_starts;
+  uint32_t* row_slots = nullptr;  // with those, the scratch behind `Slots::of_rows`
+  Reals draft_probs;
+  int64_t probs_stride = 0;
+  IntegerOption max_tokens{{}, kMaxDrafts + 1};
+
+  int64_t* token_ids = nullptr;
+  int64_t* lengths = nullptr;
+  bool* valid = nullptr;
+
+  PF_HD uint32_t per_request() const { return draw.scores.slots.per_request; }
+  PF_HD uint32_t num_slots() const { return draw.scores.num_requests * per_request(); }
+
+  // The row that the layout gives a position, or -1. Under bad `row_starts` two requests may claim
+  // one row, and the earlier gets it.
+  PF_HD int64_t claimed_row(uint32_t request, uint32_t position) const {
+    if (!row_starts) return request * per_request() + position;
+    int64_t bounds[2];
+    row_starts.gather<2>(request, 2, bounds);
+    const int64_t end = clamp<int64_t>(bounds[1], 0, draw.scores.num_rows);
+    return 0 <= bounds[0] && bounds[0] < end - position ? bounds[0] + position : -1;
+  }
+
+  // -1 at a request's last row, whatever the buffer holds, and for an id that no row has.
+  PF_HD int64_t draft_at(uint32_t request, uint32_t position) const {
+    if (position + 1 >= per_request()) return -1;
+    const int64_t id = drafts.at(request, position);
+    return claimed_row(request, position + 1) >= 0 && 0 <= id && id < draw.scores.width ? id : -1;
+  }
+
+  // A draft that its own distribution gives no chance was not drawn from it, and has no proposal.
+  PF_HD Proposal proposal_at(Slot slot) const {
+    const int64_t draft = draft_at(slot.request, slot.position);
+    if (draft < 0) return {{}, -1, 0};
+    const int64_t first = (slot.index - slot.request) * probs_stride;
+    const Reals probs{
+        static_cast<const char*>(draft_probs.data) + first * size_of(draft_probs.dtype),
+        draft_probs.dtype};
+    const float chance = Proposal::sanitize(probs[draft]);
+    return {chance > 0 ? probs : Reals{}, draft, chance};
+  }
+
+  PF_HD Position position_at(uint32_t request, uint32_t position) const {
+    const int64_t row = claimed_row(request, position), draft = draft_at(request, position);
+    const bool in_budget = position < max_tokens[request];
+    bool stops = false;
+    stop_ids.for_each(request, 0, stop_ids.width, 1,
+                      [&](uint32_t id, int) { stops |= id == draft; });
+    const bool is_own =
+        row >= 0 && draw.scores.slots[row].index == request * per_request() + position;
+    return {is_own && in_budget ? row : -1, stops ? -1 : draft};
+  }
+
+  // What a row drew, and the longest output that this leaves its request.
+  struct Outcome {
+    int64_t token;
+    bool valid;
+    uint32_t length;
+  };
+
+  PF_HD Outcome outcome_at(uint32_t position, Position known) const {
+    if (known.row < 0) return {-1, true, position};
+    const int64_t token = draw.token_ids[known.row];
+    const bool has_token = draw.valid[known.row];
+    return {token, has_token, has_token && token == known.goes_on ? per_request() : position + 1};
+  }
+
+  // The one position that ends an output writes what is said of its request.
+  PF_HD void emit(uint32_t request, uint32_t position, Outcome own, uint32_t length) const {
+    const uint32_t slot = request * per_request() + position;
+    token_ids[slot] = position < length ? own.token : -1;
+    if (position + 1 == max(length, 1u)) {
+      lengths[request] = length;
+      valid[request] = own.valid;
+    }
+    if (position >= length && draw.ranks) {
+      draw.ranks[slot] = 0;
+      draw.values.set(slot, __builtin_nanf(""));
+    }
+  }
+
+  // One of `step` workers' share of the best tokens of positions that were not emitted.
+  PF_HD void pad_top(uint32_t request, uint32_t length, int worker, int step) const {
+    const int64_t first = int64_t{request} * per_request() * draw.num_top;
+    for_each_spread(length * draw.num_top + worker, per_request() * draw.num_top, step, [&](int i) {
+      draw.top_ids[first + i] = -1;
+      draw.top_values.set(first + i, __builtin_nanf(""));
+    });
+  }
+};
+
+void run_gpu(const VerifyParams& params, Stream stream);
+void run_cpu(const VerifyParams& params);
+
+}  // namespace pf

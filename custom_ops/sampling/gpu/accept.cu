@@ -1,0 +1,56 @@
+// Takes the place of the kernel that draws, when the drafts come with their probabilities.
+#define PF_LONG_KERNELS
+
+#include "sampling/gpu/excess.cuh"
+#include "sampling/gpu/launchers.h"
+#include "sampling/gpu/replay.cuh"
+
+namespace pf {
+namespace {
+
+template <RowKind kKind>
+PF_KERNEL(kMaxRowThreads, 1)
+accept_kernel(const VerifyParams params, const uint32_t cluster_bits) {
+  const DrawParams& draw = params.draw;
+  const Scores& scores = draw.scores;
+  const RowPlace place = RowPlace::in_clusters(cluster_bits);
+  AcceptingRow<kKind> row(scores, place);
+
+  // All but the summaries was ready before the scan kernel let this one start.
+  const Slot slot = scores.slots[place.row];
+  if (!slot) return await_previous_kernel();
+  Request request;
+  Random random;
+  Proposal proposal;
+  row.cluster().meet_around([&] {
+    request = draw.filters.request(scores, slot.request);
+    random = draw.seeds.for_slot(slot);
+    proposal = params.proposal_at(slot);
+  });
+  request.scale.linear = false;  // to say so saves code
+  row.loader().set_edited(kKind != RowKind::kPlain && is_edited(scores, place.row));
+  await_previous_kernel();
+
+  if (random.unseeded && scores.scratch.replay)
+    random.offset = replay_of(scores.scratch, place.row);
+  accept_row(row, draw, place.row, request, random, proposal);
+}
+
+}  // namespace
+
+void accept_rows(const VerifyParams& params, Stream stream) {
+  const DrawParams& draw = params.draw;
+  const Scores& scores = draw.scores;
+  const bool fits_shared = !scores.scratch.tile_states;
+  const auto kernel = fits_shared && is_plain(scores) ? accept_kernel<RowKind::kPlain>
+                                                      : accept_kernel<RowKind::kAny>;
+  LaunchShape shape = SelectingRow<RowKind::kAny>::launch_shape(scores, scores.num_rows);
+  shape.cluster = cluster_for_rows(kernel, shape, draw);
+  shape.blocks *= shape.cluster;
+
+  scan_tiles(scores, draw.filters.temperature, stream);
+  launch(kernel, shape, stream, params, __builtin_ctz(shape.cluster));
+  report_rows(draw, stream);
+}
+
+}  // namespace pf

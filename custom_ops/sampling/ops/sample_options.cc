@@ -1,0 +1,128 @@
+#include "sampling/ops/sample_options.h"
+
+#include "binding/call.h"
+
+namespace pf {
+namespace {
+
+// None is the whole width.
+IntegerOption lengths(const Call& call, const Scores& scores, std::string_view name) {
+  return call.has(name) ? integer_option(call, scores, name)
+                        : IntegerOption{.scalar = kMaxListWidth};
+}
+
+Edits read_edits(const Call& call, const Scores& scores) {
+  const Array &bias_ids = call["logit_bias_ids"], &bias_values = call["logit_bias_values"];
+  call.require(bias_ids.present == bias_values.present, "logit_bias needs ids and values");
+  require_shape(call, bias_values, bias_ids.shape);
+
+  const Edits edits{.history = id_lists(call, scores, call.rows("token_ids")),
+                    .prompt = id_lists(call, scores, call.rows("prompt_ids")),
+                    .eos = id_lists(call, scores, call.rows("eos_ids")),
+                    .bias = id_lists(call, scores, bias_ids),
+                    .banned = id_lists(call, scores, call.rows("banned_ids")),
+                    .separate_prompt = call.has("prompt_ids"),
+                    .history_lens = lengths(call, scores, "token_lens"),
+                    .prompt_lens = integer_option(call, scores, "prompt_lens"),
+                    .banned_lens = lengths(call, scores, "banned_lens"),
+                    .min_new_tokens = integer_option(call, scores, "min_new_tokens"),
+                    .steps = per_row_integers(call, scores, "steps"),
+                    .repetition = real_option(call, scores, "repetition", 1),
+                    .frequency = real_option(call, scores, "frequency"),
+                    .presence = real_option(call, scores, "presence"),
+                    .bias_values = reals(call, bias_values),
+                    .held_eos_score = call.real("held_eos_logit", -kInfinity)};
+  const float repetition = edits.repetition.scalar, frequency = edits.frequency.scalar,
+              presence = edits.presence.scalar;
+  call.require(repetition > 0, "repetition must be positive, got ", repetition);
+  call.require(isfinite(frequency), "frequency must be finite, got ", frequency);
+  call.require(isfinite(presence), "presence must be finite, got ", presence);
+  call.require(edits.held_eos_score < kInfinity, "held_eos_logit must be finite or -inf, got ",
+               edits.held_eos_score);
+  return edits;
+}
+
+void read_report(const Call& call, DrawParams& params) {
+  const Report report =
+      call.choice<Report>("logprobs_mode", {{"raw", Report::kRawLogprobs},
+                                            {"processed", Report::kProcessedLogprobs},
+                                            {"filtered", Report::kFilteredLogprobs}});
+  if (!call.has("num_logprobs")) return;
+  const Scores& scores = params.scores;
+  const int64_t count = call.integer("num_logprobs");
+  call.require(0 <= count && count <= scores.vocab, "num_logprobs must be in [0, ", scores.vocab,
+               "], got ", count);
+  params.top_stride = params.num_top = count;
+
+  // With nothing between raw and processed, one summary serves both.
+  const RealOption& temperature = params.filters.temperature;
+  const bool unprocessed = !scores.edits.max_edits(scores.vocab) && !scores.bitmask &&
+                           !temperature.rows && temperature.scalar == 1;
+  params.report =
+      report == Report::kRawLogprobs && unprocessed ? Report::kProcessedLogprobs : report;
+}
+
+}  // namespace
+
+void read_changes(const Call& call, Scores& scores) {
+  if (const int64_t vocab = call.has("vocab_size") ? call.integer("vocab_size") : -1; vocab != -1) {
+    call.require(0 < vocab && vocab <= scores.width, "vocab_size must be in [1, ", scores.width,
+                 "], got ", vocab);
+    scores.vocab = vocab;
+  }
+  scores.edits = read_edits(call, scores);
+  scores.bitmask = read_bitmask(
+      call, scores.num_rows,
+      scores.slots.per_request && !call.has("row_starts") ? int64_t{scores.slots.per_request} : -1);
+}
+
+Filters read_filters(const Call& call, const Scores& scores) {
+  const Filters filters{
+      .temperature = real_option(call, scores, "temperature", 1),
+      .top_p = real_option(call, scores, "top_p", 1),
+      .min_p = real_option(call, scores, "min_p"),
+      .top_k = integer_option(call, scores, "top_k"),
+      .nucleus = call.choice<Nucleus>(
+          "top_p_mode", {{"non-truncated", Nucleus::kWhole}, {"truncated", Nucleus::kTruncated}}),
+      .absolute_top_p = call.flag("absolute_top_p")};
+  const float temperature = filters.temperature.scalar, top_p = filters.top_p.scalar,
+              min_p = filters.min_p.scalar;
+  call.require(temperature >= 0, "temperature must not be negative, got ", temperature);
+  call.require(0 <= top_p && top_p <= 1, "top_p must be in [0, 1], got ", top_p);
+  call.require(0 <= min_p && min_p <= 1, "min_p must be in [0, 1], got ", min_p);
+  return filters;
+}
+
+ScratchNeeds read_draw_options(const Call& call, DrawParams& params) {
+  const Scores& scores = params.scores;
+  params.filters = read_filters(call, scores);
+  read_report(call, params);
+  if (call.has("seed")) params.seeds.seed = seed_option(call, scores, "seed", -1);
+  params.seeds.offset = seed_option(call, scores, "offset", 0);
+  return {.summaries = true,
+          .raw_summaries = params.report == Report::kRawLogprobs,
+          .replay = provide_fresh_seed(call, params.seeds),
+          .report = params.report != Report::kNothing};
+}
+
+void describe_report(const Arguments& args, const Shape& tokens, OutputSpecs& specs) {
+  if (!args.has("num_logprobs")) return;
+  const int64_t count = args.integer("num_logprobs");
+  args.require(count >= 0, "num_logprobs must not be negative, got ", count);
+  const Shape top = tokens.followed_by(count);
+  specs.insert(specs.end(), {{tokens, DType::kFloat},
+                             {tokens, DType::kInt64},
+                             {top, DType::kInt64},
+                             {top, DType::kFloat}});
+}
+
+void point_report_at(const std::vector<Array>& outputs, DrawParams& params) {
+  if (params.report == Report::kNothing) return;
+  const Array* report = &outputs[outputs.size() - 4];
+  params.values = mutable_reals(report[0]);
+  params.ranks = report[1].as<int64_t>();
+  params.top_ids = report[2].as<int64_t>();
+  params.top_values = mutable_reals(report[3]);
+}
+
+}  // namespace pf

@@ -1,0 +1,105 @@
+// The op that verifies speculative drafts.
+#include "binding/register.h"
+#include "sampling/core/verify.h"
+#include "sampling/ops/sample_options.h"
+
+namespace pf {
+namespace {
+
+constexpr int64_t kMaxRows = 1 << 30;
+
+// [B, n + 1, V], or [rows, V] with `row_starts`.
+Scores read_rows(const Call& call, const Array& drafts) {
+  const Array &logits = call.rows("logits"), &starts = call["row_starts"];
+  const int64_t requests = drafts.shape[0], slots = drafts.shape[1] + 1;
+  if (starts) {
+    call.require(logits.shape.rank() == 2,
+                 "with row_starts, logits must have shape [rows, V], got ", logits.shape);
+    call.require(is_column(starts.shape) && starts.shape[0] == requests + 1,
+                 "for draft_ids of shape ", drafts.shape, ", row_starts must have shape [",
+                 requests + 1, "], got ", starts.shape);
+  } else {
+    call.require(logits.shape.leading() == Shape{requests, slots}, "for draft_ids of shape ",
+                 drafts.shape, ", logits must have shape [", requests, ", ", slots,
+                 ", V], or come with row_starts, got ", logits.shape);
+  }
+  Scores scores = as_scores(call, logits);
+  call.require(max(requests * slots, scores.num_rows) <= kMaxRows, "a call may hold ", kMaxRows,
+               " positions, got logits of shape ", logits.shape, " and draft_ids of shape ",
+               drafts.shape);
+  scores.num_requests = requests;
+  scores.slots.per_request = slots;
+  return scores;
+}
+
+void read_draft_probs(const Call& call, VerifyParams& params) {
+  const Scores& scores = params.draw.scores;
+  const Array& probs = call.rows("draft_probs");
+  require_float(call, probs);
+  require_shape(call, probs, {scores.num_requests, params.drafts.width, scores.width});
+
+  // A greedy row has one token, whatever q is.
+  if (!probs || params.draw.filters.are_all_greedy()) return;
+  params.draft_probs = reals(call, probs);
+  params.probs_stride = probs.row_stride;
+}
+
+OutputSpecs infer_verify(const Arguments& args) {
+  const Shape& drafts = args["draft_ids"].shape;
+  const int64_t requests = drafts[0], slots = if_known(drafts[1], [](int64_t n) { return n + 1; });
+  OutputSpecs specs{
+      {{requests, slots}, DType::kInt64}, {{requests}, DType::kInt64}, {{requests}, DType::kBool}};
+  describe_report(args, {requests, slots}, specs);
+  return specs;
+}
+
+void run_verify(Call& call) {
+  const Array& drafts = call.rows("draft_ids");
+  require_rank(call, drafts, 2);
+  call.require(drafts.shape[1] <= kMaxDrafts, "a request may have ", kMaxDrafts,
+               " drafts, got draft_ids of shape ", drafts.shape);
+
+  VerifyParams params{.draw = {.scores = read_rows(call, drafts)}};
+  DrawParams& draw = params.draw;
+  Scores& scores = draw.scores;
+  params.drafts = id_lists(call, scores, drafts);
+  params.stop_ids = id_lists(call, scores, call.rows("stop_ids"));
+  params.row_starts = integers(call, call["row_starts"]);
+  if (call.has("max_tokens")) params.max_tokens = integer_option(call, scores, "max_tokens");
+  call.require(params.max_tokens.scalar >= 0, "max_tokens must not be negative, got ",
+               params.max_tokens.scalar);
+
+  read_changes(call, scores);
+  scores.edits.penalizes_prompt = call.flag("penalize_prompt", true);
+  if (call.flag("penalize_drafts", true)) scores.edits.drafts = params.drafts;
+  call.require(scores.edits.history.width + scores.edits.drafts.width <= kMaxListWidth,
+               "token_ids and draft_ids may hold ", kMaxListWidth, " ids a request together");
+  const ScratchNeeds needs = read_draw_options(call, draw);
+  read_draft_probs(call, params);
+
+  const std::vector<Array> outputs = call.allocate_outputs();
+  params.token_ids = outputs[0].as<int64_t>();
+  params.lengths = outputs[1].as<int64_t>();
+  params.valid = outputs[2].as<bool>();
+  point_report_at(outputs, draw);
+
+  reserve_scratch(call, [&](ScratchLayout& layout) {
+    layout.carve(draw.token_ids, true, scores.num_rows);
+    layout.carve(draw.valid, true, scores.num_rows);
+    layout.carve(params.row_slots, bool{params.row_starts}, scores.num_rows);
+    if (call.runs_kernels()) lay_out_scratch(scores, needs, layout);
+  });
+  scores.slots.of_rows = params.row_slots;
+  call.launch(params);
+}
+
+}  // namespace
+}  // namespace pf
+
+PD_BUILD_STATIC_OP(pf_verify)
+    .Inputs({"logits", "draft_ids", pf::kOptionTensors})
+    .Outputs({"emitted_ids", "lengths", "valid", "logprobs", "ranks", "top_ids", "top_logprobs"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_verify)
+    .SetInferShapeFn(pf::infer_verify)
+    .SetInferDtypeFn(pf::infer_verify);

@@ -1,0 +1,94 @@
+"""Verifies the drafts of speculative decoding, from logits to accepted tokens."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from paddle import Tensor
+
+from ._paddle import nonce, run
+from .sampling import Integer, Penalties, _add_edits, sample
+
+__all__ = ["Verified", "verify"]
+
+_OPTIONS_OF_SAMPLE = tuple(sample.__kwdefaults__ or ())
+
+
+class Verified(NamedTuple):
+    """The result of `verify`. The last four are None unless `num_logprobs` was given.
+
+    Attributes:
+        token_ids: `[B, n + 1]` int64: the accepted drafts and one more token, padded with -1.
+        lengths: `[B]` int64: how many tokens each request emits.
+        valid: `[B]` bool; False where the last of them had every token masked, and is then 0.
+        logprobs, ranks: `[B, n + 1]`, as in `Sampled`; padded with NaN and with 0.
+        top_ids, top_logprobs: `[B, n + 1, num_logprobs]`; padded with -1 and with NaN.
+    """
+
+    token_ids: Tensor
+    lengths: Tensor
+    valid: Tensor
+    logprobs: Tensor | None = None
+    ranks: Tensor | None = None
+    top_ids: Tensor | None = None
+    top_logprobs: Tensor | None = None
+
+
+def verify(
+    logits: Tensor,
+    draft_ids: Tensor,
+    *,
+    row_starts: Tensor | None = None,
+    draft_probs: Tensor | None = None,
+    stop_ids: Tensor | None = None,
+    max_tokens: Integer | None = None,
+    penalize_prompt: bool = True,
+    penalize_drafts: bool = True,
+    penalties: Penalties | None = None,
+    logit_bias: tuple[Tensor, Tensor] | None = None,
+    **options: Any,
+) -> Verified:
+    """Accepts a prefix of each request's drafts, and adds one token. No input is modified.
+
+    Each emitted token follows the distribution of `sample`, with the tokens before it in its
+    history. Without `draft_probs` it is the very token that `sample` draws at `offset` plus its
+    position, so a seeded request gives the same text whatever is drafted.
+
+    Args:
+        logits: `[B, n + 1, V]`, or `[rows, V]` with `row_starts`. A request's row j follows its
+            first j drafts.
+        draft_ids: `[B, n]`, with n up to 255. A request's drafts end at the first -1, or where its
+            rows do. An id outside the vocabulary is refused.
+        row_starts: `[B + 1]`. A request with no rows is idle, and has length 0.
+        draft_probs: `[B, n, V]`: the distributions q that the drafts were drawn from. A draft is
+            then accepted with chance min(1, p / q).
+        stop_ids: `[N, L]` padded with -1, or `[L]` for all. The output ends after the first.
+        max_tokens: the most that a request may emit; a number, or a tensor `[N]` or `[N, 1]`.
+        penalize_prompt, penalize_drafts: False hides these from the penalties, as FastDeploy's
+            speculative step does. Drafts always count towards `min_new_tokens`.
+        penalties, logit_bias, options: those of `sample`, by request. Only `token_bitmask` goes by
+            row: it is `[rows, words]`, or `[B, n + 1, words]` beside such logits.
+
+    >>> logits = paddle.to_tensor([[[0.0, 9.0, 0.0], [0.0, 0.0, 9.0], [9.0, 0.0, 0.0]]])
+    >>> result = verify(logits, paddle.to_tensor([[1, 0]]), temperature=0.0)
+    >>> result.token_ids.tolist(), result.lengths.tolist()
+    ([[1, 2, -1]], [2])
+    """
+    for name in options:
+        if name not in _OPTIONS_OF_SAMPLE:
+            raise TypeError(f"verify: got an unexpected keyword argument '{name}'")
+    arguments = {
+        "logits": logits,
+        "draft_ids": draft_ids,
+        "row_starts": row_starts,
+        "draft_probs": draft_probs,
+        "stop_ids": stop_ids,
+        "max_tokens": max_tokens,
+        "penalize_prompt": penalize_prompt,
+        "penalize_drafts": penalize_drafts,
+        "nonce": nonce(options.get("seed")),
+        **options,
+    }
+    _add_edits("verify", arguments, penalties, logit_bias)
+    outputs = run("verify", arguments)
+    return Verified(*(outputs[:3] if options.get("num_logprobs") is None else outputs))
