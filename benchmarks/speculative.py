@@ -25,6 +25,7 @@ from .harness import (
 )
 from .logit_sets import logit_sets, size_of
 from .native import Native
+from .rows import SECOND_MODEL
 from .sampling_checks import CHECKED_ROWS, check_support
 
 BATCHES, DRAFTS = [1, 8, 64, 256], [3, 7]
@@ -38,11 +39,11 @@ def within_sample(factor: float, slack: float) -> Target:
 
 
 class Step:
-    """Real rows, and drafts from a drafter that sees them with standard normal noise."""
+    """Logits, and drafts from a drafter that sees them with standard normal noise."""
 
-    def __init__(self, batch: int, count: int) -> None:
+    def __init__(self, kind: str, batch: int, count: int) -> None:
         self.batch, self.count = batch, count
-        self.rows = logit_sets("real", batch * (count + 1))
+        self.rows = logit_sets(kind, batch * (count + 1))
         self.logits = [Shared(x.torch.view(batch, count + 1, -1)) for x in self.rows]
         self.probs = [
             Shared((x.torch[:, :-1] + torch.randn_like(x.torch[:, :-1])).softmax(2))
@@ -82,6 +83,7 @@ def vllm(step: Step, top_p: float = 1.0, temperature: float = 1.0) -> dict[str, 
 def verify_case(
     table: str,
     name: str,
+    kind: str,
     batch: int,
     count: int,
     filters: dict[str, Any],
@@ -89,7 +91,7 @@ def verify_case(
     packed: bool = False,
     with_probs: bool = False,
 ) -> Case:
-    step = step_of(batch, count)
+    step = step_of(kind, batch, count)
 
     def options(size: int) -> dict[str, Any]:
         """A server packs its rows, and passes each option as a tensor."""
@@ -132,7 +134,7 @@ def verify_case(
 
 def cases(native: Native) -> Iterator[Deferred]:
     matched, weighed = within_sample(1.1, 3), within_sample(1.5, 8)
-    kinds: dict[str, tuple[Any, ...]] = {
+    forms: dict[str, tuple[Any, ...]] = {
         "top-p": (TOP_P, [matched, faster_than_peer(5)]),
         "top-p, packed with per-request tensors": (TOP_P, [matched, faster_than_peer(5)], True),
         "greedy": (GREEDY, [matched, within_peer("vLLM", 1.03)]),
@@ -140,6 +142,12 @@ def cases(native: Native) -> Iterator[Deferred]:
         "no filter, with draft_probs": ({}, [weighed], False, True),
         "top-k and top-p, with draft_probs": ({**TOP_P, "top_k": 50}, [weighed], False, True),
     }
-    for count, batch, (kind, (filters, targets, *rest)) in product(DRAFTS, BATCHES, kinds.items()):
+    for count, batch, form in product(DRAFTS, BATCHES, forms):
+        filters, targets, *rest = forms[form]
         name, targets = f"{count} drafts, batch {batch}", targets if count == 3 else []
-        yield defer(verify_case, f"verify: {kind}", name, batch, count, filters, targets, *rest)
+        yield defer(
+            verify_case, f"verify: {form}", name, "real", batch, count, filters, targets, *rest
+        )
+    for kind, batch in product((SECOND_MODEL, "flat"), BATCHES):
+        table, name = f"verify: top-p, with draft_probs, {kind} rows", f"3 drafts, batch {batch}"
+        yield defer(verify_case, table, name, kind, batch, 3, TOP_P, [], with_probs=True)

@@ -148,3 +148,25 @@ def test_the_acceptance_rate_is_the_overlap_of_q_and_the_filtered_p(kind, name):
     assert_first_token(result, target, np.minimum(target, probs[0]).sum())
     if (result.lengths == 2).any():
         assert_rates(result.token_ids[None, result.lengths == 2, 1], target[None])
+
+
+@pytest.mark.parametrize("uncovered", [2, 16, 512])
+def test_a_redraw_from_a_long_tail_follows_the_residual(uncovered):
+    """The GPU bounds light tiles by p. The more of them q covers, the more picks it refuses."""
+    count, tokens = 200 if EMULATED else 30_000, np.arange(4096)
+    weights = np.where(tokens == 0, 4096.0, 1 + np.cos(tokens) / 4)
+    weights[1] = 0
+    [target] = reference.sampling_probs(log([weights]), top_p=0.97)
+    probs = np.where(tokens % uncovered == 1, 0.25, 1.01) * target
+    probs[:2] = target[0] - 0.3 / uncovered**1.2, 0.01
+    residual = normalized(np.maximum(target - probs, 0))
+    ids = verify(
+        for_all(log([weights] * 2), count),
+        for_all([1], count),
+        draft_probs=for_all([probs], count),
+        top_p=0.97,
+        seed=3,
+    ).token_ids[:, 0]
+    assert 0.2 < residual[0] < 0.8
+    assert_shares(ids, residual)
+    assert_shares(ids == 0, [1 - residual[0], residual[0]])

@@ -4,7 +4,7 @@
 // Beyond what rules.h lists, the Row offers:
 //
 //   everywhere(value)          the first warp's value, in every thread
-//   draw_excess(excess, q)     a token drawn by that weight, or kNoKey if all is 0; q may be null
+//   draw_excess(excess, q)     a token drawn by that weight, or -1 if all is 0; q may be null
 #pragma once
 
 #include "sampling/core/rules.h"
@@ -24,7 +24,8 @@ class Excess {
         at_cut_(support.share ? to_weight(support.share) : weights(cut_.score)),
         total_(to_weight(support.total)) {}
 
-  PF_HD const Cut& cut() const { return cut_; }
+  PF_HD Key cut() const { return make_key(cut_.score, cut_.token); }
+  PF_HD float total() const { return total_; }
 
   PF_HD float weight(float score, uint32_t token) const {
     const float own = token == cut_.token ? at_cut_ : weights_(score);
@@ -57,23 +58,23 @@ struct FindSupport {
 };
 
 template <class Row>
-PF_HD Key accept_or_redraw(Row& row, const Request& request, Proposal proposal, int vocab) {
+PF_HD uint32_t accept_or_redraw(Row& row, const Request& request, Proposal proposal, int vocab) {
   if (!proposal.probs || request.greedy) {
-    if (const Key token = row.specialized(DrawUsual{request}); token != kNoKey) return token;
+    if (const Key token = row.specialized(DrawUsual{request}); token != kNoKey)
+      return token_of(token);
   }
   const Key draft =
       proposal.probs && proposal.draft < vocab ? row.key_of(proposal.draft) : first_key(-kInfinity);
   const Excess excess(
       row.weights(),
       row.everywhere(row.within_best(request.greedy ? 0 : request.top_k, FindSupport{request})));
-  if (excess.accepts(draft, proposal.chance, row.bits(kAcceptanceBits).low)) return draft;
+  if (excess.accepts(draft, proposal.chance, row.bits(kAcceptanceBits).low)) return token_of(draft);
 
   // If q is nowhere under p, the refusal came from rounding or from a q that sums to more than 1.
   PF_UNROLL_BY(1)
   for (;; proposal.probs = {}) {
-    const Key token = row.draw_excess(excess, proposal.probs);
-    if (token != kNoKey) return token;
-    if (!proposal.probs) return row.best();
+    const int token = row.draw_excess(excess, proposal.probs);
+    if (token >= 0 || !proposal.probs) return max(token, 0);
   }
 }
 
@@ -83,10 +84,9 @@ PF_HD void accept_row(Row& row, const DrawParams& params, int64_t row_idx, const
   row.open(request.scale, false);
   row.seed(random.apart_from_sample());
   const bool valid = row.best_score() > -kInfinity;
-  const Key token =
-      valid ? accept_or_redraw(row, request, proposal, params.scores.vocab) : first_key(-kInfinity);
+  const uint32_t token = valid ? accept_or_redraw(row, request, proposal, params.scores.vocab) : 0;
   if (!row.leads()) return;
-  params.token_ids[row_idx] = token_of(token);
+  params.token_ids[row_idx] = token;
   params.valid[row_idx] = valid;
 }
 

@@ -95,11 +95,11 @@ Key CpuRow::draw(int index) const {
   return place < 0 ? kNoKey : key_at(place);
 }
 
-Key CpuRow::draw_excess(const Excess& excess, Reals probs) {
+int CpuRow::draw_excess(const Excess& excess, Reals probs) {
   float amounts[kTile];
   const auto weigh_tile = [&](int tile) {
     const int first = tile * kTile;
-    if (!excess.cut().keeps(tiles_[tile].best, first)) return 0.0f;
+    if (tiles_[tile].upper_key(tile) < excess.cut()) return 0.0f;
     std::fill_n(amounts, kTile, 0.0f);
     if (probs)
       cpu::widen(probs.data, probs.dtype, first, min(kTile, scores_.vocab - first), amounts);
@@ -112,10 +112,10 @@ Key CpuRow::draw_excess(const Excess& excess, Reals probs) {
 
   const Bits128 bits = random_(kExcessBits);
   const int tile = pick(tiles_.size(), bits.low, [&](int i) { return to_mass(tiles_[i].weight); });
-  if (tile < 0) return kNoKey;
+  if (tile < 0) return -1;
   weigh_tile(tile);
   const int place = pick(kTile, bits.high, [&](int i) { return to_mass(amounts[i]); });
-  return place < 0 ? kNoKey : key_of(tile * kTile + place);
+  return place < 0 ? -1 : tile * kTile + place;
 }
 
 // Leaves in `keys_` the tokens that the cut keeps.

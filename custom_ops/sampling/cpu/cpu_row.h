@@ -37,7 +37,7 @@ class CpuRow {
   Mass narrow(Key cut);
   bool weighs_under(Key cut, Mass limit, Key dropped) const;
   Key draw(int index) const;
-  Key draw_excess(const Excess& excess, Reals probs);
+  int draw_excess(const Excess& excess, Reals probs);
 
   template <class T>
   T everywhere(const T& value) const {

@@ -54,32 +54,58 @@ class AcceptingRow : public SelectingRow<kKind> {
     return this->block().broadcast(value, thread_idx() == 0);
   }
 
-  // The row has no other use afterwards.
-  PF_DEVICE Key draw_excess(const Excess& excess, Reals probs) {
-    const int length = probs ? this->vocab() : 0;
-    this->weigh_from(excess.cut(),
-                     ProposalLoader<TileLoader<Base::kPlain>>{this->loader(), probs, length},
-                     [&](const TileWithProposal& tile, float) {
-                       float sums[2] = {};
-                       PF_UNROLL
-                       for (int i = 0; i < kPerLane; ++i)
-                         sums[i % 2] += excess(tile.scores[i], tile.token(i), tile.proposed[i]);
-                       return group_reduce(sums[0] + sums[1], kTileLanes, Sum{});
-                     });
-    if (this->sum_tiles([](TileSummary&) {}) == 0) return kNoKey;
+  // The row has no other use afterwards. Most of a wide support lies in light tiles, whose weights
+  // under p bound their excess. So at first those stay unread, and a pick of one may be refused.
+  PF_DEVICE int draw_excess(const Excess& excess, Reals probs) {
+    const Key heavy = this->floor_at(excess.total() * kHeavyShare);
+    Key exact = probs && this->is_narrowed() ? max(heavy, excess.cut()) : excess.cut();
+    PF_UNROLL_BY(1)
+    for (;; exact = excess.cut()) {
+      const bool is_whole = exact == excess.cut();
+      if (weigh_tiles(excess, probs, Cut(exact)) == 0) return -1;
 
-    Key token = kNoKey;
-    if (warp_idx() == 0) {
-      const Bits128 random = this->bits(kExcessBits);
-      const int index = this->pick_tile(random.low);
-      const uint32_t first = index * kTile + lane_idx() * kRun;
-      float proposed[kRun];
-      probs.gather<kRun>(first, 1, lane_idx() < kTile / kRun ? length - first : 0, proposed);
-      token = this->pick_in_run(
-          this->loader().load_run(index), random.high,
-          [&](int i, float score) { return excess(score, first + i, proposed[i]); });
+      // The earliest try that gives a token wins.
+      uint32_t found = 0;
+      const int first = is_whole ? kMaxCandidates : 0, last = kMaxCandidates + is_whole;
+      for (int index = first + warp_idx(); index < last && !found; index += num_warps()) {
+        const Key token = try_in_warp(excess, probs, Cut(exact), this->bits(2 * index));
+        if (token != kNoKey) found = (last - index) * kMaxVocab + token_of(token);
+      }
+      found = this->block().reduce(found, Max{});
+      if (found) return found % kMaxVocab;
+      if (is_whole) return -1;
     }
-    return everywhere(token);
+  }
+
+ private:
+  static constexpr float kHeavyShare = 0x1p-12f;  // of the support, in a tile's best token
+  static_assert(kExcessBits == 2 * kMaxCandidates);
+
+  PF_DEVICE int length_of(Reals probs) const { return probs ? this->vocab() : 0; }
+
+  PF_DEVICE Mass weigh_tiles(const Excess& excess, Reals probs, const Cut& exact) {
+    const ProposalLoader<TileLoader<Base::kPlain>> loader{this->loader(), probs, length_of(probs)};
+    const auto weigh = [&](const TileWithProposal& tile, float) {
+      float sums[2] = {};
+      PF_UNROLL
+      for (int i = 0; i < kPerLane; ++i)
+        sums[i % 2] += excess(tile.scores[i], tile.token(i), tile.proposed[i]);
+      return group_reduce(sums[0] + sums[1], kTileLanes, Sum{});
+    };
+    this->weigh_from(exact, loader, weigh,
+                     [&](int index) { return this->upper_key(index) >= excess.cut(); });
+    return this->sum_tiles([](TileSummary&) {});
+  }
+
+  PF_DEVICE Key try_in_warp(const Excess& excess, Reals probs, const Cut& exact, Bits128 random) {
+    const int index = this->pick_tile(random.low), first = index * kTile + lane_idx() * kRun;
+    float proposed[kRun];
+    probs.gather<kRun>(first, 1, lane_idx() < kTile / kRun ? length_of(probs) - first : 0,
+                       proposed);
+    return this->pick_in_run(
+        this->loader().load_run(index), random.high,
+        this->reaches(exact, index) ? 0 : this->mass_of(index),
+        [&](int i, float score) { return excess(score, first + i, proposed[i]); });
   }
 };
 

@@ -9,6 +9,11 @@ namespace pf {
 // Up to this k, the summaries alone point to about k tiles that hold the best tokens.
 constexpr int kMaxSmallK = 200;
 
+// Where to look for the end of a nucleus, in turn. Only rounding can put it under the last.
+struct NucleusFloors {
+  Key first, second, sure;
+};
+
 template <RowKind kKind>
 class RowFloors : public TileRow<kKind> {
   using Base = TileRow<kKind>;
@@ -35,6 +40,16 @@ class RowFloors : public TileRow<kKind> {
   PF_DEVICE Key guess_floor(int k) {
     __syncthreads();
     return k <= kMaxSmallK ? floor_from_hands(k) : floor_from_runs(k);
+  }
+
+  // The tokens outside the nucleus weigh `spare` together. So at most n of them lie over spare / n,
+  // and in a language model's row the nucleus mostly ends above that for an n of 1,000.
+  PF_DEVICE NucleusFloors floors_of_nucleus(Mass limit) {
+    const float spare = to_weight(this->mass() - limit) / weights_(this->best_score());
+    const float share = spare / 1000;
+    const Key sure = this->floor_at(spare / this->vocab());
+    if (share > 0.125f) return {floor_from_hands(64), sure, sure};  // a flat row
+    return {this->floor_at(share), this->floor_at(share / 8), sure};
   }
 
   // A row's best tokens crowd into few tiles, so the summaries alone give too low a floor for a

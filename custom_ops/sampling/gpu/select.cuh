@@ -41,7 +41,8 @@ class SelectingRow : public RowFloors<kKind> {
 
   PF_DEVICE Boundary boundary(Mass limit) {
     __syncthreads();
-    return select(ByMass{weights_}, limit, max(floor_from_hands(64), bottom()), bottom(), 0);
+    const NucleusFloors floors = this->floors_of_nucleus(limit);
+    return select(ByMass{weights_, floors}, limit, max(floors.first, bottom()), bottom(), 0);
   }
 
   // Returns `finish(*this)`. A server has edits ready for every row and uses few, so a row with
@@ -114,11 +115,16 @@ class SelectingRow : public RowFloors<kKind> {
  private:
   struct ByCount {
     PF_DEVICE uint32_t operator()(float) const { return 1; }
+    PF_DEVICE Key floor_under(Key) const { return kNoKey; }
   };
 
   struct ByMass {
     Weights weights;
+    NucleusFloors floors;
     PF_DEVICE Mass operator()(float score) const { return to_mass(weights(score)); }
+    PF_DEVICE Key floor_under(Key low) const {
+      return floors.second < low ? floors.second : floors.sure < low ? floors.sure : kNoKey;
+    }
   };
 
   PF_DEVICE Shortlist shortlist(int size) {
@@ -184,7 +190,7 @@ class SelectingRow : public RowFloors<kKind> {
   template <class Measure>
   PF_DEVICE Boundary select(Measure measure, Mass target, Key guess, Key bottom, Mass enough) {
     using Amount = decltype(measure(0));
-    constexpr int kMaxPasses = 5 + ceil_div(64, kBinBits);
+    constexpr int kMaxPasses = 7 + ceil_div(64, kBinBits);
     Histogram& histogram = this->borrow_histogram();
     Key low = guess, high = best_tile_;
     Mass above = 0;  // the measure of the keys over `high`
@@ -213,7 +219,7 @@ class SelectingRow : public RowFloors<kKind> {
       if (found.bin < 0) {
         above += found.through;
         high = low - 1;
-        low = lower_floor(low, bottom);
+        low = max(lower_floor(low, bottom), measure.floor_under(low));
       } else if (above + found.through <= enough) {
         return {bins.lowest(found.bin), 0};
       } else if (size > kCapacity) {

@@ -131,8 +131,9 @@ class TileRow {
     if (key <= cut_ && summed_) return mass_;
     const bool from_summaries = key == kKeepAll && cut_ == kNoKey;
     if (key > cut_ && !from_summaries) {
-      weigh_from(Cut(key), loader_,
-                 [&](const Tile& tile, float floor) { return weigh(tile, floor); });
+      weigh_from(
+          Cut(key), loader_, [&](const Tile& tile, float floor) { return weigh(tile, floor); },
+          [](int) { return false; });
     }
     cut_ = max(cut_, key);
     return sum_tiles([&](TileSummary& tile) {
@@ -246,6 +247,20 @@ class TileRow {
     }
   }
 
+  // Keeps the tokens that weigh at least this share of the best.
+  PF_DEVICE Key floor_at(float share) const {
+    return last_key(scale_.least_score(best_score(), share));
+  }
+
+  PF_DEVICE bool reaches(const Cut& cut, int tile) const {
+    return cut.keeps(tiles_[tile].best, tile * kTile);
+  }
+
+  // Once the row is narrowed, these are the weights of what it keeps.
+  PF_DEVICE bool is_narrowed() const { return cut_ != kNoKey; }
+  PF_DEVICE Mass mass() const { return mass_; }
+  PF_DEVICE Mass mass_of(int tile) const { return to_mass(tiles_[tile].weight); }
+
   PF_DEVICE float best_of(int tile) const { return tiles_[tile].best; }
 
   PF_DEVICE void sync(bool shared) const {
@@ -253,10 +268,13 @@ class TileRow {
     __syncthreads();
   }
 
-  // Gives the tiles that the cut reaches the weight `weigh(tile, floor)`, and the others 0.
-  template <class Loader, class Weigh>
-  PF_DEVICE void weigh_from(const Cut& cut, const Loader& loader, Weigh weigh) {
-    const int num_listed = list_from(cut, [&](int index) { tiles_[index].weight = 0; });
+  // Gives the tiles that the cut reaches the weight `weigh(tile, floor)`. The others get 0, unless
+  // `leaves(index)`.
+  template <class Loader, class Weigh, class Leaves>
+  PF_DEVICE void weigh_from(const Cut& cut, const Loader& loader, Weigh weigh, Leaves leaves) {
+    const int num_listed = list_from(cut, [&](int index) {
+      if (!leaves(index)) tiles_[index].weight = 0;
+    });
     pass(loader, cut, 0, num_listed, is_worth_sharing(num_listed),
          [&](const auto& tile, float floor, bool counts) {
            const float weight = weigh(tile, floor);
@@ -279,15 +297,14 @@ class TileRow {
 
   // By one warp, from a running sum that is not 0.
   PF_DEVICE int pick_tile(uint64_t random) const {
-    return sums_
-        .locate(multiply_high(random, mass_),
-                [&](int tile) { return to_mass(tiles_[tile].weight); })
+    return sums_.locate(multiply_high(random, mass_), [&](int tile) { return mass_of(tile); })
         .index;
   }
 
-  // By one warp, where token i of a lane's run weighs `weigh(i, score)`.
+  // By one warp, where token i of a lane's run weighs `weigh(i, score)`. What they lack of
+  // `bound` is the chance of kNoKey.
   template <class Run, class Weigh>
-  PF_DEVICE Key pick_in_run(const Run& run, uint64_t random, Weigh weigh) const {
+  PF_DEVICE Key pick_in_run(const Run& run, uint64_t random, Mass bound, Weigh weigh) const {
     float scores[kRun];
     Mass ends[kRun], mass = 0;
     PF_UNROLL
@@ -297,7 +314,8 @@ class TileRow {
       ends[i] = mass;
     }
     const Prefix<Mass> prefix = warp_scan(mass);
-    const Mass target = multiply_high(random, prefix.total) - prefix.before;  // wraps if ahead
+    const Mass total = max(prefix.total, bound);
+    const Mass target = multiply_high(random, total) - prefix.before;  // wraps if ahead
     int place = kRun - 1;
     float score = scores[place];
     PF_UNROLL
@@ -385,13 +403,9 @@ class TileRow {
     const auto run = loader_.load_run(index);
     const Weights weights(scale_, tiles_[index].best);
     const Cut cut(cut_);
-    return pick_in_run(run, random.high, [&](int i, float score) {
+    return pick_in_run(run, random.high, 0, [&](int i, float score) {
       return cut.keeps(score, run.first_token + i) ? weights(score) : 0.0f;
     });
-  }
-
-  PF_DEVICE bool reaches(const Cut& cut, int tile) const {
-    return cut.keeps(tiles_[tile].best, tile * kTile);
   }
 
   template <class Visit>
