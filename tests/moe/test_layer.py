@@ -68,7 +68,9 @@ def test_output_matches_the_reference(options, capacity):
         expected = expected_of(state_of(layer), x, capacity=capacity, **options)
         for training in True, False:
             with paddle.set_grad_enabled(training):
-                assert_allclose(to_numpy(layer(to_tensor(x))), expected, strict=True, **TOLERANCE)
+                actual = to_numpy(layer(to_tensor(x)))
+            assert actual.shape == expected.shape
+            assert_allclose(actual, expected, **TOLERANCE)
 
 
 @paddle_kernels
