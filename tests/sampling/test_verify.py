@@ -335,3 +335,20 @@ def test_the_defaults_are_those_of_sample():
         paddle.seed(3)
         results.append(to_numpy(pf.verify(logits, drafts, **options).token_ids).tolist())
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_large_greedy_batch_which_goes_position_by_position(packed):
+    rng, (batch, vocab) = np.random.default_rng(0), (24, 32_768) if EMULATED else (240, 163_840)
+    best = rng.integers(0, 3, (batch, 3)) * (vocab // 2 - 1)
+    drafts = np.where(rng.random((batch, 2)) < 0.7, best[:, :2], rng.integers(-2, 1, (batch, 2)))
+    counts = np.resize([3, 3, 0, 3, 2, 3, 3, 1], batch) if packed else np.full(batch, 3)
+    logits = np.zeros((batch, 3, vocab), np.float32)
+    np.put_along_axis(logits, best[..., None], 1, 2)
+    options = {"row_starts": np.cumsum([0, *counts])} if packed else {}
+    logits = logits[np.arange(3) < counts[:, None]] if packed else logits
+
+    lengths = np.minimum(1 + np.cumprod(drafts == best[:, :2], 1).sum(1), counts)
+    result = verify(logits, drafts, temperature=0.0, **options)
+    assert outputs(result) == [ids[:length] for ids, length in zip(best.tolist(), lengths)]
+    assert result.valid.all() and set(lengths) >= {1, 2, 3}

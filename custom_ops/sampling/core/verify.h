@@ -49,6 +49,11 @@ struct VerifyParams {
     return 0 <= bounds[0] && bounds[0] < end - position ? bounds[0] + position : -1;
   }
 
+  PF_HD int64_t own_row(uint32_t request, uint32_t position) const {
+    const int64_t row = claimed_row(request, position);
+    return row >= 0 && draw.scores.slots[row].index == request * per_request() + position ? row : -1;
+  }
+
   // -1 at a request's last row, whatever the buffer holds, and for an id that no row has.
   PF_HD int64_t draft_at(uint32_t request, uint32_t position) const {
     if (position + 1 >= per_request()) return -1;
@@ -69,14 +74,12 @@ struct VerifyParams {
   }
 
   PF_HD Position position_at(uint32_t request, uint32_t position) const {
-    const int64_t row = claimed_row(request, position), draft = draft_at(request, position);
+    const int64_t row = own_row(request, position), draft = draft_at(request, position);
     const bool in_budget = position < max_tokens[request];
     bool stops = false;
     stop_ids.for_each(request, 0, stop_ids.width, 1,
                       [&](uint32_t id, int) { stops |= id == draft; });
-    const bool is_own =
-        row >= 0 && draw.scores.slots[row].index == request * per_request() + position;
-    return {is_own && in_budget ? row : -1, stops ? -1 : draft};
+    return {in_budget ? row : -1, stops ? -1 : draft};
   }
 
   // What a row drew, and the longest output that this leaves its request.

@@ -10,6 +10,7 @@ namespace pf {
 namespace {
 
 constexpr int kThreads = 128, kPerLane = 16, kTurn = kPerLane * kWarpSize, kLongTurns = 4;
+constexpr int64_t kBytesWorthALaunch = 768 * 1024;  // for each SM
 
 struct GreedyParams {
   const void* logits;
@@ -18,6 +19,22 @@ struct GreedyParams {
   Key* bests;  // [B, num_stretches]
   int64_t* token_ids;
   bool* valid;
+};
+
+// Which row a launch gives to each index of its grid, or -1, and whether its token is needed.
+struct EveryRow {
+  PF_DEVICE int64_t operator[](uint32_t index) const { return index; }
+  PF_DEVICE bool matters(uint32_t, int64_t) const { return true; }
+};
+
+struct RowsAtPosition {
+  VerifyParams verify;
+  uint32_t position;
+
+  PF_DEVICE int64_t operator[](uint32_t request) const { return verify.own_row(request, position); }
+  PF_DEVICE bool matters(uint32_t request, int64_t row) const {
+    return position == 0 || verify.draw.token_ids[row - 1] == verify.draft_at(request, position - 1);
+  }
 };
 
 // Of this lane's part of the turn from `first` on. NaN is never the best, and infinity ties with
@@ -46,16 +63,17 @@ PF_DEVICE Key best_in_turn(const T* row, uint32_t first, uint32_t end) {
   return make_key(top, first + place);
 }
 
-template <class T, int kTurns>
+template <class T, int kTurns, class Rows>
 PF_KERNEL(kThreads, 16)
-stretch_kernel(const GreedyParams params) {
-  const uint32_t row = blockIdx.x / params.blocks_per_row;
-  const uint32_t stretch = (blockIdx.x - row * params.blocks_per_row) * num_warps() + warp_idx();
+stretch_kernel(const GreedyParams params, const Rows rows) {
+  const uint32_t index = blockIdx.x / params.blocks_per_row;
+  const uint32_t stretch = (blockIdx.x - index * params.blocks_per_row) * num_warps() + warp_idx();
   const uint32_t first = stretch * kTurns * kTurn;
-  const T* logits = static_cast<const T*>(params.logits) + row * params.row_stride;
-  Key* to = params.bests + int64_t{row} * params.num_stretches + stretch;
   await_previous_kernel();
-  if (first >= params.vocab) return;
+  const int64_t row = rows[index];
+  if (first >= params.vocab || row < 0 || !rows.matters(index, row)) return;
+  const T* logits = static_cast<const T*>(params.logits) + row * params.row_stride;
+  Key* to = params.bests + row * params.num_stretches + stretch;
 
   Key best = best_in_turn(logits, first, params.vocab);
   for_each_spread(1, kTurns, 1, [&](int turn) {
@@ -65,39 +83,40 @@ stretch_kernel(const GreedyParams params) {
   if (lane_idx() == 0) *to = best;
 }
 
+template <class Rows>
 PF_KERNEL(kThreads, 8)
-pick_kernel(const GreedyParams params) {
+pick_kernel(const GreedyParams params, const Rows rows) {
   Block block(reinterpret_cast<Block::Mailbox*>(shared_memory()));
-  const Key* bests = params.bests + int64_t{blockIdx.x} * params.num_stretches;
   await_previous_kernel();
+  const int64_t row = rows[blockIdx.x];
+  if (row < 0) return;
+  const bool matters = rows.matters(blockIdx.x, row);
+  const Key* bests = params.bests + row * params.num_stretches;
   Key best = kNoKey;
   for_each_loaded<3>(
-      thread_idx(), params.num_stretches, num_threads(), [&](int i) { return bests[i]; },
+      thread_idx(), matters ? params.num_stretches : 0, num_threads(), [&](int i) { return bests[i]; },
       [&](int, Key key) { best = max(best, key); });
   best = block.reduce(best, Max{});
   if (thread_idx() != 0) return;
   const bool valid = best > first_key(-kInfinity);
-  params.token_ids[blockIdx.x] = valid ? token_of(best) : 0;
-  params.valid[blockIdx.x] = valid;
+  params.token_ids[row] = !matters ? -2 : valid ? int64_t{token_of(best)} : 0;  // no draft is -2
+  params.valid[row] = valid;
 }
 
-}  // namespace
-
-bool draw_greedily(const DrawParams& params, Stream stream) {
+bool is_plainly_greedy(const DrawParams& params) {
   const Scores& scores = params.scores;
   const int length = kVectorBytes / size_of(scores.dtype);
   const bool is_whole_vectors = is_aligned(scores.data, kVectorBytes) &&
                                 scores.vocab % length == 0 && scores.row_stride % length == 0;
-  if (!params.filters.are_all_greedy() || scores.are_probs || params.report != Report::kNothing ||
-      !is_plain(scores) || !is_whole_vectors)
-    return false;
+  return params.filters.are_all_greedy() && !scores.are_probs && params.report == Report::kNothing &&
+      is_plain(scores) && is_whole_vectors;
+}
 
+template <int kTurns, class Rows>
+void launch_greedy(const DrawParams& params, int64_t count, const Rows& rows, Stream stream) {
   static_assert(kTurn >= kTile && sizeof(Key) == sizeof(TileSummary));
-
-  // Longer stretches leave less to pick from, which pays once there are many waves of blocks.
-  const bool is_large =
-      scores.num_rows * scores.vocab > int64_t{runtime::sm_count()} * 1024 * kTurn;
-  const uint32_t num_stretches = ceil_div(scores.vocab, (is_large ? kLongTurns : 1) * kTurn);
+  const Scores& scores = params.scores;
+  const uint32_t num_stretches = ceil_div(scores.vocab, kTurns * kTurn);
   const GreedyParams greedy{.logits = scores.data,
                             .row_stride = scores.row_stride,
                             .vocab = static_cast<uint32_t>(scores.vocab),
@@ -107,14 +126,35 @@ bool draw_greedily(const DrawParams& params, Stream stream) {
                             .token_ids = params.token_ids,
                             .valid = params.valid};
   dispatch_float_on_host(scores.dtype, [&](auto type) {
-    using T = decltype(type);
-    launch(is_large ? stretch_kernel<T, kLongTurns> : stretch_kernel<T, 1>,
-           {scores.num_rows * greedy.blocks_per_row, kThreads}, stream, greedy);
+    launch(stretch_kernel<decltype(type), kTurns, Rows>, {count * greedy.blocks_per_row, kThreads}, stream, greedy, rows);
   });
-  launch(pick_kernel,
-         {scores.num_rows, min<int>(kThreads, round_up(ceil_div(num_stretches, 3), kWarpSize)),
+  launch(pick_kernel<Rows>,
+         {count, min<int>(kThreads, round_up(ceil_div(num_stretches, 3), kWarpSize)),
           sizeof(Block::Mailbox)},
-         stream, greedy);
+         stream, greedy, rows);
+}
+
+}  // namespace
+
+bool draw_greedily(const DrawParams& params, Stream stream) {
+  if (!is_plainly_greedy(params)) return false;
+
+  // Longer stretches leave less to pick from, which pays once there are many waves of blocks.
+  const int64_t rows = params.scores.num_rows;
+  if (rows * params.scores.vocab > int64_t{runtime::sm_count()} * 1024 * kTurn) {
+    launch_greedy<kLongTurns>(params, rows, EveryRow{}, stream);
+  } else {
+    launch_greedy<1>(params, rows, EveryRow{}, stream);
+  }
+  return true;
+}
+
+bool draw_greedily_by_position(const VerifyParams& params, Stream stream) {
+  const Scores& scores = params.draw.scores;
+  const int64_t bytes_each = scores.num_rows / params.per_request() * scores.vocab * size_of(scores.dtype);
+  if (!is_plainly_greedy(params.draw) || bytes_each < runtime::sm_count() * kBytesWorthALaunch) return false;
+  for (uint32_t position = 0; position < params.per_request(); ++position)
+    launch_greedy<kLongTurns>(params.draw, scores.num_requests, RowsAtPosition{params, position}, stream);
   return true;
 }
 

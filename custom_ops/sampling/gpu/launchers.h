@@ -17,6 +17,10 @@ void scan_tiles(const Scores& scores, const RealOption& temperature, Stream stre
 // Returns false, having done nothing, unless the call is a plain argmax that suits that kernel.
 bool draw_greedily(const DrawParams& params, Stream stream);
 
+// The same for a batch so large that it pays to take the positions in turn, and to leave the rows
+// behind a refused draft unread.
+bool draw_greedily_by_position(const VerifyParams& params, Stream stream);
+
 // The scan, each row's token by its draft's probability, and the report.
 void accept_rows(const VerifyParams& params, Stream stream);
 

@@ -53,7 +53,7 @@ void run_gpu(const VerifyParams& params, Stream stream) {
   }
   if (scores.num_rows && params.draft_probs) {
     accept_rows(params, stream);
-  } else {
+  } else if (!draw_greedily_by_position(params, stream)) {
     run_gpu(params.draw, stream);
   }
   launch(
