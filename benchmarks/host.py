@@ -42,7 +42,7 @@ def small_calls() -> dict[str, Call]:
     counts, ids = to_tensor([1], "int32"), to_tensor([[0]], "int32")
     mask, weights = to_tensor(np.ones(16), "uint8"), to_tensor([[1.0]])
     probs, p, one = to_tensor(np.full((1, 16), 1 / 16)), to_tensor([0.9]), to_tensor([1], "int64")
-    penalties = pf.Penalties(ids, one, repetition=p)
+    penalties, pair = pf.Penalties(ids, one, repetition=p), to_tensor(np.ones((1, 2, 16)))
     return {
         "swiglu": lambda: pf.swiglu(rows),
         "group_swiglu_with_masked": lambda: pf.group_swiglu_with_masked(masked, counts),
@@ -60,6 +60,7 @@ def small_calls() -> dict[str, Call]:
         "sample, with penalties": lambda: pf.sample(
             rows, temperature=p, top_k=one, top_p=p, seed=one, offset=one, penalties=penalties
         ),
+        "verify": lambda: pf.verify(pair, ids, temperature=p, top_p=p, seed=one, offset=one),
     }
 
 

@@ -21,12 +21,16 @@ from tokenizers.decoders import DecodeStream
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # Most of the answer repeats the question, which is where prompt lookup helps.
-PROMPT = """Fix the spelling of this text, and reply with the corrected text alone.
+PROMPT = '''Rename the variable `total` to `subtotal` in this function. Reply with the code alone.
 
-A mixture of experts splits a layer into many small netwroks. For each token, a router scores the \
-experts and picks the best few, so most of the weights stay idle. The model can therefore hold far \
-more knowlege than a dense one that costs the same to run. The price is memory, since every expert \
-must be loaded, and trafic between the cards that hold them."""
+def invoice_amount(items, tax_rate, discount=0.0):
+    """Returns what a customer owes for a list of items."""
+    total = 0.0
+    for item in items:
+        if item.quantity < 0:
+            raise ValueError("a quantity cannot be negative")
+        total += item.price * item.quantity
+    return round(total * (1 - discount) * (1 + tax_rate), 2)'''
 
 
 def find_model(name: str) -> Path:
