@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.base.data_feeder import convert_dtype
 from paddle.base.initializer import _global_weight_initializer
 
 from . import _layer_options
 from ._float32 import Float32Layer
+from ._paddle import is_tensor
 from ._sharding import ShardInitializer, sum_gradient_over, sum_over
 from .activation import swiglu
 from .moe import combine, dispatch, route
@@ -72,6 +74,17 @@ def _ids_by_token(expert_ids: Tensor, x: Tensor, top_k: int) -> Tensor:
     return expert_ids if expert_ids.ndim == 2 else expert_ids.reshape([-1, top_k])
 
 
+def _mask_by_token(token_mask: Any, x: Tensor) -> Tensor:
+    if not is_tensor(token_mask) or convert_dtype(token_mask.dtype) != "bool":
+        got = getattr(token_mask, "dtype", type(token_mask).__name__)
+        raise TypeError(f"MoELayer: token_mask must be a bool tensor, got {got}")
+    if paddle.in_dynamic_mode():
+        leading, shape = list(x.shape[:-1]), list(token_mask.shape)
+        if shape not in (leading, [math.prod(leading)], [math.prod(leading), 1]):
+            raise ValueError(f"MoELayer: token_mask must have shape {leading}, got {shape}")
+    return token_mask if token_mask.ndim == 1 else token_mask.reshape([-1])
+
+
 class _Router(Float32Layer):
     """In float32 beside experts of any dtype, since rounding changes which experts win."""
 
@@ -88,9 +101,9 @@ class MoELayer(paddle.nn.Layer):
     Args:
         capacity: rows for each expert. With it the layer never waits for the device, and drops
             what does not fit. Without it nothing is dropped, and work follows the tokens.
-        scoring, n_group, topk_group, renormalize, routed_scale: as in `route`. With `top_k=1`,
-            `renormalize` makes every weight the same, so the router gets no gradient: turn it off
-            to train.
+        scoring, n_group, topk_group, group_score, renormalize, routed_scale: as in `route`. With
+            `top_k=1`, `renormalize` makes every weight the same, so the router gets no gradient:
+            turn it off to train.
         correction_bias: keep a buffer, `router.correction_bias`, as the bias of `route`.
         num_shared_experts: experts that every token passes through, by Paddle's own matmul.
         swiglu_options: `beta`, `limit`, `up_bias` and `interleaved`.
@@ -124,6 +137,7 @@ class MoELayer(paddle.nn.Layer):
         scoring: str = "softmax",
         n_group: int = 1,
         topk_group: int = 1,
+        group_score: str = "top2_sum",
         renormalize: bool = True,
         routed_scale: float = 1.0,
         correction_bias: bool = False,
@@ -141,6 +155,7 @@ class MoELayer(paddle.nn.Layer):
             "scoring": scoring,
             "n_group": n_group,
             "topk_group": topk_group,
+            "group_score": group_score,
             "renormalize": renormalize,
             "routed_scale": routed_scale,
         }
@@ -178,9 +193,12 @@ class MoELayer(paddle.nn.Layer):
         self.shared_up_gate_weight = weight(hidden_size, 2 * shared) if shared else None
         self.shared_down_weight = weight(shared, hidden_size) if shared else None
 
-    def forward(self, x: Tensor, expert_ids: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, expert_ids: Tensor | None = None, token_mask: Tensor | None = None
+    ) -> Tensor:
         """Maps `[..., hidden_size]` to the same shape. `expert_ids` replays a routing: it is
-        `[..., top_k]` with the leading axes of `x`, or with those flattened."""
+        `[..., top_k]` with the leading axes of `x`, or with those flattened. Where
+        `token_mask` is False, a token is padding: it takes no capacity, and gives zeros."""
         if x.ndim == 0 or x.shape[-1] != self._hidden_size:
             raise ValueError(
                 f"MoELayer: the last axis of x must be {self._hidden_size}, got shape {x.shape}"
@@ -188,12 +206,18 @@ class MoELayer(paddle.nn.Layer):
         if hasattr(expert_ids, "shape"):  # `route` refuses what is not a tensor
             expert_ids = _ids_by_token(expert_ids, x, self._top_k)
         tokens = x if x.ndim == 2 else x.reshape([-1, self._hidden_size])
+        if token_mask is not None:
+            token_mask = _mask_by_token(token_mask, x)
+            if paddle.is_grad_enabled() or self.shared_up_gate_weight is not None:
+                # Padding may hold NaN, which these products would pass on.
+                tokens = paddle.where(token_mask.unsqueeze(1), tokens, paddle.zeros_like(tokens))
         logits = self._gate(tokens, self.router.weight)
         weights, chosen = route(
             logits,
             self._top_k,
             bias=self.router.correction_bias,
             expert_ids=expert_ids,
+            token_mask=token_mask,
             **self._route_options,
         )
 

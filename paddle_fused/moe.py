@@ -42,18 +42,21 @@ def route(
     renormalize: bool = True,
     routed_scale: float = 1.0,
     expert_ids: Tensor | None = None,
+    group_score: str = "top2_sum",
+    token_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Chooses each token's `top_k` experts, best first, with ties to the lower id.
 
     Args:
         logits: `[T, E]`, with E up to 4,096. Further leading axes are flattened into T.
-        scoring: "softmax" or "sigmoid".
+        scoring: "softmax", "sigmoid" or "sqrt_softplus".
         bias: `[E]`, added to the scores for choosing, but not for the weights.
         n_group, topk_group: choose only within the best `topk_group` of `n_group` equal groups.
-            A group scores the sum of its two best experts.
+        group_score: "top2_sum", the sum of a group's two best experts, or "max", its best.
         renormalize: make a token's weights sum to 1, before `routed_scale` multiplies them.
         expert_ids: `[T, top_k]`, or with the leading axes of `logits`, of any integer type: weigh
             these experts and choose none. An invalid id weighs 0.
+        token_mask: bool, one for each token. False marks padding, which gets ids -1 and weights 0.
 
     Returns:
         float32 weights and int64 expert ids, both `[T, top_k]`.
@@ -72,6 +75,8 @@ def route(
         "renormalize": renormalize,
         "routed_scale": routed_scale,
         "expert_ids": expert_ids,
+        "group_score": group_score,
+        "token_mask": token_mask,
     }
     weights, ids = run("route_v2", arguments)
     return weights, ids

@@ -30,6 +30,7 @@ PF_DEVICE int64_t grid_thread_idx() { return int64_t{blockIdx.x} * blockDim.x + 
 PF_DEVICE int64_t num_grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
 
 PF_DEVICE int count_lanes(LaneMask mask) { return kWarpSize > 32 ? __popcll(mask) : __popc(mask); }
+PF_DEVICE LaneMask lanes_before() { return (LaneMask{1} << lane_idx()) - 1; }
 
 // The same as `visit(index, load(index))`, with kLoads loads in flight.
 template <int kLoads, class Load, class Visit>
@@ -116,6 +117,16 @@ PF_DEVICE Prefix<T> warp_scan(T value) {
     prefix.total += other;
     if (lane_idx() & distance) prefix.before += other;
   }
+  return prefix;
+}
+
+// The same for values up to kLargest, by votes that do not wait for each other.
+template <int kLargest>
+PF_DEVICE Prefix<uint32_t> warp_scan_small(uint32_t value) {
+  Prefix<uint32_t> prefix{0, warp_reduce(value, Sum{})};
+  PF_UNROLL
+  for (uint32_t bit = 1; bit <= kLargest; bit *= 2)
+    prefix.before += bit * count_lanes(ballot(value & bit) & lanes_before());
   return prefix;
 }
 

@@ -1,6 +1,8 @@
 // Element types, their conversions (round to nearest even), and dispatch on them.
 #pragma once
 
+#include <type_traits>
+
 #include "common/math.h"
 
 namespace pf {
@@ -118,9 +120,23 @@ PF_HD Half from_float<Half>(float x) {
 
 template <>
 PF_HD Fp8 from_float<Fp8>(float x) {
+#if PF_PTX_FP8
+  return {static_cast<uint8_t>(ptx::to_fp8_pair(x, 0))};
+#else
   const uint32_t magnitude = detail::narrow_magnitude<3, 7>(min(fabsf(x), +kLargestFp8));
   const uint32_t sign = bit_cast<uint32_t>(x) >> 24 & 0x80;
   return {static_cast<uint8_t>(x != x ? 0x7f : sign | magnitude)};
+#endif
+}
+
+// Calls `visit(constant)` with `value` as a constant, provided it is one of those listed.
+template <auto kFirst, auto... kOthers, class Visit>
+PF_HD void dispatch_among(decltype(kFirst) value, Visit visit) {
+  if (value == kFirst) {
+    visit(std::integral_constant<decltype(kFirst), kFirst>{});
+  } else if constexpr (sizeof...(kOthers) > 0) {
+    dispatch_among<kOthers...>(value, visit);
+  }
 }
 
 // Calls `visit(T{})` for fp32, fp16 or bf16.

@@ -150,6 +150,19 @@ PF_HD float reciprocal(float x) {
 #endif
 }
 
+// Never fused with an addition that follows, which would round a tie differently.
+PF_HD float rounded_product(float a, float b) {
+#if PF_PTX
+  return __fmul_rn(a, b);
+#elif PF_AMDGCN
+  float product = a * b;
+  asm("" : "+v"(product));
+  return product;
+#else
+  return a * b;
+#endif
+}
+
 // Division by such a float, where no finite value overflows. On NVIDIA one correction step gives
 // IEEE's quotient without its slow-path branch, and shares the reciprocal.
 class FloatDivisor {
@@ -207,6 +220,32 @@ class IndexDivisor {
  private:
   int64_t divisor_;
   uint64_t reciprocal_;
+};
+
+constexpr int64_t kMaxSmallIndex = INT32_MAX - (1 << 20);  // leaves room for a chunk past the end
+
+// The same in a quarter of the instructions, for indices under 2^31.
+class SmallDivisor {
+ public:
+  struct Result {
+    uint32_t quotient, remainder;
+  };
+
+  explicit SmallDivisor(int64_t divisor = 1) : divisor_(max<int64_t>(divisor, 1)) {
+    while (uint64_t{1} << shift_ < divisor_) ++shift_;
+    excess_ = (((uint64_t{1} << shift_) - divisor_) << 32) / divisor_ + 1;
+  }
+
+  PF_HD uint32_t value() const { return divisor_; }
+
+  PF_HD Result divide(uint32_t index) const {
+    const uint32_t quotient =
+        (static_cast<uint32_t>(uint64_t{index} * excess_ >> 32) + index) >> shift_;
+    return {quotient, index - quotient * divisor_};
+  }
+
+ private:
+  uint32_t divisor_, shift_ = 0, excess_;  // 2^(32 + shift) / divisor is 2^32 + excess
 };
 
 }  // namespace pf

@@ -110,6 +110,28 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
     }
   }
 
+  // As the bits of a float, which order as integers do, with NaN last.
+  template <bool kOverlooksNan>
+  PF_DEVICE uint32_t largest_magnitude() const {
+#if PF_PTX >= 860
+    if constexpr (kBits == 16) {
+      const auto larger = ptx::larger_pair<std::is_same_v<T, Half>, kOverlooksNan>;
+      uint32_t pair = 0;
+      PF_UNROLL
+      for (uint32_t word : words) pair = larger(pair, word);
+      return bit_cast<uint32_t>(Pack<T, 2>{larger(pair, pair << 16)}[1]) & 0x7fffffff;
+    }
+#endif
+    float number = 0;
+    uint32_t any = 0;
+    PF_UNROLL
+    for (int i = 0; i < N; ++i) {
+      number = max(fabsf((*this)[i]), number);
+      any = max(bit_cast<uint32_t>((*this)[i]) & 0x7fffffff, any);
+    }
+    return kOverlooksNan ? bit_cast<uint32_t>(number) : any;
+  }
+
   PF_DEVICE void widen(float* values) const {
     PF_UNROLL
     for (int i = 0; i < N; ++i) values[i] = (*this)[i];

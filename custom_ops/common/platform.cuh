@@ -108,6 +108,9 @@ PF_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
 PF_DEVICE void sync_warp() { __syncwarp(); }
 #endif
 
+// Also a barrier.
+PF_DEVICE bool any_in_block(bool vote) { return __syncthreads_or(vote); }
+
 // Kernels use dynamic shared memory only, so the emulator can bound and poison all of it.
 PF_DEVICE char* shared_memory() {
   extern __shared__ uint4 dynamic_shared[];

@@ -78,6 +78,16 @@ __device__ __forceinline__ uint32_t to_bfloat16_pair(float low, float high) {
   return bits;
 }
 
+// sm_86. The larger magnitude in each half, with either sign.
+template <bool kIsHalf, bool kOverlooksNan>
+__device__ __forceinline__ uint32_t larger_pair(uint32_t a, uint32_t b) {
+  if (kIsHalf && kOverlooksNan) asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if (kIsHalf && !kOverlooksNan) asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if (!kIsHalf && kOverlooksNan) asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if (!kIsHalf && !kOverlooksNan) asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // sm_89, where PF_PTX_FP8 is set
 __device__ __forceinline__ uint32_t to_fp8_pair(float low, float high) {
   uint16_t bits;

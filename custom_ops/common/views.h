@@ -20,6 +20,12 @@ struct Integers {
     return static_cast<const int32_t*>(data)[index];
   }
 
+  // Two values, both in flight at once.
+  PF_HD std::pair<int64_t, int64_t> both(uint32_t first, uint32_t second) const {
+    if (dtype == DType::kInt64) return {(*this)[first], (*this)[second]};
+    return {static_cast<const int32_t*>(data)[first], static_cast<const int32_t*>(data)[second]};
+  }
+
   // N int32 or int64 values from `first` on, all in flight at once. Those past `count` are -1.
   template <int N>
   PF_HD void gather(int64_t first, int count, int64_t* values) const {

@@ -15,6 +15,17 @@ constexpr uint32_t kRejected = 0;  // under the key of -inf
 PF_HD float sigmoid(float x) { return 1.0f / FloatDivisor(1.0f + exp(-x)); }
 PF_HD float sanitized(float x) { return clamp(x, -kInfinity, +kLargestFloat); }
 
+// softplus(x) / e^min(x, 0), which keeps its precision in both tails.
+PF_HD float softplus_factor(float x) {
+  const float small = exp(-fabsf(x)), tail = log1pf(small);
+  return x > 0 ? x + tail : small < 0x1p-24f ? 1.0f : tail / FloatDivisor(small);
+}
+
+// Over e^(shift / 2).
+PF_HD float sqrt_softplus(float x, float shift = 0) {
+  return exp(0.5f * (min(x, 0.0f) - shift)) * sqrtf(softplus_factor(x));
+}
+
 struct TopTwo {
   float first = -kInfinity, second = -kInfinity;
 
@@ -49,7 +60,23 @@ class ExpertScores {
 
   PF_HD float score(float x) const {
     if (params.scoring == Scoring::kSigmoid) return sigmoid(x);
+    if (params.scoring == Scoring::kSqrtSoftplus) return sqrt_softplus(x);
     return params.scoring == Scoring::kSoftmax ? exp(x - top_logit_) * inverse_sum_ : x;
+  }
+
+  // The score times a factor that depends on `top` alone, the best of the inputs that are compared.
+  // Then the scores that matter do not underflow.
+  PF_HD float relative_score(float x, float top) const {
+    if (params.scoring == Scoring::kSoftmax) return exp(x - top);
+    if (params.scoring == Scoring::kSqrtSoftplus) return sqrt_softplus(x, min(top, 0.0f));
+    return exp(min(x, 0.0f) - min(top, 0.0f)) * sigmoid(fabsf(x));
+  }
+
+  // Of the score's logarithm, but for the softmax's sum.
+  PF_HD float log_slope(float x) const {
+    if (params.scoring == Scoring::kSoftmax) return 1;
+    if (params.scoring == Scoring::kSigmoid) return sigmoid(-x);
+    return x < kLargestFloat ? 0.5f * sigmoid(fabsf(x)) / softplus_factor(x) : 0;  // inf is clamped
   }
 
   // Replaces N inputs by what ranks them, which is never NaN. Without a bias the logits give the
@@ -65,11 +92,15 @@ class ExpertScores {
     if (!params.bias) return map([&](int i) { return x[i]; });
     if (params.scoring == Scoring::kSigmoid)
       return map([&](int i) { return sigmoid(x[i]) + bias[i]; });
-    map([&](int i) { return score(x[i] > kLargestFloat ? kLargestFloat : x[i]) + bias[i]; });
+    const auto finite = [&](int i) { return x[i] > kLargestFloat ? kLargestFloat : x[i]; };
+    if (params.scoring == Scoring::kSqrtSoftplus)
+      return map([&](int i) { return sqrt_softplus(finite(i)) + bias[i]; });
+    map([&](int i) { return score(finite(i)) + bias[i]; });
   }
 
-  // A group scores the sum of its two best experts. To noaux_tc, one that is not finite is -inf.
+  // To noaux_tc, a sum that is not finite is -inf.
   PF_HD float group_merit(TopTwo top) const {
+    if (params.group_score == GroupScore::kMax) return top.first;
     if (!params.bias) top = {score(sanitized(top.first)), score(sanitized(top.second))};
     const float sum = params.num_groups < params.num_experts ? top.first + top.second : top.first;
     return params.dense_weights && sum == kInfinity ? -kInfinity : max(sum, -kInfinity);

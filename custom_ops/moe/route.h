@@ -7,17 +7,20 @@ namespace pf {
 
 constexpr int kMaxExperts = 4096;  // a token's keys, or a block's counts, fit shared memory
 
-enum class Scoring : int { kSoftmax, kSigmoid, kGiven };
+enum class Scoring : int { kSoftmax, kSigmoid, kSqrtSoftplus, kGiven };
+enum class GroupScore : int { kTopTwoSum, kMax };
 
 struct RouteParams {
   Reals logits;  // the scores themselves under kGiven
   int64_t num_tokens = 0;
   int num_experts = 0, top_k = 0, num_groups = 1, top_groups = 1;
   Scoring scoring = Scoring::kSoftmax;
+  GroupScore group_score = GroupScore::kTopTwoSum;
   Reals bias;  // [E]; under kGiven, the biased scores [T, E]
   bool renormalize = true;
   float routed_scale = 1.0f;
   NarrowIntegers given_ids;
+  const uint8_t* token_mask = nullptr;  // 0 for a padding token
 
   float* weights = nullptr;
   int64_t* ids = nullptr;

@@ -36,9 +36,22 @@ RouteParams read_route(const Call& call, const Array& logits, Scoring scoring) {
           .routed_scale = routed_scale};
 }
 
-Scoring read_scoring(const Arguments& args) {
-  return args.choice<Scoring>("scoring",
-                              {{"softmax", Scoring::kSoftmax}, {"sigmoid", Scoring::kSigmoid}});
+// With the options that FastDeploy's routers lack.
+RouteParams read_native_route(const Call& call) {
+  const Array &logits = call["logits"], &mask = call["token_mask"];
+  RouteParams params =
+      read_route(call, logits,
+                 call.choice<Scoring>("scoring", {{"softmax", Scoring::kSoftmax},
+                                                  {"sigmoid", Scoring::kSigmoid},
+                                                  {"sqrt_softplus", Scoring::kSqrtSoftplus}}));
+  params.group_score = call.choice<GroupScore>(
+      "group_score", {{"top2_sum", GroupScore::kTopTwoSum}, {"max", GroupScore::kMax}});
+
+  require_dtype(call, mask, DType::kBool);
+  if (!(mask.shape == logits.shape.leading()) && !(mask.shape == Shape{params.num_tokens, 1}))
+    require_shape(call, mask, {params.num_tokens});
+  params.token_mask = mask.as<uint8_t>();
+  return params;
 }
 
 // Leading axes are flattened into tokens.
@@ -59,7 +72,7 @@ OutputSpecs infer_route(const Arguments& args) { return choice_specs(args, args[
 
 void run_route(Call& call) {
   const Array &logits = call["logits"], &ids = call["expert_ids"];
-  RouteParams params = read_route(call, logits, read_scoring(call));
+  RouteParams params = read_native_route(call);
   if (!(ids.shape == logits.shape.with(-1, params.top_k)))
     require_shape(call, ids, {params.num_tokens, params.top_k});
   params.given_ids = expert_ids(call, ids);
@@ -71,7 +84,7 @@ OutputSpecs infer_route_gradient(const Arguments& args) {
 }
 
 void run_route_gradient(Call& call) {
-  RouteParams params = read_route(call, call["logits"], read_scoring(call));
+  RouteParams params = read_native_route(call);
   require_dtype(call, call["weights@GRAD"], DType::kFloat);
   require_shape(call, call["weights@GRAD"], call["weights"].shape);
   params.given_ids = expert_ids(call, call["ids"]);

@@ -12,15 +12,17 @@ template <class Team, class Chooser>
 class TokenRouter {
  public:
   PF_HD static int workspace_words(const RouteParams& params) {
-    return round_up(params.top_k, 2) + round_up(Chooser::workspace_words(params), 2);
+    return round_up<uint32_t>(params.top_k, 4) +
+           round_up<uint32_t>(Chooser::workspace_words(params), 4);
   }
 
   PF_HD TokenRouter(const RouteParams& params, int64_t token, uint32_t* workspace)
       : params_(params),
         token_(token),
+        is_padding_(params.token_mask && !params.token_mask[token]),
         scores_(params, token),
         chosen_(reinterpret_cast<int*>(workspace)),
-        spare_(workspace + round_up<uint32_t>(params.top_k, 2)) {}
+        spare_(workspace + round_up<uint32_t>(params.top_k, 4)) {}
 
   PF_HD void run() {
     if (!Chooser::kInRegisters && params_.given_ids) {
@@ -52,35 +54,27 @@ class TokenRouter {
     }
   }
 
-  // Reduces over the lanes that hold a choice.
-  template <class Op>
-  PF_HD float over_choices(float value, Op op) const {
-    return Team::reduce_among(value, params_.top_k, op);
-  }
-
   PF_HD float chosen_input(int k) const {
     if (params_.scoring == Scoring::kGiven) return scores_.input(chosen_[k]);
-    return chosen_[k] < 0 ? -kInfinity : sanitized(scores_.input(chosen_[k]));
+    if (!Chooser::kInRegisters && chosen_[k] < 0) return -kInfinity;
+    return sanitized(scores_.input(chosen_[k]));
   }
 
-  // To renormalise, scores are taken relative to the best chosen one, so none underflows.
   PF_HD void write_weights() {
     const bool relative = params_.renormalize && !params_.dense_weights;
-    const bool is_sigmoid = params_.scoring == Scoring::kSigmoid;
     float top = -kLargestFloat, sum = 0;
     for_own_choices([&](int k, float& value) {
       value = chosen_input(k);
       top = max(value, top);
     });
-    if (relative) top = over_choices(is_sigmoid ? min(top, 0.0f) : top, Max{});
+    if (relative) top = from_ordered(Team::reduce(to_ordered(top), Max{}));
 
     for_own_choices([&](int, float& x) {
-      x = !relative    ? scores_.score(x)
-          : is_sigmoid ? exp(min(x, 0.0f) - top) * sigmoid(fabsf(x))
-                       : exp(x - top);
+      x = relative ? scores_.relative_score(x, top) : scores_.score(x);
       sum += x;
     });
-    sum = params_.renormalize ? over_choices(sum, Sum{}) + (relative ? 0.0f : 1e-20f) : 1.0f;
+    sum = params_.renormalize ? Team::reduce_among(sum, params_.top_k, Sum{}) : 1.0f;
+    if (params_.renormalize && !relative) sum += 1e-20f;
 
     float* dense =
         params_.dense_weights ? params_.dense_weights + token_ * params_.num_experts : nullptr;
@@ -91,10 +85,11 @@ class TokenRouter {
     }
     for_own_choices([&](int k, float value) {
       const int64_t at = token_ * params_.top_k + k;
-      const float weight = sum == 0 ? 0.0f : value / sum * params_.routed_scale;
+      const float share = relative ? value / FloatDivisor(sum) : value / sum;
+      const float weight = sum == 0 || is_padding_ ? 0.0f : share * params_.routed_scale;
+      const bool is_given = !Chooser::kInRegisters && params_.given_ids;
       params_.weights[at] = weight;
-      params_.ids[at] =
-          !Chooser::kInRegisters && params_.given_ids ? params_.given_ids[at] : chosen_[k];
+      params_.ids[at] = is_padding_ ? -1 : is_given ? params_.given_ids[at] : chosen_[k];
       if (dense) dense[chosen_[k]] = weight;
     });
   }
@@ -132,15 +127,16 @@ class TokenRouter {
         if (chosen_[k] == e) gradient += weights[k] * (d_weights[k] - mean);
       }
       const float x = sanitized(scores_.input(e));
-      if (params_.scoring == Scoring::kSigmoid) gradient *= sigmoid(-x);
+      if (gradient != 0) gradient *= scores_.log_slope(x);
       if (params_.scoring == Scoring::kSoftmax && !params_.renormalize)
         gradient -= scores_.score(x) * total;
-      params_.d_logits.set(token_ * params_.num_experts + e, gradient);
+      params_.d_logits.set(token_ * params_.num_experts + e, is_padding_ ? 0.0f : gradient);
     }
   }
 
   const RouteParams& params_;
   const int64_t token_;
+  const bool is_padding_;  // looked at last, so that nothing waits for its load
   const ExpertScores<Team> scores_;
   int* const chosen_;
   uint32_t* const spare_;

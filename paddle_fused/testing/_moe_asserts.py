@@ -51,9 +51,10 @@ def assert_routed(
     ids, wanted = to_numpy(chosen), moe.route(logits, top_k, **options)[1]
     assert_shape(ids, wanted, "the ids of route")
     if options.get("expert_ids") is None:
-        require((0 <= ids) & (ids < logits.shape[1]), "the ids of route are in range")
-        require(np.diff(np.sort(ids)) > 0, "the ids of route are distinct")
-        close, excused = _close_calls(logits, ids, wanted, **options)
+        padding = wanted[:, :1] < 0
+        require(padding | (0 <= ids) & (ids < logits.shape[1]), "the ids of route are in range")
+        require(padding | (np.diff(np.sort(ids)) > 0), "the ids of route are distinct")
+        close, excused = _close_calls(logits, ids, wanted, **options) & ~padding.T
         require(np.sum(~close) >= least_firm_share * len(ids), "these inputs test enough")
         wanted = np.where(excused[:, None], ids, wanted)
     assert_equal(ids, wanted, "the ids of route")
@@ -72,8 +73,9 @@ def _close_calls(
     bias: Any = None,
     n_group: int = 1,
     topk_group: int = 1,
+    group_score: str = "top2_sum",
     **_: Any,
-) -> tuple[Flags, Flags]:
+) -> Flags:
     """The tokens whose choice float32 cannot resolve, and those among them whose `ids` will do."""
     tokens, experts = logits.shape
     everyone = np.broadcast_to(np.arange(experts), logits.shape)
@@ -88,7 +90,7 @@ def _close_calls(
     close, excused = np.zeros((2, tokens), bool)
     with np.errstate(invalid="ignore"):
         if topk_group < n_group:
-            pairs = np.sort(biased.reshape(tokens, n_group, experts // n_group))[..., -2:]
+            pairs = moe._group_leaders(biased, n_group, group_score)
             order = np.argsort(-pairs.sum(axis=2))
             gaps = pairs - pairs[np.arange(tokens), order[:, topk_group - 1], None]
             contested = abs(gaps.sum(axis=2)) < resolution
@@ -97,13 +99,19 @@ def _close_calls(
         if bias is not None:  # without one, the logits themselves give the order
             depth = min(ids.shape[1] + 1, experts // n_group * topk_group)
             best = moe.route(
-                logits, depth, scoring=scoring, bias=bias, n_group=n_group, topk_group=topk_group
+                logits,
+                depth,
+                scoring=scoring,
+                bias=bias,
+                n_group=n_group,
+                topk_group=topk_group,
+                group_score=group_score,
             )[1]
             crowded = are_near(np.diff(np.take_along_axis(biased, best, 1))).any(axis=1)
             got, expected = (np.take_along_axis(biased, i, 1) for i in (ids, wanted))
             close |= crowded
             excused |= crowded & (are_near(got - expected) | (ids == wanted)).all(axis=1)
-    return close, excused
+    return np.stack([close, excused])
 
 
 def assert_route_gradient(

@@ -43,12 +43,27 @@ def _softmax(logits: Floats) -> Floats:
     return terms / np.maximum(terms.sum(axis=1, keepdims=True), 1)
 
 
-def _in_best_groups(scores: Floats, n_group: int, topk_group: int) -> NDArray[np.bool_]:
-    tokens, size = len(scores), scores.shape[1] // n_group
-    best_two = np.sort(scores.reshape(tokens, n_group, size))[..., -2:]
+def _log_scores(logits: Floats, scoring: str) -> Floats:
+    """Logarithms, up to a constant for each token, keep the ratios of scores that underflow."""
+    if scoring == "sqrt_softplus":  # far to the left, softplus is the exponential
+        softplus = np.logaddexp(0, np.maximum(logits, -100))
+        return np.where(logits < -100, logits, np.log(softplus)) / 2
+    return logits if scoring == "softmax" else -np.logaddexp(0, -logits)
+
+
+def _group_leaders(scores: Floats, n_group: int, group_score: str) -> Floats:
+    """`[T, n_group, 1 or 2]`: the scores that add up to each group's."""
+    groups = np.sort(scores.reshape(len(scores), n_group, scores.shape[1] // n_group))
+    return groups[..., -{"max": 1, "top2_sum": 2}[group_score] :]
+
+
+def _in_best_groups(
+    scores: Floats, n_group: int, topk_group: int, group_score: str
+) -> NDArray[np.bool_]:
     with np.errstate(invalid="ignore"):
-        ranks = np.argsort(_best_first(_nan_last(best_two.sum(axis=2))))
-    return np.repeat(ranks < topk_group, size, axis=1)
+        merits = _nan_last(_group_leaders(scores, n_group, group_score).sum(axis=2))
+    ranks = np.argsort(_best_first(merits))
+    return np.repeat(ranks < topk_group, scores.shape[1] // n_group, axis=1)
 
 
 def route(
@@ -62,14 +77,15 @@ def route(
     renormalize: bool = True,
     routed_scale: float = 1.0,
     expert_ids: ArrayLike | None = None,
+    group_score: str = "top2_sum",
+    token_mask: ArrayLike | None = None,
 ) -> tuple[Floats, Integers]:
     """`[T, top_k]` weights and ids. A NaN logit scores 0 and comes last, whatever its bias."""
     given = np.asarray(logits, np.float64)
     given = given.reshape(-1, given.shape[-1])
     table = np.minimum(_nan_last(given), float(np.finfo(np.float32).max))
 
-    # Logarithms, up to a constant for each token, keep the ratios of scores that underflow.
-    log_scores = table if scoring == "softmax" else -np.logaddexp(0, -table)
+    log_scores = _log_scores(table, scoring)
     scores = _softmax(table) if scoring == "softmax" else np.exp(log_scores)
 
     if expert_ids is None:
@@ -77,10 +93,13 @@ def route(
         biased = scores
         if bias is not None:
             order = biased = _nan_last(np.where(np.isnan(given), np.nan, scores + np.ravel(bias)))
-        allowed = _in_best_groups(biased, n_group, topk_group)
+        merits = order if group_score == "max" else biased
+        allowed = _in_best_groups(merits, n_group, topk_group, group_score)
         ids = np.lexsort((-order, ~allowed))[:, :top_k]
     else:
         ids = np.asarray(expert_ids, np.int64)
+    if token_mask is not None:
+        ids = np.where(np.reshape(token_mask, (-1, 1)), ids, -1)
 
     valid = (ids >= 0) & (ids < table.shape[1])
     chosen = np.arange(len(table))[:, None], np.where(valid, ids, 0)

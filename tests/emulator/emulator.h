@@ -29,6 +29,7 @@ struct Site {
 
 extern Position position;
 extern char* shared;
+inline bool block_votes[16];  // for each block of a cluster
 
 void meet_block(Site site);
 void meet_cluster(Site site);
@@ -101,6 +102,17 @@ T atomicMax(T* target, std::common_type_t<T> value) {
 template <class T>
 T atomicMin(T* target, std::common_type_t<T> value) {
   return std::exchange(*target, T{*target < value ? *target : value});
+}
+
+inline bool any_in_block(bool vote, emulator::Site site = emulator::Site::here()) {
+  bool& any = emulator::block_votes[blockIdx.x % std::size(emulator::block_votes)];
+  any = false;
+  emulator::meet_block(site);
+  any |= vote;
+  emulator::meet_block(site);
+  const bool result = any;
+  emulator::meet_block(site);
+  return result;
 }
 
 inline char* shared_memory() { return emulator::shared; }

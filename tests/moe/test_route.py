@@ -14,7 +14,7 @@ from paddle_fused.testing import round_to, to_numpy, to_tensor
 from paddle_fused.testing._moe_asserts import WEIGHT_RTOL, assert_route_gradient, assert_routed
 
 inf, nan = np.inf, np.nan
-SCORINGS = ["softmax", "sigmoid"]
+SCORINGS = ["softmax", "sigmoid", "sqrt_softplus"]
 
 # experts, n_group, topk_group, top_k
 # fmt: off
