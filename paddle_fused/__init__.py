@@ -5,7 +5,7 @@ from .activation import geglu, glu, group_swiglu_with_masked, swiglu
 from .dropout import apply_dropout_mask, make_dropout_mask
 from .layer import MoELayer
 from .moe import Dispatched, combine, dispatch, route
-from .quant import quantize_fp8, swiglu_fp8
+from .quant import quantize, quantize_fp8, swiglu_fp8, swiglu_quantize
 from .sampling import Penalties, Sampled, sample, sampling_probs, top_p_sampling
 from .speculative import Verified, verify
 
@@ -24,12 +24,14 @@ __all__ = [
     "glu",
     "group_swiglu_with_masked",
     "make_dropout_mask",
+    "quantize",
     "quantize_fp8",
     "route",
     "sample",
     "sampling_probs",
     "swiglu",
     "swiglu_fp8",
+    "swiglu_quantize",
     "top_p_sampling",
     "verify",
 ]

@@ -1,4 +1,4 @@
-"""FP8 block quantisation, alone or fused with SwiGLU."""
+"""Quantisation to FP8, int8 and FP4, alone or fused with SwiGLU."""
 
 from __future__ import annotations
 
@@ -9,7 +9,74 @@ from paddle import Tensor
 from ._paddle import require_strides, run
 from .activation import _check_swiglu_options
 
-__all__ = ["quantize_fp8", "swiglu_fp8"]
+__all__ = ["quantize", "quantize_fp8", "swiglu_fp8", "swiglu_quantize"]
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    *,
+    counts: Tensor | None = None,
+    scale_layout: str = "row_major",
+    global_scale: Tensor | float | None = None,
+    zero_padding: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Quantises the last axis for a GEMM, so that `x ≈ q * scale / global_scale`.
+
+    Args:
+        x: `[..., H]`; or `[E, M, H]` with `counts`, as in `group_swiglu_with_masked`.
+        format: "fp8_block", "fp8_block_ue8m0", "fp8_token", "int8_token", "mxfp8", "mxfp4" or
+            "nvfp4".
+        scale_layout: "row_major", "column_major" or "swizzled".
+        global_scale: for "nvfp4": a number, or float32 with one value or one for each expert.
+
+    Returns:
+        `q`, of the shape of `x` with two FP4 values to a byte, and `scale`.
+
+    >>> q, scale = quantize(paddle.to_tensor([[254.0, -6.0]]), "int8_token")
+    >>> q.tolist(), scale.tolist()
+    ([[127, -3]], [[2.0]])
+    """
+    if scale_layout == "column_major":
+        require_strides("quantize")
+    arguments = {
+        "x": x,
+        "format": format,
+        "counts": counts,
+        "scale_layout": scale_layout,
+        "global_scale": global_scale,
+        "zero_padding": zero_padding,
+    }
+    q, scale = run("quantize", arguments)
+    return q, scale
+
+
+def swiglu_quantize(
+    x: Tensor,
+    format: str,
+    *,
+    counts: Tensor | None = None,
+    scale_layout: str = "row_major",
+    global_scale: Tensor | float | None = None,
+    zero_padding: bool = False,
+    **swiglu_options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`quantize(swiglu(x), format)` in one pass, and equal to it bit for bit."""
+    if scale_layout == "column_major":
+        require_strides("swiglu_quantize")
+    arguments = {
+        "x": x,
+        "format": format,
+        "counts": counts,
+        "scale_layout": scale_layout,
+        "global_scale": global_scale,
+        "zero_padding": zero_padding,
+    }
+    if swiglu_options:
+        _check_swiglu_options("swiglu_quantize", swiglu_options)
+        arguments.update(swiglu_options)
+    q, scale = run("swiglu_quantize", arguments)
+    return q, scale
 
 
 def quantize_fp8(

@@ -178,6 +178,11 @@ FUNCTIONAL = [
     Example(pf.glu, trained(B, 6, 5), axis=1),
     Example(pf.group_swiglu_with_masked, trained(B, 4, 32, **BF16), COUNTS, zero_padding=True,
             interleaved=True),
+    Example(pf.quantize, normal(B, 200), "fp8_block"),
+    Example(pf.quantize, normal(B, 2, 20, **FP16), "int8_token", variant="int8"),
+    Example(pf.quantize, normal(B, 40, 32, **BF16), "mxfp4", scale_layout="swizzled", variant="mx"),
+    Example(pf.swiglu_quantize, normal(B, 4, 96, **BF16), "nvfp4", counts=COUNTS, limit=3,
+            global_scale=uniform(B), zero_padding=True),
     Example(pf.apply_dropout_mask, trained(B, 10), integers(0, 2, B, 10, dtype="bool"), 0.75),
     Example(pf.apply_dropout_mask, trained(B, 10), integers(0, 256, 505, dtype="uint8"), 0.5,
             packed=True, full_shape=[310, 13], start=[1, 2], mask_offset=3, variant="tile"),
@@ -186,6 +191,8 @@ FUNCTIONAL = [
             topk_group=2),
     Example(pf.route, trained(B, 16, **BF16), 2, renormalize=False, routed_scale=2.5,
             expert_ids=integers(-1, 16, B, 2), variant="replayed"),
+    Example(pf.route, trained(B, 16), 3, scoring="sqrt_softplus", n_group=4, topk_group=2,
+            group_score="max", token_mask=integers(0, 4, B, dtype="bool"), variant="padded"),
     Example(pf.dispatch, trained(B, 8), integers(-1, 4, B, 2), 4, 2, zero_padding=True),
     Example(pf.dispatch, trained(B, 8, **FP16), integers(1, 5, B, 2, dtype="int32"), 4,
             first_expert=1, variant="dropless"),
@@ -242,6 +249,7 @@ IN_PLACE = [
 # These return column-major scales, which only eager mode keeps.
 STRIDED = [
     Example(pf.quantize_fp8, normal(B, 200)),
+    Example(pf.quantize, normal(B, 160), "mxfp4", scale_layout="column_major", variant="columns"),
     Example(pf.swiglu_fp8, normal(B, 4, 512, **BF16), COUNTS, ue8m0=True, zero_padding=True),
     Example(pf.dispatch, integers(0, 256, B, 16, dtype="uint8"), integers(0, 4, B, 2), 4, 4,
             x_scale=uniform(B, 2), zero_padding=True, variant="scaled"),

@@ -1,5 +1,5 @@
-// Deals the work of the gated kernel to warps. An expert's rows are one flat run of units, cut
-// into chunks, so no width leaves lanes idle and the cost follows the rows that are written.
+// Deals the work of the gated kernel to thread blocks. An expert's rows are one flat run of units,
+// cut into chunks, so no width leaves lanes idle and the cost follows the rows that are written.
 #pragma once
 
 #include "activation/gated.h"
@@ -8,83 +8,104 @@
 
 namespace pf {
 
-// A unit is an output value, or a block of 128 when quantising.
+// A step says what a unit is: a value, a run of values, or a row.
+struct ChunkShape {
+  int threads, units;
+};
+
 struct Chunking {
-  IndexDivisor units_per_row, chunks_per_expert;
+  int64_t units_per_row;
+  uint32_t units_each, chunks_per_expert;
+  SmallDivisor num_experts;
+  uint32_t owned;  // the chunks of each expert that have a block of their own
 };
 
 struct Chunk {
-  int64_t expert, first;      // the first unit, within the expert
+  uint32_t expert;
+  int64_t first;              // the first unit, within the expert
   int num_live, num_written;  // the units between the two are zero padding
+
+  PF_DEVICE Chunk of_warp(int units) const {
+    const int skipped = warp_idx() * units;
+    return {expert, first + skipped, clamp(num_live - skipped, 0, units),
+            clamp(num_written - skipped, 0, units)};
+  }
 };
 
 // The chunks of every row, live or not. For dense inputs and for zero padding.
-template <int kUnits>
 class AllChunks {
  public:
-  PF_DEVICE AllChunks(const Rows& rows, const Chunking& chunking)
+  PF_DEVICE AllChunks(const Rows& rows, const Chunking& chunking, char*)
       : rows_(rows), chunking_(chunking) {}
 
-  PF_DEVICE uint32_t size() const {
-    return rows_.num_experts * chunking_.chunks_per_expert.value();
-  }
-
-  PF_DEVICE Chunk operator[](uint32_t index) const {
+  PF_DEVICE Chunk first() const {
     const auto units_from = [&](int64_t first, int64_t num_rows) {
       return static_cast<int>(
-          clamp<int64_t>(num_rows * chunking_.units_per_row.value() - first, 0, kUnits));
+          clamp<int64_t>(num_rows * chunking_.units_per_row - first, 0, chunking_.units_each));
     };
     if (!rows_.counts) {
-      const int64_t first = int64_t{index} * kUnits;
+      const int64_t first = int64_t{index_} * chunking_.units_each;
       return {0, first, units_from(first, rows_.capacity), units_from(first, rows_.capacity)};
     }
-    const auto [expert, place] = chunking_.chunks_per_expert.divide(index);
-    const int num_live = units_from(place * kUnits, rows_.num_live(expert));
-    return {expert, place * kUnits, num_live,
-            rows_.zero_padding ? units_from(place * kUnits, rows_.capacity) : num_live};
+    const uint32_t expert = index_ / chunking_.chunks_per_expert;
+    const int64_t first =
+        int64_t{index_ - expert * chunking_.chunks_per_expert} * chunking_.units_each;
+    await_previous_kernel();
+    const int num_live = units_from(first, rows_.num_live(expert));
+    return {expert, first, num_live,
+            rows_.zero_padding ? units_from(first, rows_.capacity) : num_live};
+  }
+
+  PF_DEVICE bool next(Chunk& chunk, bool in_step) {
+    index_ += gridDim.x;
+    if (index_ >= chunking_.num_experts.value() * chunking_.chunks_per_expert) return false;
+    if (in_step) __syncthreads();
+    chunk = first();
+    return true;
   }
 
  private:
   const Rows& rows_;
   const Chunking& chunking_;
+  uint32_t index_ = blockIdx.x;
 };
 
-// The chunks of live rows only. Each block sums the counts once, and warps search those sums.
-template <int kUnits>
+// The chunks of live rows only. Each block first takes a fixed chunk of one expert, for which it
+// needs just that count. That is all of a decode step. Whatever experts have beyond those chunks
+// is then summed up, and shared evenly.
 class LiveChunks {
  public:
   static size_t shared_bytes(const Rows& rows) {
     return sizeof(Block::Mailbox) + rows.num_experts * sizeof(Expert);
   }
 
-  static bool suits(const Rows& rows, const Chunking& chunking) {
-    return rows.counts && !rows.zero_padding && shared_bytes(rows) <= kMaxSharedBytes &&
-           rows.capacity * chunking.units_per_row.value() <= INT32_MAX;
+  static bool suits(const Rows& rows, int64_t units_per_row, size_t free_bytes) {
+    return rows.counts && !rows.zero_padding && shared_bytes(rows) <= free_bytes &&
+           rows.capacity * units_per_row <= kMaxSmallIndex;
   }
 
-  PF_DEVICE LiveChunks(const Rows& rows, const Chunking& chunking)
-      : experts_(reinterpret_cast<Expert*>(shared_memory() + sizeof(Block::Mailbox))),
-        num_experts_(rows.num_experts) {
-    Block block(reinterpret_cast<Block::Mailbox*>(shared_memory()));
-    for (int first = 0; first < num_experts_; first += num_threads()) {
-      const int expert = first + thread_idx();
-      const uint32_t units =
-          expert < num_experts_ ? rows.num_live(expert) * chunking.units_per_row.value() : 0;
-      const auto prefix = block.scan(ceil_div(units, kUnits));
-      if (expert < num_experts_) experts_[expert] = {size_ + prefix.before, units};
-      size_ += prefix.total;
-    }
-    __syncthreads();
+  PF_DEVICE LiveChunks(const Rows& rows, const Chunking& chunking, char* shared)
+      : rows_(rows), chunking_(chunking), shared_(shared) {}
+
+  PF_DEVICE Chunk first() {
+    const auto [place, expert] = chunking_.num_experts.divide(blockIdx.x);
+    await_previous_kernel();
+    const auto [own, any] =
+        rows_.counts.both(expert, min<uint32_t>(thread_idx(), num_experts() - 1));
+    longest_ = units_in(any);
+    return chunk_at(expert, place, units_in(own));
   }
 
-  PF_DEVICE uint32_t size() const { return size_; }
-
-  PF_DEVICE Chunk operator[](uint32_t index) const {
+  PF_DEVICE bool next(Chunk& chunk, bool in_step) {
+    index_ += gridDim.x;
+    if (index_ == blockIdx.x) list_the_rest();
+    if (index_ >= size_) return false;
+    if (in_step || index_ == blockIdx.x) __syncthreads();
     const int expert =
-        warp_search(num_experts_, [&](int e) { return experts_[e].first_chunk <= index; });
-    const uint32_t first = (index - experts_[expert].first_chunk) * kUnits;
-    const int num_live = min<uint32_t>(experts_[expert].live_units - first, kUnits);
-    return {expert, first, num_live, num_live};
+        warp_search(num_experts(), [&](int e) { return experts()[e].first_chunk <= index_; });
+    const Expert found = experts()[expert];
+    chunk = chunk_at(expert, chunking_.owned + index_ - found.first_chunk, found.live_units);
+    return true;
   }
 
  private:
@@ -92,9 +113,42 @@ class LiveChunks {
     uint32_t first_chunk, live_units;
   };
 
-  Expert* experts_;
-  int num_experts_;
-  uint32_t size_ = 0;
+  PF_DEVICE int num_experts() const { return chunking_.num_experts.value(); }
+  PF_DEVICE Expert* experts() const {
+    return reinterpret_cast<Expert*>(shared_ + sizeof(Block::Mailbox));
+  }
+
+  PF_DEVICE uint32_t units_in(int64_t count) const {
+    return static_cast<uint32_t>(clamp<int64_t>(count, 0, rows_.capacity)) *
+           static_cast<uint32_t>(chunking_.units_per_row);
+  }
+
+  PF_DEVICE Chunk chunk_at(uint32_t expert, uint32_t place, uint32_t live_units) const {
+    const uint32_t first = place * chunking_.units_each;
+    const int num_live = clamp<int>(live_units - first, 0, chunking_.units_each);
+    return {expert, first, num_live, num_live};
+  }
+
+  PF_DEVICE void list_the_rest() {
+    for_each_spread(thread_idx() + num_threads(), num_experts(), num_threads(),
+                    [&](int e) { longest_ = max(longest_, units_in(rows_.counts[e])); });
+    if (!any_in_block(longest_ > chunking_.owned * chunking_.units_each)) return;
+
+    Block block(reinterpret_cast<Block::Mailbox*>(shared_));
+    for_each_spread(0, num_experts(), num_threads(), [&](int first) {
+      const int expert = first + thread_idx();
+      const uint32_t units = expert < num_experts() ? units_in(rows_.counts[expert]) : 0;
+      const auto prefix =
+          block.scan(max(ceil_div(units, chunking_.units_each), chunking_.owned) - chunking_.owned);
+      if (expert < num_experts()) experts()[expert] = {size_ + prefix.before, units};
+      size_ += prefix.total;
+    });
+  }
+
+  const Rows& rows_;
+  const Chunking& chunking_;
+  char* const shared_;
+  uint32_t index_ = blockIdx.x - gridDim.x, size_ = 0, longest_ = 0;
 };
 
 }  // namespace pf

@@ -1,9 +1,7 @@
 // The gate functions and their derivatives. g is the gate value and u the value it scales.
 #pragma once
 
-#include <type_traits>
-
-#include "common/math.h"
+#include "common/dtype.h"
 
 namespace pf {
 
@@ -28,7 +26,6 @@ struct Gate {
   // The order of operations is FastDeploy's, so that results match its kernel bit for bit.
   template <Activation kKind>
   PF_HD float forward(float g, float u) const {
-    if constexpr (kKind == Activation::kIdentity) return g;
     if constexpr (kKind == Activation::kGeglu) return u * (g * normal_cdf(g, bell(g)));
     if constexpr (kKind == Activation::kSwigluClamped) {
       g = g > limit ? limit : g;
@@ -101,27 +98,11 @@ struct Gate {
   }
 };
 
-// Calls `visit(kind)` with `activation` as a constant, provided it is one of those listed.
-template <Activation kKind, Activation... kOthers, class Visit>
-PF_HD void dispatch_among(Activation activation, Visit visit) {
-  if (activation == kKind) {
-    visit(std::integral_constant<Activation, kKind>{});
-  } else if constexpr (sizeof...(kOthers) > 0) {
-    dispatch_among<kOthers...>(activation, visit);
-  }
-}
-
 template <class Visit>
 PF_HD void dispatch_gate(Activation activation, Visit visit) {
   dispatch_among<Activation::kSwiglu, Activation::kGlu, Activation::kSwigluClamped,
                  Activation::kSwigluClampedLogit, Activation::kGeglu, Activation::kGegluTanh>(
       activation, visit);
-}
-
-template <class Visit>
-PF_HD void dispatch_quantized_gate(Activation activation, Visit visit) {
-  dispatch_among<Activation::kSwiglu, Activation::kIdentity, Activation::kSwigluClamped>(activation,
-                                                                                         visit);
 }
 
 }  // namespace pf

@@ -1,4 +1,4 @@
-// The parameters of the gated kernel: forward, backward, or forward with an FP8 store.
+// The parameters of the gated kernel: forward, backward, or forward with a quantising store.
 #pragma once
 
 #include "activation/gate.h"

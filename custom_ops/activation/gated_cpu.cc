@@ -9,7 +9,7 @@
 namespace pf {
 namespace {
 
-constexpr int kChunk = 4 * kQuantBlock;
+constexpr int kChunk = 512;
 
 struct Chunk {
   const GatedParams& params;
@@ -93,18 +93,26 @@ void backward(const Chunk& chunk) {
   cpu::narrow(d_u, chunk.count, params.d_u, params.dtype, chunk.input_offset(), chunk.step());
 }
 
+// A chunk is a whole row if that shares one scale.
 void quantize(const Chunk& chunk) {
   const GatedParams& params = chunk.params;
-  float out[kChunk] = {}, rounded[kChunk];
-  chunk.activate(out);
+  std::vector<float> values(round_up(chunk.count, 128));
+  for (int first = 0; first < chunk.count; first += kChunk) {
+    Chunk part = chunk;
+    part.column += first;
+    part.count = min(kChunk, chunk.count - first);
+    part.activate(&values[first]);
 
-  // Rounding to the input's type makes the fused op equal to the two separate ones.
-  cpu::narrow(out, chunk.count, rounded, params.dtype, 0);
-  cpu::widen(rounded, params.dtype, 0, chunk.count, out);
+    // Rounding to the input's type makes the fused op equal to the two separate ones.
+    float rounded[kChunk];
+    cpu::narrow(&values[first], part.count, rounded, params.dtype, 0);
+    cpu::widen(rounded, params.dtype, 0, part.count, &values[first]);
+  }
 
+  const uint32_t block = chunk.column / max(format_of(params.quantizer.format).block, 1);
   store_blocks(params.quantizer,
-               {.expert = chunk.expert, .row = chunk.row, .block = chunk.column / kQuantBlock},
-               chunk.live, out, chunk.count, static_cast<Fp8*>(params.out) + chunk.output_offset());
+               {static_cast<uint32_t>(chunk.expert), static_cast<uint32_t>(chunk.row), block},
+               chunk.live, values.data(), chunk.count, params.out, chunk.output_offset());
 }
 
 }  // namespace
@@ -122,30 +130,28 @@ void run_cpu(const GatedParams& params) {
         starts[expert] + (rows.zero_padding ? rows.capacity : rows.num_live(expert));
   }
 
-  const int64_t chunks_per_row = ceil_div(params.width, kChunk);
-  cpu::parallel_for(starts.back() * chunks_per_row, min<int64_t>(params.width, kChunk),
-                    [&](int64_t first, int64_t last) {
-                      int64_t expert = 0;
-                      for (int64_t index = first; index < last; ++index) {
-                        const int64_t visited = index / chunks_per_row,
-                                      column = index % chunks_per_row * kChunk;
-                        while (starts[expert + 1] <= visited) ++expert;
-                        const int64_t row = visited - starts[expert];
-                        const int count = min<int64_t>(kChunk, params.width - column);
-                        run({.params = params,
-                             .expert = expert,
-                             .row = row,
-                             .column = column,
-                             .count = count,
-                             .live = row < rows.num_live(expert)});
-                      }
-                    });
+  const bool takes_rows = format_of(params.quantizer.format).block == kWholeRow;
+  const int64_t length = takes_rows ? params.width : kChunk,
+                chunks_per_row = ceil_div(params.width, length);
+  cpu::parallel_for(
+      starts.back() * chunks_per_row, min(params.width, length), [&](int64_t first, int64_t last) {
+        int64_t expert = 0;
+        for (int64_t index = first; index < last; ++index) {
+          const int64_t visited = index / chunks_per_row, column = index % chunks_per_row * length;
+          while (starts[expert + 1] <= visited) ++expert;
+          const int64_t row = visited - starts[expert];
+          const int count = min(length, params.width - column);
+          run({.params = params,
+               .expert = expert,
+               .row = row,
+               .column = column,
+               .count = count,
+               .live = row < rows.num_live(expert)});
+        }
+      });
 
-  if (params.quantizer.spare_rows) {
-    for (int64_t column = 0; column < rows.num_experts * params.quantizer.num_words(); ++column) {
-      params.quantizer.clear_spare_rows(column, rows.capacity);
-    }
-  }
+  for (int64_t index = 0; index < params.quantizer.num_spare_words; ++index)
+    params.quantizer.clear_spare_word(index, rows.capacity);
 }
 
 }  // namespace pf

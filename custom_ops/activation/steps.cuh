@@ -1,10 +1,9 @@
-// What a warp does with one chunk: forward, backward, or forward with an FP8 store.
+// What a warp does with its part of a chunk: forward or backward.
 // Each step issues all its loads, then picks the activation, then stores.
 #pragma once
 
 #include "activation/chunks.cuh"
 #include "common/pack.cuh"
-#include "quant/store.cuh"
 
 namespace pf {
 
@@ -13,7 +12,7 @@ PF_DEVICE Values activate(const Gate& gate, const Values& g, const Values& u) {
   float out[Values::kLength];
   PF_UNROLL
   for (int i = 0; i < Values::kLength; ++i) out[i] = gate.forward<kKind>(g[i], u[i]);
-  return kKind == Activation::kIdentity ? g : Values::round(out);
+  return Values::round(out);
 }
 
 // A lane's share of a chunk of output values: kParts vectors, or single values for rows at any
@@ -23,20 +22,22 @@ class Parts {
  public:
   using T = typename Values::Element;
   static constexpr int kUnits = kWarpSize * kParts * Values::kLength;
-
-  static int64_t units_per_row(int64_t width) { return width; }
+  static constexpr int kMaxThreads = 256, kSharedBytes = 0;
+  static constexpr bool kQuantizes = false;
 
   // Within a chunk, one multiplication tells how many rows have ended.
   struct Layout {
     static constexpr int kShift = 21;
     static_assert(2 * kUnits * kUnits <= 1 << kShift);
 
+    IndexDivisor width;
     int near_width;
     uint32_t reciprocal;
     uint32_t gap;  // in the input, from the end of one row of g to the start of the next
 
     explicit Layout(const GatedParams& params)
-        : near_width(min<int64_t>(params.width, kUnits)),
+        : width(params.width),
+          near_width(min<int64_t>(params.width, kUnits)),
           reciprocal(ceil_div(1 << kShift, near_width)) {
       const bool has_gaps = params.rows.num_experts * params.rows.capacity > 1;
       const int64_t wide_gap =
@@ -45,15 +46,17 @@ class Parts {
         throw std::length_error("each half of a row must hold under 2^32 values");
       gap = wide_gap;
     }
+
+    int64_t units_per_row() const { return width.value(); }
+    ChunkShape chunk_shape(int threads) const { return {threads, threads / kWarpSize * kUnits}; }
   };
 
  protected:
-  PF_DEVICE Parts(const GatedParams& params, const Chunking& chunking, const Layout& layout,
-                  const Chunk& chunk)
+  PF_DEVICE Parts(const GatedParams& params, const Layout& layout, const Chunk& chunk)
       : params_(params),
         chunk_(chunk),
         output_(chunk.expert * params.rows.capacity * params.width + chunk.first) {
-    const auto [row, column] = chunking.units_per_row.divide(output_);
+    const auto [row, column] = layout.width.divide(output_);
     input_ = (output_ << params.interleaved) + row * layout.gap;
     const int phase = layout.near_width - min<int64_t>(params.width - column, layout.near_width);
     PF_UNROLL
@@ -131,7 +134,12 @@ struct Forward : Parts<Values, kParts> {
   template <class... Args>
   PF_DEVICE explicit Forward(const Args&... args) : Parts<Values, kParts>(args...) {}
 
-  PF_DEVICE void run() const {
+  PF_DEVICE static void run(const GatedParams& params, const typename Forward::Layout& layout,
+                            const Chunk& chunk) {
+    Forward(params, layout, chunk.of_warp(Forward::kUnits)).run_warp();
+  }
+
+  PF_DEVICE void run_warp() const {
     const GatedParams& params = this->params_;
     Values g[kParts] = {}, u[kParts];
     if (this->chunk_.num_live > 0) {
@@ -155,7 +163,12 @@ struct Backward : Parts<Values, kParts> {
   template <class... Args>
   PF_DEVICE explicit Backward(const Args&... args) : Parts<Values, kParts>(args...) {}
 
-  PF_DEVICE void run() const {
+  PF_DEVICE static void run(const GatedParams& params, const typename Backward::Layout& layout,
+                            const Chunk& chunk) {
+    Backward(params, layout, chunk.of_warp(Backward::kUnits)).run_warp();
+  }
+
+  PF_DEVICE void run_warp() const {
     const GatedParams& params = this->params_;
     Values g[kParts] = {}, u[kParts] = {}, d_out[kParts];
     if (this->chunk_.num_live > 0) {
@@ -191,77 +204,6 @@ struct Backward : Parts<Values, kParts> {
     g = Values::round(d_g);
     u = Values::round(d_u);
   }
-};
-
-// Loads and activates values in the order in which the quantising store wants them.
-template <class T, bool kRagged>
-struct Quantize {
-  using Values = Vector<T>;
-  using Store = BlockStore<T, kRagged>;
-  static constexpr int kLanes = Store::kLanes, kLength = Store::kLength, kParts = Store::kParts,
-                       kStride = Store::kStride;
-  static constexpr int kUnits = kWarpSize / kLanes, kThreadsPerSm = 1024;
-  static constexpr bool kSkipsPadding = true;
-
-  static int64_t units_per_row(int64_t width) { return ceil_div(width, kQuantBlock); }
-
-  struct Layout {
-    explicit Layout(const GatedParams&) {}
-  };
-
-  PF_DEVICE Quantize(const GatedParams& params, const Chunking& chunking, const Layout&,
-                     const Chunk& chunk)
-      : params_(params),
-        expert_(chunk.expert),
-        at_(chunking.units_per_row.divide(chunk.first + lane_idx() / kLanes)),
-        live_(lane_idx() / kLanes < chunk.num_live),
-        written_(lane_idx() / kLanes < chunk.num_written) {}
-
-  PF_DEVICE void run() const {
-    const int64_t row = expert_ * params_.rows.capacity + at_.quotient;
-    const int64_t column = at_.remainder * kQuantBlock + lane_idx() % kLanes * kLength;
-    const int left = min<int64_t>(params_.width - column, kQuantBlock);
-
-    // Rounding to T makes the fused op equal to the two separate ones. What is not loaded is 0.
-    Values g[kParts], u[kParts];
-    await_previous_kernel();
-    load(row * params_.row_stride + (column << params_.interleaved), live_ ? left : 0, g, u);
-    dispatch_quantized_gate(params_.gate.activation, [&](auto kind) {
-      PF_UNROLL
-      for (int part = 0; part < kParts; ++part)
-        g[part] = activate<decltype(kind)::value>(params_.gate, g[part], u[part]);
-    });
-
-    const Store store{.place = {.expert = expert_, .row = at_.quotient, .block = at_.remainder},
-                      .to = static_cast<Fp8*>(params_.out) + row * params_.width + column,
-                      .left = left,
-                      .live = live_,
-                      .written = written_};
-    store(params_.quantizer, g);
-  }
-
- private:
-  PF_DEVICE void load(int64_t offset, int left, Values* g, Values* u) const {
-    const int shift = params_.interleaved;
-    const auto read = [&](const void* tensor, int part, int skipped) {
-      const T* from = static_cast<const T*>(tensor) + offset + (part * kStride << shift);
-      const int count = (left - part * kStride) * (1 + shift) - skipped;
-      return kRagged ? Values::load_some(from, count) : count > 0 ? Values::load(from) : Values{};
-    };
-    PF_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      g[part] = read(params_.g, part, 0);
-      u[part] = params_.u ? read(params_.u, part, kRagged ? shift * kLength : 0) : Values{};
-    }
-    if (!params_.interleaved) return;
-    PF_UNROLL
-    for (int part = 0; part < kParts; ++part) Values::unzip(g[part], u[part]);
-  }
-
-  const GatedParams& params_;
-  const int64_t expert_;
-  const IndexDivisor::Result at_;  // row and block
-  const bool live_, written_;
 };
 
 }  // namespace pf

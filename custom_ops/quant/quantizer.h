@@ -1,66 +1,90 @@
-// FP8 block scales: their arithmetic and their place in memory.
+// The scale of a block in each format, and the map from its values to the range of its codes.
 #pragma once
 
-#include "common/dtype.h"
+#include "common/views.h"
+#include "quant/format.h"
+#include "quant/scale_table.h"
 
 namespace pf {
 
-constexpr int kQuantBlock = 128;
-constexpr int kScalesPerWord = 4;  // UE8M0
-
-// The scale of one block, and the map from its values to FP8's range.
 struct BlockScale {
-  uint32_t bits;  // of the fp32 scale; a UE8M0 scale is their exponent field
-  float gain, range;
-
-  PF_HD float apply(float value) const { return value * gain / FloatDivisor(range); }
+  uint32_t bits;    // of the float, or the byte
+  float gain;       // multiplies the values
+  bool has_codes;   // or else they are all 0
+  float range = 1;  // then divides them, in FastDeploy's format
 };
 
 struct BlockPlace {
-  int64_t expert, row, block;
+  uint32_t expert, row, block;
 };
 
 struct Quantizer {
-  bool ue8m0 = false;
+  FormatId format = FormatId::kFp8Block;
   float range_factor = 1.0f, ue8m0_offset = 0.0f;  // for FastDeploy's variants
+  PerRow<Reals, float> global_scale{{}, 1.0f};
+  bool global_scale_is_shared = true;  // or else each expert has one
 
-  // Scales are 32-bit words: one float, or four UE8M0 bytes.
-  uint32_t* words = nullptr;
-  int64_t num_blocks = 0, expert_stride = 0, row_stride = 0, word_stride = 0;
-  int spare_rows = 0;  // that pad each column of scales
+  ScaleTable scales;
+  uint32_t num_blocks = 0;
 
-  PF_HD int64_t num_words() const {
-    return ue8m0 ? ceil_div(num_blocks, kScalesPerWord) : num_blocks;
+  // A GEMM reads all that pads the scales, so it is written as 0.
+  int spare_bytes = 0;  // after those of each row
+  IndexDivisor words_per_row{1}, spare_rows{1};
+  int64_t num_spare_words = 0;
+
+  // `largest` is the block's largest magnitude, or NaN.
+  template <FormatId kId>
+  PF_HD BlockScale scale_for(float largest, uint32_t expert) const {
+    constexpr Format kFormat = format_of(kId);
+    constexpr float kTop = kFormat.largest_code();
+    const bool is_finite = largest <= kLargestFloat;
+
+    if constexpr (kFormat.overlooks_nan()) {
+      const float range = max(largest, 1e-10f) * range_factor, scale = range / FloatDivisor(kTop);
+      const float shift = range > 0x1p100f ? 0x1p-32f : 1.0f;  // exact; keeps 448 * value finite
+      if (kFormat.scaling == Scaling::kFlooredFloat)
+        return {bit_cast<uint32_t>(scale), kTop * shift, true, range * shift};
+      const uint32_t exponent =
+          (bit_cast<uint32_t>(max(scale, 1e-10f) + ue8m0_offset) + 0x7fffff) >> 23;
+      return {exponent, reciprocal(bit_cast<float>(exponent << 23)), true};
+    } else if constexpr (kFormat.scaling == Scaling::kFloat) {
+      // The scale stays normal, so that its reciprocal is finite.
+      const float range = max(largest, kTop * kSmallestNormal), scale = range / kTop;
+      const float stored = !is_finite ? __builtin_nanf("") : largest == 0 ? 0.0f : scale;
+      return {bit_cast<uint32_t>(stored), kFormat.code == Code::kInt8 ? kTop / range : 1 / scale,
+              is_finite};
+    } else if constexpr (kFormat.scaling == Scaling::kPower) {
+      // Floats subtract as their logarithms do, and the borrow compares their fractions exactly.
+      const int excess = bit_cast<int>(min(largest, +kLargestFloat)) - bit_cast<int>(kTop);
+      const uint32_t exponent = max(127 + ((excess + 0x7fffff) >> 23), 0);
+      return {is_finite ? exponent : 255, bit_cast<float>((254 - exponent) << 23), is_finite};
+    } else {
+      const float global = global_scale.scalar_at(global_scale_is_shared ? 0 : expert);
+      const bool is_sound = is_finite && kSmallestNormal <= global && global <= kLargestFloat;
+      const Fp8 byte = from_float<Fp8>(largest * (global * (1 / kTop)));
+      const uint32_t bits = largest == 0 ? 0 : is_sound ? byte.bits : 0x7f;
+      return {bits, min(1 / (to_float(byte) * (1 / global)), +kLargestFloat),
+              is_sound && bits != 0};
+    }
   }
 
-  PF_HD BlockScale scale_for(float largest_magnitude) const {
-    const float range = max(largest_magnitude, 1e-10f) * range_factor;
-    const float scale = range / FloatDivisor(kLargestFp8);
-    const float shift = range > 0x1p100f ? 0x1p-32f : 1.0f;  // exact; keeps 448 * value finite
-    if (!ue8m0) return {bit_cast<uint32_t>(scale), kLargestFp8 * shift, range * shift};
-
-    const uint32_t power =
-        (bit_cast<uint32_t>(max(scale, 1e-10f) + ue8m0_offset) + 0x7fffff) & 0x7f800000;
-    return {power, 1.0f, bit_cast<float>(power)};
-  }
-
-  PF_HD void store(BlockPlace place, uint32_t scale_bits) const {
+  template <FormatId kId>
+  PF_HD void store(BlockPlace place, uint32_t bits) const {
     const auto [expert, row, block] = place;
-    uint32_t* row_words = words + expert * expert_stride + row * row_stride;
-    if (!ue8m0) {
-      row_words[block * word_stride] = scale_bits;
-      return;
-    }
-    auto* bytes = reinterpret_cast<uint8_t*>(row_words + (block >> 2) * word_stride);
-    bytes[block & 3] = scale_bits >> 23;
-    if (block == num_blocks - 1) {
-      for (int spare = (block & 3) + 1; spare < kScalesPerWord; ++spare) bytes[spare] = 0;
+    if constexpr (format_of(kId).scale_bytes() == 4) {
+      scales.word(expert, row, block) = bits;
+    } else {
+      uint8_t* byte = scales.byte(expert, row, block);
+      *byte = bits;
+      if (block + 1 == num_blocks)
+        for_each_spread(0, spare_bytes, 1, [=](int i) { byte[1 + i] = 0; });
     }
   }
 
-  // DeepGEMM checks the whole scale tensor. A column is one word index of one expert.
-  PF_HD void clear_spare_rows(int64_t column, int64_t capacity) const {
-    for (int row = 0; row < spare_rows; ++row) words[column * word_stride + capacity + row] = 0;
+  PF_HD void clear_spare_word(int64_t index, int64_t capacity) const {
+    const auto [column, row] = spare_rows.divide(index);
+    const auto [expert, word] = words_per_row.divide(column);
+    scales.word(expert, capacity + row, word) = 0;
   }
 };
 

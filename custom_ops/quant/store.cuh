@@ -1,4 +1,4 @@
-// The quantising store on a GPU: eight lanes hold a block of values, and write it as FP8.
+// The quantising store on a GPU. Each lane holds a run of values, and a block is a few lanes.
 #pragma once
 
 #include "common/collectives.cuh"
@@ -7,44 +7,47 @@
 
 namespace pf {
 
-// One lane's part of a block. Unless kRagged, its vectors are whole and aligned.
-template <class T, bool kRagged>
-struct BlockStore {
-  static constexpr int kLanes = 8, kLength = kVectorLength<T>;
-  static constexpr int kParts = kQuantBlock / kLanes / kLength;
-  static constexpr int kStride = kLanes * kLength;  // between a lane's vectors
+template <class T>
+using Run = Pack<T, kRunLength>;
 
-  BlockPlace place;
-  Fp8* to;             // this lane's first value
-  int left;            // values from there to the end of the row
-  bool live, written;  // a block that is written but not live gets zeros
-
-  // The whole warp calls this. Values past the end of the row must be 0.
-  PF_DEVICE void operator()(const Quantizer& quantizer, const Vector<T>* values) const {
-    float largest = 0.0f;
-    PF_UNROLL
-    for (int i = 0; i < kParts * kLength; ++i)
-      largest = max(fabsf(values[i / kLength][i % kLength]), largest);
-    const BlockScale scale = quantizer.scale_for(group_reduce(largest, kLanes, Max{}));
-    if (!written) return;
-
-    const Ratio ratio(scale.gain, scale.range);
-    PF_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      float scaled[kLength];
-      PF_UNROLL
-      for (int i = 0; i < kLength; ++i)
-        scaled[i] = sizeof(T) == 2 ? values[part][i] * ratio : scale.apply(values[part][i]);
-      const auto bytes = Pack<Fp8, kLength>::round(scaled).or_zeros(live);
-      if (part * kStride >= left) continue;
-      if constexpr (kRagged) {
-        bytes.store_some(to + part * kStride, left - part * kStride);
-      } else {
-        bytes.store(to + part * kStride);
-      }
-    }
-    if (lane_idx() % kLanes == 0) quantizer.store(place, live ? scale.bits : 0);
-  }
+// Where a run's codes go.
+struct RunPlace {
+  int64_t row, column;  // rows count over all experts
+  int left;             // the run's values that are written
 };
+
+// Unless kRagged, the run is whole and its codes are aligned.
+template <FormatId kId, bool kRagged, class T>
+PF_DEVICE void store_codes(const Run<T>& values, const BlockScale& scale, bool live, void* out,
+                           int64_t width, RunPlace place) {
+  constexpr Format kFormat = format_of(kId);
+  constexpr int kPerByte = kFormat.codes_per_byte();
+  const Ratio ratio(scale.gain, scale.range);
+  float scaled[kRunLength];
+  PF_UNROLL
+  for (int i = 0; i < kRunLength; ++i) {
+    scaled[i] = kFormat.scaling != Scaling::kFlooredFloat ? rounded_product(values[i], scale.gain)
+                : sizeof(T) == 2 ? values[i] * ratio
+                                 : values[i] * scale.gain / FloatDivisor(scale.range);
+  }
+
+  Pack<Fp8, kRunLength / kPerByte> codes;
+  if constexpr (kFormat.code == Code::kE4m3) {
+    codes = codes.round(scaled);
+  } else {
+    PF_UNROLL
+    for (int i = 0; i < codes.kWords; ++i)
+      codes.words[i] = encode_word<kFormat.code>(scaled + 4 * kPerByte * i);
+  }
+
+  codes = codes.or_zeros(live && scale.has_codes);
+  Fp8* to =
+      static_cast<Fp8*>(out) + static_cast<uint64_t>(place.row * width + place.column) / kPerByte;
+  if constexpr (kRagged && kPerByte == 1) {
+    codes.store_some(to, place.left);
+  } else if (place.left > 0) {
+    codes.store(to);
+  }
+}
 
 }  // namespace pf

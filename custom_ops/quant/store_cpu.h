@@ -1,25 +1,61 @@
 // The quantising store on the CPU.
 #pragma once
 
+#include <algorithm>
+
 #include "common/cpu_convert.h"
 #include "quant/quantizer.h"
 
 namespace pf {
+namespace detail {
 
-// Writes `count` values as FP8, and the scales of their blocks from `place` on. `values` is
-// overwritten, and must be padded with zeros to whole blocks.
-inline void store_blocks(const Quantizer& quantizer, BlockPlace place, bool live, float* values,
-                         int count, Fp8* to) {
-  cpu::vectorized([&] {
-    for (float* block = values; block < values + count; block += kQuantBlock) {
-      const float largest = cpu::max_of(kQuantBlock, [&](int i) { return fabsf(block[i]); });
-      const BlockScale scale = quantizer.scale_for(largest);
-      for (int i = 0; i < kQuantBlock; ++i) block[i] = scale.apply(block[i]);
-      quantizer.store(place, live ? scale.bits : 0);
-      ++place.block;
-    }
+// Overwrites `size` values, a multiple of 8, by what their codes are rounded from.
+template <FormatId kId>
+void scale_block(const Quantizer& quantizer, BlockPlace place, bool live, float* values, int size) {
+  constexpr Format kFormat = format_of(kId);
+  const float largest = cpu::max_of(size, [&](int i) {
+    return !kFormat.overlooks_nan() && values[i] != values[i] ? kInfinity : fabsf(values[i]);
   });
-  cpu::narrow(values, count, to, DType::kFp8, 0);
+  const BlockScale scale = quantizer.scale_for<kId>(largest, place.expert);
+  for (int i = 0; i < size; ++i) {
+    values[i] *= scale.gain;
+    if (kFormat.scaling == Scaling::kFlooredFloat) values[i] /= scale.range;
+  }
+  if (!scale.has_codes) std::fill_n(values, size, 0.0f);
+  quantizer.store<kId>(place, live ? scale.bits : 0);
+}
+
+template <Code kCode>
+void store_codes(const float* values, int num_bytes, uint8_t* to) {
+  if constexpr (kCode == Code::kE4m3) {
+    cpu::narrow(values, num_bytes, to, DType::kFp8, 0);
+  } else {
+    for (int i = 0; i < num_bytes; ++i)
+      to[i] = kCode == Code::kInt8 ? to_int8(values[i])
+                                   : to_e2m1(values[2 * i]) | to_e2m1(values[2 * i + 1]) << 4;
+  }
+}
+
+}  // namespace detail
+
+// Writes the codes of `count` values from code `first` of `out` on, and the scales of their blocks
+// from `place` on. `values` is overwritten, and must be padded with zeros to a multiple of 128.
+inline void store_blocks(const Quantizer& quantizer, BlockPlace place, bool live, float* values,
+                         int count, void* out, int64_t first) {
+  const auto store = [&](auto id) {
+    constexpr FormatId kId = decltype(id)::value;
+    constexpr Format kFormat = format_of(kId);
+    cpu::vectorized([&] {
+      const int size = kFormat.block == kWholeRow ? round_up(count, 8) : kFormat.block;
+      for (int start = 0; start < count; start += size, ++place.block)
+        detail::scale_block<kId>(quantizer, place, live, values + start, size);
+      detail::store_codes<kFormat.code>(
+          values, count / kFormat.codes_per_byte(),
+          static_cast<uint8_t*>(out) + first / kFormat.codes_per_byte());
+    });
+  };
+  dispatch_block_format(quantizer.format, store);
+  dispatch_row_format(quantizer.format, store);
 }
 
 }  // namespace pf

@@ -9,6 +9,7 @@ from __future__ import annotations
 import unittest
 
 from ._activation_checks import ActivationChecks
+from ._format_checks import FormatChecks
 from ._moe_checks import MoEChecks
 from ._sampling_checks import SamplingChecks
 from ._speculative_checks import SpeculativeChecks
@@ -17,7 +18,7 @@ from .tensors import round_to, to_numpy, to_tensor
 __all__ = ["OpChecks", "round_to", "to_numpy", "to_tensor"]
 
 
-class OpChecks(ActivationChecks, MoEChecks, SamplingChecks, SpeculativeChecks):
+class OpChecks(ActivationChecks, FormatChecks, MoEChecks, SamplingChecks, SpeculativeChecks):
     """A mixin for `unittest.TestCase` that compares the ops with their float64 references.
 
     Each `check_<op>` makes random inputs of the given size, runs the op and its gradient on the

@@ -20,6 +20,16 @@ _COUNTS = [0, 9, 3, -1, 50]
 # The first takes vector loads, and the second cannot.
 _WIDTHS = (448, 131)
 
+_SCHEMES = [
+    ("fp8_block", "row_major"),
+    ("fp8_block_ue8m0", "column_major"),
+    ("fp8_token", "row_major"),
+    ("int8_token", "row_major"),
+    ("mxfp8", "column_major"),
+    ("mxfp4", "row_major"),
+    ("nvfp4", "swizzled"),
+]
+
 # Temperature, top-k, top-p and min-p. A small top-p takes the exact search for the nucleus, and a
 # large top-k the histogram.
 _FILTERS = [
@@ -99,6 +109,14 @@ class _Build(OpChecks, unittest.TestCase):
                     self.each(check, [5, 9, row * width], _COUNTS, ue8m0=ue8m0)
                     self.each(check, [5, 9, row * width], _COUNTS, ue8m0=ue8m0, zero_padding=True)
 
+    def test_formats(self) -> None:
+        for format, layout in _SCHEMES:
+            for check, width in [(self.check_quantize, 448), (self.check_swiglu_quantize, 896)]:
+                self.each(check, [7, width], format, scale_layout=layout)
+                self.each(check, [5, 9, width], format, _COUNTS, scale_layout=layout)
+        for width in (131, 7168, 40_000):  # the last outgrows a block's registers
+            self.each(self.check_quantize, [2, width], "int8_token")
+
     def test_dropout(self) -> None:
         tile: dict[str, Any] = {"full_shape": [3, 20, 77], "start": [1, 2, 5], "mask_offset": 3}
         for packed in (False, True):
@@ -113,6 +131,11 @@ class _Build(OpChecks, unittest.TestCase):
             self.each(self.check_route, [5, experts], 6, renormalize=experts % 3 == 0)
         self.each(self.check_route, [37, 256], 8, bias=bias, routed_scale=2.5, **groups)
         self.each(self.check_route, [9, 160], 6, **groups)
+        self.each(self.check_route, [9, 160], 6, n_group=8, topk_group=3, group_score="max")
+        real = np.arange(5) != 1
+        self.each(
+            self.check_route, [5, 256], 6, scoring="sqrt_softplus", bias=bias, token_mask=real
+        )
         self.each(self.check_route, [2, 8], 2, expert_ids=np.array([[7, 0], [-1, 3]]))
 
     def test_dispatch(self) -> None:

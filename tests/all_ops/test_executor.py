@@ -6,7 +6,6 @@ import pytest
 from op_table import DIFFERENTIABLE, SAVABLE, SEEDS, assert_same, each, normal, read
 
 import paddle_fused as pf
-from paddle_fused import fastdeploy as fd
 
 # A seed tensor may hold -1, so a graph gives `sample` a nonce, which is one of Paddle's own ops.
 NEEDS_NONCE = [
@@ -56,7 +55,7 @@ def check(example):
 
 @each([example for example in SAVABLE if example not in NEEDS_NONCE])
 def test_the_executor_gives_the_eager_results(example):
-    if example.op is fd.per_token_quant and hasattr(paddle, "float8_e4m3fn"):
+    if any("FLOAT8" in str(out.dtype).upper() for out in example.call(*example.tensors())):
         pytest.skip("Paddle's executor cannot fetch FP8")
     check(example)
 

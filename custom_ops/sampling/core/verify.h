@@ -51,7 +51,8 @@ struct VerifyParams {
 
   PF_HD int64_t own_row(uint32_t request, uint32_t position) const {
     const int64_t row = claimed_row(request, position);
-    return row >= 0 && draw.scores.slots[row].index == request * per_request() + position ? row : -1;
+    return row >= 0 && draw.scores.slots[row].index == request * per_request() + position ? row
+                                                                                          : -1;
   }
 
   // -1 at a request's last row, whatever the buffer holds, and for an id that no row has.

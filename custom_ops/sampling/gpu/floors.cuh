@@ -49,7 +49,8 @@ class RowFloors : public TileRow<kKind> {
     const float share = spare / 1000;
     const Key sure = this->floor_at(spare / this->vocab());
     const bool is_flat = share > 0.125f, is_small = 2 * limit < this->mass();
-    if (is_flat || is_small) return {floor_from_hands(64), is_flat ? sure : this->floor_at(share), sure};
+    if (is_flat || is_small)
+      return {floor_from_hands(64), is_flat ? sure : this->floor_at(share), sure};
     return {this->floor_at(share), this->floor_at(share / 8), sure};
   }
 

@@ -33,7 +33,8 @@ struct RowsAtPosition {
 
   PF_DEVICE int64_t operator[](uint32_t request) const { return verify.own_row(request, position); }
   PF_DEVICE bool matters(uint32_t request, int64_t row) const {
-    return position == 0 || verify.draw.token_ids[row - 1] == verify.draft_at(request, position - 1);
+    return position == 0 ||
+           verify.draw.token_ids[row - 1] == verify.draft_at(request, position - 1);
   }
 };
 
@@ -94,8 +95,8 @@ pick_kernel(const GreedyParams params, const Rows rows) {
   const Key* bests = params.bests + row * params.num_stretches;
   Key best = kNoKey;
   for_each_loaded<3>(
-      thread_idx(), matters ? params.num_stretches : 0, num_threads(), [&](int i) { return bests[i]; },
-      [&](int, Key key) { best = max(best, key); });
+      thread_idx(), matters ? params.num_stretches : 0, num_threads(),
+      [&](int i) { return bests[i]; }, [&](int, Key key) { best = max(best, key); });
   best = block.reduce(best, Max{});
   if (thread_idx() != 0) return;
   const bool valid = best > first_key(-kInfinity);
@@ -108,8 +109,8 @@ bool is_plainly_greedy(const DrawParams& params) {
   const int length = kVectorBytes / size_of(scores.dtype);
   const bool is_whole_vectors = is_aligned(scores.data, kVectorBytes) &&
                                 scores.vocab % length == 0 && scores.row_stride % length == 0;
-  return params.filters.are_all_greedy() && !scores.are_probs && params.report == Report::kNothing &&
-      is_plain(scores) && is_whole_vectors;
+  return params.filters.are_all_greedy() && !scores.are_probs &&
+         params.report == Report::kNothing && is_plain(scores) && is_whole_vectors;
 }
 
 template <int kTurns, class Rows>
@@ -126,7 +127,8 @@ void launch_greedy(const DrawParams& params, int64_t count, const Rows& rows, St
                             .token_ids = params.token_ids,
                             .valid = params.valid};
   dispatch_float_on_host(scores.dtype, [&](auto type) {
-    launch(stretch_kernel<decltype(type), kTurns, Rows>, {count * greedy.blocks_per_row, kThreads}, stream, greedy, rows);
+    launch(stretch_kernel<decltype(type), kTurns, Rows>, {count * greedy.blocks_per_row, kThreads},
+           stream, greedy, rows);
   });
   launch(pick_kernel<Rows>,
          {count, min<int>(kThreads, round_up(ceil_div(num_stretches, 3), kWarpSize)),
@@ -151,10 +153,13 @@ bool draw_greedily(const DrawParams& params, Stream stream) {
 
 bool draw_greedily_by_position(const VerifyParams& params, Stream stream) {
   const Scores& scores = params.draw.scores;
-  const int64_t bytes_each = scores.num_rows / params.per_request() * scores.vocab * size_of(scores.dtype);
-  if (!is_plainly_greedy(params.draw) || bytes_each < runtime::sm_count() * kBytesWorthALaunch) return false;
+  const int64_t bytes_each =
+      scores.num_rows / params.per_request() * scores.vocab * size_of(scores.dtype);
+  if (!is_plainly_greedy(params.draw) || bytes_each < runtime::sm_count() * kBytesWorthALaunch)
+    return false;
   for (uint32_t position = 0; position < params.per_request(); ++position)
-    launch_greedy<kLongTurns>(params.draw, scores.num_requests, RowsAtPosition{params, position}, stream);
+    launch_greedy<kLongTurns>(params.draw, scores.num_requests, RowsAtPosition{params, position},
+                              stream);
   return true;
 }
 

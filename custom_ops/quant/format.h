@@ -1,0 +1,101 @@
+// The quantised formats: how many values share a scale, how they are coded, and the scale's rule.
+#pragma once
+
+#include "common/dtype.h"
+
+namespace pf {
+
+enum class FormatId : int {
+  kFp8Block,
+  kFp8BlockUe8m0,
+  kFp8Token,
+  kInt8Token,
+  kMxfp8,
+  kMxfp4,
+  kNvfp4
+};
+
+enum class Code { kE4m3, kInt8, kE2m1 };
+
+// Each scale is about a block's largest magnitude over the largest code.
+enum class Scaling {
+  kFlooredFloat,  // FastDeploy's, which has a floor and overlooks NaN
+  kFlooredPower,  // the same, rounded up to an exponent byte
+  kFloat,
+  kPower,  // rounded up to an exponent byte, E8M0
+  kE4m3,   // times a global scale, rounded to nearest
+};
+
+constexpr int kWholeRow = 0;
+constexpr int kRunLength = 16;  // divides every block
+
+struct Format {
+  int block;
+  Code code;
+  Scaling scaling;
+
+  PF_HD constexpr int codes_per_byte() const { return code == Code::kE2m1 ? 2 : 1; }
+
+  PF_HD constexpr float largest_code() const {
+    return code == Code::kE4m3 ? kLargestFp8 : code == Code::kInt8 ? 127 : 6;
+  }
+
+  PF_HD constexpr int scale_bytes() const {
+    return scaling == Scaling::kFlooredFloat || scaling == Scaling::kFloat ? 4 : 1;
+  }
+
+  PF_HD constexpr bool overlooks_nan() const {
+    return scaling == Scaling::kFlooredFloat || scaling == Scaling::kFlooredPower;
+  }
+};
+
+PF_HD constexpr Format format_of(FormatId id) {
+  switch (id) {
+      // clang-format off
+    case FormatId::kFp8Block:      return {128,       Code::kE4m3, Scaling::kFlooredFloat};
+    case FormatId::kFp8BlockUe8m0: return {128,       Code::kE4m3, Scaling::kFlooredPower};
+    case FormatId::kFp8Token:      return {kWholeRow, Code::kE4m3, Scaling::kFloat};
+    case FormatId::kInt8Token:     return {kWholeRow, Code::kInt8, Scaling::kFloat};
+    case FormatId::kMxfp8:         return {32,        Code::kE4m3, Scaling::kPower};
+    case FormatId::kMxfp4:         return {32,        Code::kE2m1, Scaling::kPower};
+    default:                       return {16,        Code::kE2m1, Scaling::kE4m3};
+      // clang-format on
+  }
+}
+
+template <class Visit>
+PF_HD void dispatch_block_format(FormatId id, Visit visit) {
+  dispatch_among<FormatId::kFp8Block, FormatId::kFp8BlockUe8m0, FormatId::kMxfp8, FormatId::kMxfp4,
+                 FormatId::kNvfp4>(id, visit);
+}
+
+template <class Visit>
+PF_HD void dispatch_row_format(FormatId id, Visit visit) {
+  dispatch_among<FormatId::kFp8Token, FormatId::kInt8Token>(id, visit);
+}
+
+// For |x| < 127.5.
+PF_HD uint32_t to_int8(float x) { return bit_cast<uint32_t>(x + detail::kRounder) & 0xff; }
+
+// Codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, which is the least of three lines, capped.
+// Each line is rounded once, so ties go to the even code.
+PF_HD uint32_t to_e2m1(float x) {
+  constexpr float kZero = detail::kRounder;
+  const float size = fabsf(x);
+  const float code =
+      min(min(2 * size + kZero, size + (kZero + 2)), min(0.5f * size + (kZero + 4), kZero + 7));
+  return bit_cast<uint32_t>(code) - bit_cast<uint32_t>(kZero) + (bit_cast<uint32_t>(x) >> 31 << 3);
+}
+
+// The codes of four values, or of eight in E2M1, the first lowest.
+template <Code kCode>
+PF_HD uint32_t encode_word(const float* x) {
+  constexpr int kBits = kCode == Code::kE2m1 ? 4 : 8;
+  uint32_t word = 0;
+  PF_UNROLL
+  for (int i = 0; i < 32 / kBits; ++i)
+    word += (kCode == Code::kE2m1 ? to_e2m1(x[i]) : to_int8(x[i])) << i * kBits;
+  return word;
+}
+
+}  // namespace pf

@@ -1,0 +1,194 @@
+// What a thread block does with one chunk when it quantises: blocks of a row, or whole rows.
+#pragma once
+
+#include "activation/steps.cuh"
+#include "quant/store.cuh"
+
+namespace pf {
+
+// Without an activation a run has half the loads, so a lane takes two to keep as many in flight.
+enum class Source { kPlain, kGated, kEitherRagged };
+
+template <class T, Source kSource>
+class Runs {
+ public:
+  static constexpr bool kRagged = kSource == Source::kEitherRagged;
+  static constexpr int kCount = kSource == Source::kPlain ? 2 : 1;
+
+  PF_DEVICE static RunPlace place_of(const GatedParams& params, uint32_t expert, uint32_t row,
+                                     uint32_t run, bool written) {
+    const uint32_t whole_runs = static_cast<uint64_t>(params.width) / kRunLength;
+    const int left = run < whole_runs               ? kRunLength
+                     : kRagged && run == whole_runs ? params.width % kRunLength
+                                                    : 0;
+    return {int64_t{expert} * static_cast<uint32_t>(params.rows.capacity) + row,
+            int64_t{run} * kRunLength, written ? left : 0};
+  }
+
+  // What is not loaded is 0.
+  PF_DEVICE void load(int index, const GatedParams& params, RunPlace place, bool live) {
+    const int shift = kSource != Source::kPlain && params.interleaved;
+    const int64_t offset = place.row * params.row_stride + (place.column << shift);
+    const auto read = [&](const void* tensor, int skipped) {
+      const T* from = static_cast<const T*>(tensor) + offset;
+      if (kRagged) return Run<T>::load_some(from, live ? place.left * (1 + shift) - skipped : 0);
+      return live && place.left > 0 ? Run<T>::load(from) : Run<T>{};
+    };
+    values_[index] = read(params.g, 0);
+    if (is_gated(params)) up_ = read(params.u, shift * kRunLength);
+  }
+
+  // Rounding to T makes the fused op equal to the two separate ones.
+  PF_DEVICE void activate(const GatedParams& params) {
+    if (!is_gated(params)) return;
+    if (params.interleaved) Run<T>::unzip(values_[0], up_);
+    dispatch_among<Activation::kSwiglu, Activation::kSwigluClamped>(
+        params.gate.activation, [&](auto kind) {
+          values_[0] = pf::activate<decltype(kind)::value>(params.gate, values_[0], up_);
+        });
+  }
+
+  PF_DEVICE const Run<T>& operator[](int index) const { return values_[index]; }
+
+ private:
+  PF_DEVICE static bool is_gated(const GatedParams& params) {
+    return kRagged ? params.u != nullptr : kSource == Source::kGated;
+  }
+
+  Run<T> values_[kCount], up_ = {};
+};
+
+struct QuantizingStep {
+  static constexpr bool kSkipsPadding = true, kQuantizes = true;
+  static constexpr int kThreadsPerSm = 1024;
+};
+
+// A unit is a run, and a row is padded to whole blocks.
+template <class T, Source kSource>
+struct QuantizeBlocks : QuantizingStep {
+  using Values = Runs<T, kSource>;
+  static constexpr int kMaxThreads = 256, kSharedBytes = 0;
+
+  struct Layout {
+    SmallDivisor runs_per_row;
+
+    explicit Layout(const GatedParams& params)
+        : runs_per_row(round_up(params.width, format_of(params.quantizer.format).block) /
+                       kRunLength) {}
+
+    int64_t units_per_row() const { return runs_per_row.value(); }
+    ChunkShape chunk_shape(int threads) const { return {threads, threads * Values::kCount}; }
+  };
+
+  PF_DEVICE static void run(const GatedParams& params, const Layout& layout, const Chunk& whole) {
+    const Chunk chunk = whole.of_warp(kWarpSize * Values::kCount);
+    if (chunk.num_written == 0) return;
+
+    Values values;
+    SmallDivisor::Result at[Values::kCount];
+    RunPlace places[Values::kCount];
+    const auto unit = [](int i) { return i * kWarpSize + lane_idx(); };
+    PF_UNROLL
+    for (int i = 0; i < Values::kCount; ++i) {
+      at[i] = layout.runs_per_row.divide(chunk.first + unit(i));
+      places[i] = Values::place_of(params, chunk.expert, at[i].quotient, at[i].remainder,
+                                   unit(i) < chunk.num_written);
+    }
+    await_previous_kernel();
+    PF_UNROLL
+    for (int i = 0; i < Values::kCount; ++i)
+      values.load(i, params, places[i], unit(i) < chunk.num_live);
+    values.activate(params);
+
+    const Quantizer& quantizer = params.quantizer;
+    dispatch_block_format(quantizer.format, [&](auto id) {
+      constexpr FormatId kId = decltype(id)::value;
+      constexpr uint32_t kLanes = format_of(kId).block / kRunLength;
+      PF_UNROLL
+      for (int i = 0; i < Values::kCount; ++i) {
+        const uint32_t own = values[i].template largest_magnitude<format_of(kId).overlooks_nan()>();
+        const BlockScale scale = quantizer.scale_for<kId>(
+            bit_cast<float>(group_reduce(own, kLanes, Max{})), chunk.expert);
+        const bool live = unit(i) < chunk.num_live;
+        store_codes<kId, Values::kRagged>(values[i], scale, live, params.out, params.width,
+                                          places[i]);
+        if (lane_idx() % kLanes == 0 && places[i].left > 0)
+          quantizer.store<kId>({chunk.expert, at[i].quotient, at[i].remainder / kLanes},
+                               live ? scale.bits : 0);
+      }
+    });
+  }
+};
+
+// A unit is a row, which a few warps hold. One too long for them is loaded in turns, and twice.
+template <class T, Source kSource>
+struct QuantizeRows : QuantizingStep {
+  using Values = Runs<T, kSource>;
+  static constexpr int kMaxThreads = 512, kSharedBytes = kMaxWarps * sizeof(uint32_t);
+  static constexpr int kPerWarp = kWarpSize * Values::kCount * kRunLength;
+
+  struct Layout {
+    int turns;
+    SmallDivisor warps_per_row;
+
+    explicit Layout(const GatedParams& params)
+        : turns(ceil_div(params.width, kPerWarp * kMaxThreads / kWarpSize)),
+          warps_per_row(ceil_div(params.width, int64_t{kPerWarp} * turns)) {}
+
+    int64_t units_per_row() const { return 1; }
+
+    ChunkShape chunk_shape(int threads) const {
+      const int each = warps_per_row.value() * kWarpSize, rows = max(threads / each, 1);
+      return {rows * each, rows};
+    }
+  };
+
+  PF_DEVICE static void run(const GatedParams& params, const Layout& layout, const Chunk& chunk) {
+    const SmallDivisor::Result warp = layout.warps_per_row.divide(warp_idx());
+    const int unit = warp.quotient, warps = layout.warps_per_row.value();
+    const bool live = unit < chunk.num_live, written = unit < chunk.num_written;
+    const uint32_t row = chunk.first + unit;
+    const auto place_at = [&](int turn, int i) {
+      const uint32_t first = (turn * warps + warp.remainder) * Values::kCount + i;
+      return Values::place_of(params, chunk.expert, row, first * kWarpSize + lane_idx(), written);
+    };
+
+    await_previous_kernel();
+    uint32_t largest = 0;
+    const int last = layout.turns - 1;
+    for_each_spread(-last, last + 1, 1, [&](int step) {
+      const int turn = step < 0 ? -step : step;
+      Values values;
+      PF_UNROLL
+      for (int i = 0; i < Values::kCount; ++i) values.load(i, params, place_at(turn, i), live);
+      if (live) values.activate(params);
+      PF_UNROLL
+      for (int i = 0; i < Values::kCount; ++i)
+        largest = max(largest, values[i].template largest_magnitude<false>());
+      if (step < 0) return;
+      if (step == 0) largest = largest_of_warps(largest, unit * warps, warps);
+
+      dispatch_row_format(params.quantizer.format, [&](auto id) {
+        constexpr FormatId kId = decltype(id)::value;
+        const BlockScale scale = params.quantizer.scale_for<kId>(bit_cast<float>(largest), 0);
+        PF_UNROLL
+        for (int i = 0; i < Values::kCount; ++i)
+          store_codes<kId, Values::kRagged>(values[i], scale, live, params.out, params.width,
+                                            place_at(turn, i));
+        if (written && place_at(turn, 0).column == 0)
+          params.quantizer.store<kId>({chunk.expert, row, 0}, scale.bits);
+      });
+    });
+  }
+
+ private:
+  PF_DEVICE static uint32_t largest_of_warps(uint32_t own, int first, int count) {
+    auto* of_warps = reinterpret_cast<uint32_t*>(shared_memory());
+    own = warp_reduce(own, Max{});
+    if (lane_idx() == 0) of_warps[warp_idx()] = own;
+    __syncthreads();
+    return warp_reduce(lane_idx() < count ? of_warps[first + lane_idx()] : 0, Max{});
+  }
+};
+
+}  // namespace pf

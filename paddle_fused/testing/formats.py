@@ -1,0 +1,177 @@
+"""What `quantize` means in each format and layout. FP8 and FP4 values are their bytes, as uint8.
+
+Each step is rounded as the format prescribes, so `quantize` gives the op's exact bits. Padded rows
+are always zero here.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .activation import Floats, _zero_padded, swiglu
+from .quant import Bytes, _pad, _single, decode_fp8, dequantize_fp8, encode_fp8, quantize_fp8
+from .tensors import round_to
+
+__all__ = [
+    "decode_fp4",
+    "dequantize",
+    "encode_fp4",
+    "quantize",
+    "swiglu_quantize",
+    "swizzle",
+    "unswizzle",
+]
+
+_FP4_LEVELS = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_FLOAT32 = np.finfo(np.float32)
+
+# The values that share a scale, with None for a row, and the largest code.
+_FORMATS = {
+    "fp8_token": (None, 448),
+    "int8_token": (None, 127),
+    "mxfp8": (32, 448),
+    "mxfp4": (32, 6),
+    "nvfp4": (16, 6),
+}
+
+
+def encode_fp4(values: ArrayLike) -> Bytes:
+    """The nearest E2M1 value, ties to the even code. Even columns take the low half of a byte."""
+    x = np.asarray(values, np.float64)
+    midpoints = (_FP4_LEVELS[:-1] + _FP4_LEVELS[1:]) / 2
+    down, up = np.searchsorted(midpoints, abs(x)), np.searchsorted(midpoints, abs(x), "right")
+    codes = np.where(down % 2, up, down) + 8 * np.signbit(x)
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).astype(np.uint8)
+
+
+def decode_fp4(packed: ArrayLike) -> Floats:
+    pairs = np.asarray(packed, np.uint8)
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
+    return np.concatenate([_FP4_LEVELS, -_FP4_LEVELS])[codes]
+
+
+def swizzle(scales: NDArray[Any]) -> NDArray[Any]:
+    """`[..., T, C]` as `[..., up128(T), up4(C)]`, in tiles of 128 rows and 4 columns."""
+    padded = _pad(_pad(scales, -2, 128), -1, 4)
+    *experts, rows, columns = padded.shape
+    tiles = padded.reshape(*experts, rows // 128, 4, 32, columns // 4, 4)
+    return tiles.swapaxes(-4, -2).reshape(padded.shape)
+
+
+def unswizzle(scales: NDArray[Any]) -> NDArray[Any]:
+    """Undoes `swizzle`, but keeps its padding."""
+    *experts, rows, columns = scales.shape
+    tiles = scales.reshape(*experts, rows // 128, columns // 4, 32, 4, 4)
+    return tiles.swapaxes(-4, -2).reshape(scales.shape)
+
+
+def _global_scales(global_scale: ArrayLike | None, ndim: int) -> Floats:
+    values = round_to(1 if global_scale is None else global_scale, "float32")
+    return values.reshape(-1, *[1] * (ndim - 1))
+
+
+def _scales_and_gains(largest: Floats, format: str, g: Floats) -> tuple[NDArray[Any], Floats]:
+    """What each block stores, and what multiplies its values: NaN where its codes are all 0."""
+    block, top = _FORMATS[format]
+    is_finite = np.isfinite(largest)
+    if block is None:
+        floored = np.maximum(largest, top * float(_FLOAT32.tiny))
+        scale = _single(floored / top)
+        gain = _single(top / floored if format == "int8_token" else 1 / scale)
+        stored = np.where(is_finite, scale * (largest > 0), np.nan)
+        return stored, np.where(is_finite, gain, np.nan)
+    if format == "nvfp4":
+        is_sound = is_finite & (_FLOAT32.tiny <= g) & (g <= _FLOAT32.max)
+        byte = encode_fp8(_single(largest * round_to(g * round_to(1 / 6, "float32"), "float32")))
+        byte = np.where(largest == 0, 0, np.where(is_sound, byte, 0x7F)).astype(np.uint8)
+        step = round_to(decode_fp8(byte) * round_to(1 / g, "float32"), "float32")
+        gain = np.minimum(round_to(1 / step, "float32"), float(_FLOAT32.max))
+        return byte, np.where(is_sound & (byte > 0), gain, np.nan)
+    power = np.maximum(np.ceil(np.log2(largest / top)), -127)
+    byte = np.where(is_finite, power + 127, 255).astype(np.uint8)
+    return byte, np.where(is_finite, np.exp2(-power), np.nan)
+
+
+def quantize(
+    x: ArrayLike,
+    format: str,
+    *,
+    counts: ArrayLike | None = None,
+    scale_layout: str = "row_major",
+    global_scale: ArrayLike | None = None,
+    zero_padding: bool = False,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """`q` and `scale`, with the op's shapes. NumPy arrays stand in place of tensors."""
+    values = _zero_padded(np.asarray(x, np.float64), counts)
+    *leading, width = values.shape
+    rows = [math.prod(leading)] if counts is None else leading
+    if format in ("fp8_block", "fp8_block_ue8m0"):
+        codes, words = quantize_fp8(values, counts, ue8m0=format == "fp8_block_ue8m0")
+        return codes, words[: rows[0]]
+
+    block, top = _FORMATS[format]
+    blocks = values.reshape(*rows, width // (block or width), block or width)
+    with np.errstate(all="ignore"):
+        g = _global_scales(global_scale, len(rows) + 1)
+        scale, gain = _scales_and_gains(abs(blocks).max(axis=-1), format, g)
+        scaled = np.where(np.isnan(gain)[..., None], 0, _single(blocks * gain[..., None]))
+    scaled = scaled.reshape(values.shape)
+    encode: Any = {448: encode_fp8, 6: encode_fp4, 127: lambda v: np.rint(v).astype(np.int8)}[top]
+
+    if scale_layout == "swizzled":
+        scale = swizzle(scale)
+    elif scale_layout == "column_major":
+        scale = _pad(scale, -1, 4).view("<i4")
+    return encode(scaled), scale
+
+
+def swiglu_quantize(
+    x: ArrayLike,
+    format: str,
+    *,
+    counts: ArrayLike | None = None,
+    scale_layout: str = "row_major",
+    global_scale: ArrayLike | None = None,
+    zero_padding: bool = False,
+    dtype: str = "float32",
+    **swiglu_options: Any,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """`dtype` is that of the op's input, to which SwiGLU is rounded before it is quantised."""
+    hidden = round_to(swiglu(x, **swiglu_options), dtype)
+    return quantize(
+        hidden, format, counts=counts, scale_layout=scale_layout, global_scale=global_scale
+    )
+
+
+def dequantize(
+    q: ArrayLike,
+    scale: ArrayLike,
+    format: str,
+    *,
+    scale_layout: str = "row_major",
+    global_scale: ArrayLike | None = None,
+) -> Floats:
+    """The values that a GEMM sees, from dense or masked results."""
+    if format in ("fp8_block", "fp8_block_ue8m0"):
+        return dequantize_fp8(q, scale)
+
+    block, top = _FORMATS[format]
+    decode: Any = {448: decode_fp8, 6: decode_fp4, 127: np.asarray}[top]
+    values, scales = decode(q), np.asarray(scale)
+    if scale_layout == "swizzled":
+        scales = unswizzle(scales)
+    elif scale_layout == "column_major":
+        scales = np.ascontiguousarray(scales, "<i4").view(np.uint8)
+
+    *leading, width = values.shape
+    rows, block = math.prod(leading) if scales.ndim == 2 else leading[1], block or width
+    scales = scales[..., :rows, : width // block]
+    if format == "nvfp4":
+        scales = decode_fp8(scales) / _global_scales(global_scale, scales.ndim)
+    elif format.startswith("mx"):
+        scales = np.where(scales == 255, np.nan, np.exp2(scales - 127.0))
+    return values * np.repeat(scales, block, -1).reshape(values.shape)
