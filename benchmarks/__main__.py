@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .report import report
 
-SUITES = ["activation", "dropout", "sampling", "server", "speculative", "moe"]
+SUITES = ["activation", "formats", "dropout", "sampling", "server", "speculative", "moe"]
 
 
 def main() -> None:

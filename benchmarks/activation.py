@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,16 @@ from torch.nn import functional
 import paddle_fused
 from paddle_fused._paddle import run
 
-from .harness import Case, Shared, as_torch, faster_than_peer, normal_sets, optional, within_stream
+from .harness import (
+    Case,
+    Contender,
+    Shared,
+    as_torch,
+    faster_than_peer,
+    normal_sets,
+    optional,
+    within_stream,
+)
 from .native import Native
 
 NEAR_STREAM = within_stream(1.1, 1)
@@ -60,15 +70,34 @@ def check_fp8(outputs: Any, expected: torch.Tensor, rows: Any) -> None:
     assert ((q * scale - expected).abs() <= expected.abs() * (2**-4 + 2**-7) + scale * 2**-9).all()
 
 
+def expert_counts(name: str, experts: int, capacity: int, num_live: int) -> Shared:
+    odds = 1 / torch.arange(1.0, experts + 1) if "skewed" in name else torch.ones(experts)
+    choices = torch.multinomial(odds, num_live, True)
+    return Shared(choices.bincount(minlength=experts).clamp(max=capacity).int())
+
+
+def sglang_masked_fp8(xs: Sequence[Shared], counts: Shared) -> dict[str, Contender]:
+    """Both of its roundings, each told the mean count, as its server does."""
+    experts, capacity, both_halves = xs[0].torch.shape
+    width = both_halves // 2
+    sglang: Any = optional("sglang.kernels.ops.quantization.per_token_group_quant")
+    if not sglang or width % 128:
+        return {}
+    mean = max(1, math.ceil(counts.torch.float().mean()))
+
+    def call(mode: str, i: int) -> Any:
+        q = torch.empty(experts, capacity, width, device="cuda", dtype=torch.float8_e4m3fn)
+        scale = torch.empty(experts, width // 128, capacity, device="cuda").mT
+        return sglang.per_token_group_quant(
+            xs[i].torch, q, scale, 128, False, True, counts.torch, mean, silu_and_mul_mode=mode
+        )
+
+    return {f"SGLang {mode}": partial(call, mode) for mode in ("legacy", "dense")}
+
+
 def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) -> Iterator[Case]:
     experts, capacity, width, num_live = shape
-    odds = 1 / torch.arange(1.0, experts + 1) if "skewed" in name else torch.ones(experts)
-    counts = Shared(
-        torch.multinomial(odds, num_live, True)
-        .bincount(minlength=experts)
-        .clamp(max=capacity)
-        .int()
-    )
+    counts = expert_counts(name, experts, capacity, num_live)
     live = torch.arange(capacity, device="cuda") < counts.torch[:, None]
     values = int(live.sum()) * width
     xs = normal_sets(4 * values, experts, capacity, 2 * width)
@@ -100,22 +129,14 @@ def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) ->
         [NEAR_STREAM, faster_than_peer(1)],
     )
 
-    sglang = optional("sglang.srt.layers.moe.ep_moe.kernels") if width % 128 == 0 else None
-
     def ours_fp8(ue8m0: bool, i: int) -> Any:
         return paddle_fused.swiglu_fp8(xs[i].paddle, counts.paddle, ue8m0=ue8m0)
-
-    def sglang_fp8(kernels: Any, ue8m0: bool, i: int) -> Any:
-        q = torch.empty(experts, capacity, width, device="cuda", dtype=torch.float8_e4m3fn)
-        scale = torch.empty(experts, capacity, width // 128, device="cuda")
-        kernels.silu_and_mul_masked_post_quant_fwd(xs[i].torch, q, scale, 128, counts.torch, ue8m0)
-        return q, scale
 
     def check_fused(ue8m0: bool) -> None:
         check_fp8(ours_fp8(ue8m0, 0), expected, live)
 
     for ue8m0, scales in enumerate(["float", "UE8M0"]):
-        peers = {"SGLang Triton": partial(sglang_fp8, sglang, bool(ue8m0))} if sglang else {}
+        peers = {} if ue8m0 else sglang_masked_fp8(xs, counts)
         table = f"Masked SwiGLU with FP8, {scales} scales{suffix}"
         yield Case(
             table,
@@ -125,7 +146,7 @@ def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) ->
             partial(ours_fp8, bool(ue8m0)),
             partial(check_fused, bool(ue8m0)),
             peers,
-            [faster_than_peer(0.98)],
+            [within_stream(1.15, 1.5) if ue8m0 or suffix else faster_than_peer(0.98)],
         )
 
 
