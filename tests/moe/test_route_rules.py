@@ -100,3 +100,13 @@ def test_a_layer_acts_as_if_its_padding_were_absent(num_shared_experts):
         layer(to_tensor(x), token_mask=to_tensor(real.T, "bool"))
     with pytest.raises(TypeError, match="token_mask must be a bool tensor"):
         layer(to_tensor(x), token_mask=real)
+
+
+@pytest.mark.host
+@pytest.mark.paddle_kernels
+def test_a_layer_takes_its_mask_in_a_static_graph():
+    layer = MoELayer(8, 16, 4, 2, capacity=3, num_shared_experts=1)
+    x, mask = paddle.randn([2, 3, 8]), to_tensor([[0, 1, 1], [1, 0, 1]], "bool")
+    expected = to_numpy(layer(x, token_mask=mask))
+    graph = paddle.jit.to_static(layer, full_graph=True)
+    assert_allclose(to_numpy(graph(x, token_mask=mask)), expected, 1e-5, 1e-6)
