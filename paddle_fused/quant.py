@@ -37,18 +37,7 @@ def quantize(
     >>> q.tolist(), scale.tolist()
     ([[127, -3]], [[2.0]])
     """
-    if scale_layout == "column_major":
-        require_strides("quantize")
-    arguments = {
-        "x": x,
-        "format": format,
-        "counts": counts,
-        "scale_layout": scale_layout,
-        "global_scale": global_scale,
-        "zero_padding": zero_padding,
-    }
-    q, scale = run("quantize", arguments)
-    return q, scale
+    return _quantize("quantize", x, format, counts, scale_layout, global_scale, zero_padding)
 
 
 def swiglu_quantize(
@@ -62,8 +51,30 @@ def swiglu_quantize(
     **swiglu_options: Any,
 ) -> tuple[Tensor, Tensor]:
     """`quantize(swiglu(x), format)` in one pass, and equal to it bit for bit."""
+    return _quantize(
+        "swiglu_quantize",
+        x,
+        format,
+        counts,
+        scale_layout,
+        global_scale,
+        zero_padding,
+        swiglu_options,
+    )
+
+
+def _quantize(
+    op: str,
+    x: Tensor,
+    format: str,
+    counts: Tensor | None,
+    scale_layout: str,
+    global_scale: Tensor | float | None,
+    zero_padding: bool,
+    swiglu_options: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
     if scale_layout == "column_major":
-        require_strides("swiglu_quantize")
+        require_strides(op)
     arguments = {
         "x": x,
         "format": format,
@@ -73,9 +84,9 @@ def swiglu_quantize(
         "zero_padding": zero_padding,
     }
     if swiglu_options:
-        _check_swiglu_options("swiglu_quantize", swiglu_options)
+        _check_swiglu_options(op, swiglu_options)
         arguments.update(swiglu_options)
-    q, scale = run("swiglu_quantize", arguments)
+    q, scale = run(op, arguments)
     return q, scale
 
 
