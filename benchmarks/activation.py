@@ -77,7 +77,8 @@ def expert_counts(name: str, experts: int, capacity: int, num_live: int) -> Shar
 
 
 def sglang_masked_fp8(xs: Sequence[Shared], counts: Shared) -> dict[str, Contender]:
-    """Both of its roundings, each told the mean count, as its server does."""
+    """Its general kernel in both roundings and under several guesses of the count, and the one
+    for DeepSeek-V4."""
     experts, capacity, both_halves = xs[0].torch.shape
     width = both_halves // 2
     sglang: Any = optional("sglang.kernels.ops.quantization.per_token_group_quant")
@@ -85,14 +86,30 @@ def sglang_masked_fp8(xs: Sequence[Shared], counts: Shared) -> dict[str, Contend
         return {}
     mean = max(1, math.ceil(counts.torch.float().mean()))
 
-    def call(mode: str, i: int) -> Any:
+    def call(mode: str, guess: int, i: int) -> Any:
         q = torch.empty(experts, capacity, width, device="cuda", dtype=torch.float8_e4m3fn)
         scale = torch.empty(experts, width // 128, capacity, device="cuda").mT
         return sglang.per_token_group_quant(
-            xs[i].torch, q, scale, 128, False, True, counts.torch, mean, silu_and_mul_mode=mode
+            xs[i].torch, q, scale, 128, False, True, counts.torch, guess, silu_and_mul_mode=mode
         )
 
-    return {f"SGLang {mode}": partial(call, mode) for mode in ("legacy", "dense")}
+    def for_deepseek(i: int) -> Any:
+        q = torch.empty(experts, capacity, width, device="cuda", dtype=torch.float8_e4m3fn)
+        scale = torch.empty(experts, capacity, width // 128, device="cuda")
+        dsv4.silu_and_mul_masked_post_quant(xs[i].torch, q, scale, 128, counts.torch, topk=top_k)
+        return q, scale
+
+    guesses = {"mean": mean, "2x mean": 2 * mean, "largest count": int(counts.torch.max())}
+    peers: dict[str, Contender] = {
+        f"SGLang {mode}, {name}": partial(call, mode, min(guess, capacity))
+        for mode in ("legacy", "dense")
+        for name, guess in guesses.items()
+    }
+    dsv4: Any = optional("sglang.kernels.ops.moe.dsv4")
+    top_k = math.ceil(int(counts.torch.sum()) / capacity)  # it launches top_k * capacity blocks
+    if dsv4 and width // 8 >= experts:
+        peers["SGLang dsv4"] = for_deepseek
+    return peers
 
 
 def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) -> Iterator[Case]:

@@ -17,7 +17,8 @@ struct Chunking {
   int64_t units_per_row;
   uint32_t units_each, chunks_per_expert;
   SmallDivisor num_experts;
-  uint32_t owned;  // the chunks of each expert that have a block of their own
+  uint32_t owned;       // the chunks of each expert that have a block of their own
+  uint32_t first_wave;  // the blocks that start at once
 };
 
 struct Chunk {
@@ -72,7 +73,8 @@ class AllChunks {
 
 // The chunks of live rows only. Each block first takes a fixed chunk of one expert, for which it
 // needs just that count. That is all of a decode step. Whatever experts have beyond those chunks
-// is then summed up, and shared evenly.
+// is then summed up, and dealt in rounds. The second wave of blocks sits most rounds out: it starts
+// as the first one ends, and its short shares keep all SMs busy to the last.
 class LiveChunks {
  public:
   static size_t shared_bytes(const Rows& rows) {
@@ -97,10 +99,15 @@ class LiveChunks {
   }
 
   PF_DEVICE bool next(Chunk& chunk, bool in_step) {
-    index_ += gridDim.x;
-    if (index_ == blockIdx.x) list_the_rest();
+    if (turn_ == 0) {
+      list_the_rest();
+    } else if (blockIdx.x >= chunking_.first_wave) {
+      index_ += gridDim.x + (kCycle - 1) * chunking_.first_wave;
+    } else {
+      index_ += turn_ % kCycle == 1 ? gridDim.x : chunking_.first_wave;
+    }
     if (index_ >= size_) return false;
-    if (in_step || index_ == blockIdx.x) __syncthreads();
+    if (turn_++ == 0 || in_step) __syncthreads();
     const int expert =
         warp_search(num_experts(), [&](int e) { return experts()[e].first_chunk <= index_; });
     const Expert found = experts()[expert];
@@ -109,6 +116,8 @@ class LiveChunks {
   }
 
  private:
+  static constexpr uint32_t kCycle = 16;  // rounds, of which the second wave joins the first
+
   struct alignas(8) Expert {
     uint32_t first_chunk, live_units;
   };
@@ -148,7 +157,7 @@ class LiveChunks {
   const Rows& rows_;
   const Chunking& chunking_;
   char* const shared_;
-  uint32_t index_ = blockIdx.x - gridDim.x, size_ = 0, longest_ = 0;
+  uint32_t index_ = blockIdx.x, turn_ = 0, size_ = 0, longest_ = 0;
 };
 
 }  // namespace pf

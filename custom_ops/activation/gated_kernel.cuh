@@ -9,8 +9,10 @@ namespace pf {
 
 template <class Step, class Chunks>
 PF_KERNEL(Step::kMaxThreads, Step::kThreadsPerSm / Step::kMaxThreads)
-gated_kernel(const GatedParams params, const Chunking chunking,
-             const typename Step::Layout layout) {
+gated_kernel(const GatedParams given, const Chunking chunking, const typename Step::Layout layout) {
+  const GatedParams& params = Step::with_constants(given);
+  if (std::is_same_v<Chunks, LiveChunks>) warm_up(given, chunking, layout);
+
   // A barrier between chunks guards a quantiser's shared memory, and makes it 2% faster too.
   constexpr bool kInStep = Step::kQuantizes;
 
@@ -47,14 +49,18 @@ void launch_gated(GatedParams params, int length, Stream stream) {
   if (num_chunks > INT32_MAX) throw std::length_error("the input is too large for one launch");
 
   // Only the device knows how many rows are live, so two waves of blocks share them. More would
-  // cost small calls their launch time.
-  const int64_t two_waves = 2 * runtime::sm_count() * (Step::kThreadsPerSm / shape.threads);
+  // cost small calls their launch time. A quantiser needs no second wave where the first has room
+  // for the 128 rows that an expert may get in a decode step.
+  const int64_t wave = runtime::sm_count() * (Step::kThreadsPerSm / shape.threads);
+  const int64_t for_decoding = rows.num_experts * ceil_div(128 * units_per_row, shape.units);
+  const int64_t waves = Step::kQuantizes && for_decoding <= wave ? 1 : 2;
+  const int64_t owned = clamp<int64_t>(waves * wave / rows.num_experts, 1, chunks_per_expert);
   const Chunking chunking{.units_per_row = units_per_row,
                           .units_each = static_cast<uint32_t>(shape.units),
                           .chunks_per_expert = static_cast<uint32_t>(chunks_per_expert),
                           .num_experts = SmallDivisor(rows.num_experts),
-                          .owned = static_cast<uint32_t>(
-                              clamp<int64_t>(two_waves / rows.num_experts, 1, chunks_per_expert))};
+                          .owned = static_cast<uint32_t>(owned),
+                          .first_wave = static_cast<uint32_t>(min(wave, owned * rows.num_experts))};
 
   // The second load of an interleaved pair starts where the first ends.
   if (params.interleaved) {

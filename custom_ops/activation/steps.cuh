@@ -25,6 +25,8 @@ class Parts {
   static constexpr int kMaxThreads = 256, kSharedBytes = 0;
   static constexpr bool kQuantizes = false;
 
+  PF_DEVICE static const GatedParams& with_constants(const GatedParams& params) { return params; }
+
   // Within a chunk, one multiplication tells how many rows have ended.
   struct Layout {
     static constexpr int kShift = 21;

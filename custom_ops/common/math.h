@@ -64,6 +64,15 @@ PF_HD T clamp(T x, T low, T high) {
   return min(max(x, low), high);
 }
 
+// To [0, 1]. On NVIDIA it is free after a product or a sum.
+PF_HD float saturate(float x) {
+#if PF_PTX
+  return __saturatef(x);
+#else
+  return clamp(x, 0.0f, 1.0f);
+#endif
+}
+
 // A thread's share of a loop. It is a few turns long, so unrolling would only add set-up code.
 template <class Visit>
 PF_HD void for_each_spread(int first, int last, int step, Visit visit) {

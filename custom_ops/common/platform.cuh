@@ -125,6 +125,22 @@ PF_DEVICE void await_previous_kernel() {
 #endif
 }
 
+// Reads each cache line of a kernel's parameters while the previous kernel still runs. Later, those
+// misses would add up to a quarter of a microsecond.
+template <class... Params>
+PF_DEVICE void warm_up([[maybe_unused]] const Params&... params) {
+#if PF_PTX >= 900
+  uint32_t mixed = 0;
+  const auto touch = [&](const auto& one) {
+    PF_UNROLL
+    for (int i = sizeof one / 4 - 1; i >= 0; i -= 16)
+      mixed ^= reinterpret_cast<const uint32_t*>(&one)[i];
+  };
+  (touch(params), ...);
+  ptx::branch_on(mixed);
+#endif
+}
+
 // Clusters, which common/cluster.cuh wraps. No launch asks for one where there are none.
 #if PF_PTX >= 900
 constexpr bool kHasClusters = true;

@@ -64,6 +64,13 @@ __device__ __forceinline__ uint32_t thread_index() {
 __device__ __forceinline__ void compute_now(int64_t& value) { asm volatile("" : "+l"(value)); }
 __device__ __forceinline__ void compute_now(uint32_t& value) { asm volatile("" : "+r"(value)); }
 
+// A branch on `value` that does no harm either way. ptxas moves the wait for the previous kernel
+// ahead of all that it can, but not across a branch.
+__device__ __forceinline__ void branch_on(uint32_t value) {
+  asm volatile("{.reg .pred p;\nsetp.eq.u32 p, %0, 0x9e3779b9;\n@p nanosleep.u32 0;}" ::"r"(value)
+               : "memory");
+}
+
 // sm_80
 __device__ __forceinline__ uint32_t to_half_pair(float low, float high) {
   uint32_t bits;

@@ -77,24 +77,24 @@ PF_HD void dispatch_row_format(FormatId id, Visit visit) {
 // For |x| < 127.5.
 PF_HD uint32_t to_int8(float x) { return bit_cast<uint32_t>(x + detail::kRounder) & 0xff; }
 
-// Codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, which is the least of three lines, capped.
-// Each line is rounded once, so ties go to the even code.
-PF_HD uint32_t to_e2m1(float x) {
+// Codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6: one line up to 2, one up to 4 and one
+// beyond. Only one sum is not exact, so ties go to the even code. The result is shifted into
+// `word`.
+PF_HD uint32_t append_e2m1(uint32_t word, float x) {
   constexpr float kZero = detail::kRounder;
-  const float size = fabsf(x);
-  const float code =
-      min(min(2 * size + kZero, size + (kZero + 2)), min(0.5f * size + (kZero + 4), kZero + 7));
-  return bit_cast<uint32_t>(code) - bit_cast<uint32_t>(kZero) + (bit_cast<uint32_t>(x) >> 31 << 3);
+  const float size = fabsf(x), beyond_4 = saturate(0.5f * size - 2) + (kZero + 2);
+  const float code = min(2 * size + kZero, 4 * saturate(0.25f * size) + beyond_4);
+  const uint32_t with_sign = (uint64_t{word} << 32 | bit_cast<uint32_t>(x)) >> 31;
+  return with_sign * 8 + bit_cast<uint32_t>(code) - bit_cast<uint32_t>(kZero);
 }
 
 // The codes of four values, or of eight in E2M1, the first lowest.
 template <Code kCode>
 PF_HD uint32_t encode_word(const float* x) {
-  constexpr int kBits = kCode == Code::kE2m1 ? 4 : 8;
   uint32_t word = 0;
   PF_UNROLL
-  for (int i = 0; i < 32 / kBits; ++i)
-    word += (kCode == Code::kE2m1 ? to_e2m1(x[i]) : to_int8(x[i])) << i * kBits;
+  for (int i = kCode == Code::kE2m1 ? 7 : 3; i >= 0; --i)
+    word = kCode == Code::kE2m1 ? append_e2m1(word, x[i]) : word << 8 | to_int8(x[i]);
   return word;
 }
 

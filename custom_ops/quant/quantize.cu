@@ -12,13 +12,37 @@ void launch_quantize(const GatedParams& params, Stream stream) {
   launch_gated<QuantizeBlocks<T, kSource>>(params, kRunLength, stream);
 }
 
+bool is_plain_swiglu(const GatedParams& params) {
+  const Integers& counts = params.rows.counts;
+  return params.u && params.gate.activation == Activation::kSwiglu && params.gate.beta == 1 &&
+         !params.interleaved && (!counts || counts.dtype == DType::kInt32);
+}
+
+template <FormatId... kIds>
+void launch_plain_swiglu(const GatedParams& params, Stream stream) {
+  const auto launch_if_chosen = [&](auto id) {
+    constexpr FormatId kId = decltype(id)::value;
+    using Step = std::conditional_t<format_of(kId).block == kWholeRow,
+                                    QuantizeRows<BFloat16, Source::kGated>,
+                                    QuantizeBlocks<BFloat16, Source::kGated>>;
+    if (params.quantizer.format == kId)
+      launch_gated<WithPlainSwiglu<Step, kId>>(params, kRunLength, stream);
+  };
+  (launch_if_chosen(std::integral_constant<FormatId, kIds>{}), ...);
+}
+
 }  // namespace
 
 void quantize_on_gpu(const GatedParams& params, Stream stream) {
+  const bool is_ragged = !allows_vectors(params) || params.width % kRunLength;
+  if (!is_ragged && params.dtype == DType::kBFloat16 && is_plain_swiglu(params)) {
+    return launch_plain_swiglu<FormatId::kFp8Block, FormatId::kFp8BlockUe8m0, FormatId::kFp8Token,
+                               FormatId::kInt8Token, FormatId::kMxfp8, FormatId::kMxfp4,
+                               FormatId::kNvfp4>(params, stream);
+  }
   dispatch_float_on_host(params.dtype, [&](auto type) {
     using T = decltype(type);
-    if (!allows_vectors(params) || params.width % kRunLength)
-      return launch_quantize<T, Source::kEitherRagged>(params, stream);
+    if (is_ragged) return launch_quantize<T, Source::kEitherRagged>(params, stream);
     if (params.u) return launch_quantize<T, Source::kGated>(params, stream);
     launch_quantize<T, Source::kPlain>(params, stream);
   });

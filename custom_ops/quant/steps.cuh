@@ -21,16 +21,17 @@ class Runs {
     const int left = run < whole_runs               ? kRunLength
                      : kRagged && run == whole_runs ? params.width % kRunLength
                                                     : 0;
-    return {int64_t{expert} * static_cast<uint32_t>(params.rows.capacity) + row,
-            int64_t{run} * kRunLength, written ? left : 0};
+    const int64_t rows = int64_t{expert} * static_cast<uint32_t>(params.rows.capacity) + row,
+                  column = int64_t{run} * kRunLength;
+    return {rows * params.row_stride + (column << shift_of(params)), rows * params.width + column,
+            written ? left : 0};
   }
 
   // What is not loaded is 0.
   PF_DEVICE void load(int index, const GatedParams& params, RunPlace place, bool live) {
-    const int shift = kSource != Source::kPlain && params.interleaved;
-    const int64_t offset = place.row * params.row_stride + (place.column << shift);
+    const int shift = shift_of(params);
     const auto read = [&](const void* tensor, int skipped) {
-      const T* from = static_cast<const T*>(tensor) + offset;
+      const T* from = static_cast<const T*>(tensor) + place.input;
       if (kRagged) return Run<T>::load_some(from, live ? place.left * (1 + shift) - skipped : 0);
       return live && place.left > 0 ? Run<T>::load(from) : Run<T>{};
     };
@@ -51,6 +52,10 @@ class Runs {
   PF_DEVICE const Run<T>& operator[](int index) const { return values_[index]; }
 
  private:
+  PF_DEVICE static int shift_of(const GatedParams& params) {
+    return kSource != Source::kPlain && params.interleaved;
+  }
+
   PF_DEVICE static bool is_gated(const GatedParams& params) {
     return kRagged ? params.u != nullptr : kSource == Source::kGated;
   }
@@ -61,6 +66,8 @@ class Runs {
 struct QuantizingStep {
   static constexpr bool kSkipsPadding = true, kQuantizes = true;
   static constexpr int kThreadsPerSm = 1024;
+
+  PF_DEVICE static const GatedParams& with_constants(const GatedParams& params) { return params; }
 };
 
 // A unit is a run, and a row is padded to whole blocks.
@@ -110,8 +117,7 @@ struct QuantizeBlocks : QuantizingStep {
         const BlockScale scale = quantizer.scale_for<kId>(
             bit_cast<float>(group_reduce(own, kLanes, Max{})), chunk.expert);
         const bool live = unit(i) < chunk.num_live;
-        store_codes<kId, Values::kRagged>(values[i], scale, live, params.out, params.width,
-                                          places[i]);
+        store_codes<kId, Values::kRagged>(values[i], scale, live, params.out, places[i]);
         if (lane_idx() % kLanes == 0 && places[i].left > 0)
           quantizer.store<kId>({chunk.expert, at[i].quotient, at[i].remainder / kLanes},
                                live ? scale.bits : 0);
@@ -173,9 +179,8 @@ struct QuantizeRows : QuantizingStep {
         const BlockScale scale = params.quantizer.scale_for<kId>(bit_cast<float>(largest), 0);
         PF_UNROLL
         for (int i = 0; i < Values::kCount; ++i)
-          store_codes<kId, Values::kRagged>(values[i], scale, live, params.out, params.width,
-                                            place_at(turn, i));
-        if (written && place_at(turn, 0).column == 0)
+          store_codes<kId, Values::kRagged>(values[i], scale, live, params.out, place_at(turn, i));
+        if (written && turn == 0 && warp.remainder == 0 && lane_idx() == 0)
           params.quantizer.store<kId>({chunk.expert, row, 0}, scale.bits);
       });
     });
@@ -188,6 +193,20 @@ struct QuantizeRows : QuantizingStep {
     if (lane_idx() == 0) of_warps[warp_idx()] = own;
     __syncthreads();
     return warp_reduce(lane_idx() < count ? of_warps[first + lane_idx()] : 0, Max{});
+  }
+};
+
+// Plain SwiGLU with int32 counts gets a copy of a step for each format, in which all that is
+// constant. Small calls are bound by the length of their path, and FP4 by its instructions.
+template <class Step, FormatId kId>
+struct WithPlainSwiglu : Step {
+  PF_DEVICE static GatedParams with_constants(GatedParams params) {
+    params.gate = {Activation::kSwiglu, 1.0f, kInfinity, 0.0f};
+    params.interleaved = false;
+    params.rows.counts.dtype = DType::kInt32;
+    params.quantizer.format = kId;
+    if (format_of(kId).scale_bytes() == 4) params.quantizer.scales.swizzled = false;
+    return params;
   }
 };
 

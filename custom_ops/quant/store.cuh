@@ -10,16 +10,15 @@ namespace pf {
 template <class T>
 using Run = Pack<T, kRunLength>;
 
-// Where a run's codes go.
 struct RunPlace {
-  int64_t row, column;  // rows count over all experts
-  int left;             // the run's values that are written
+  int64_t input, output;  // of the run's first value
+  int left;               // its values that are written
 };
 
 // Unless kRagged, the run is whole and its codes are aligned.
 template <FormatId kId, bool kRagged, class T>
 PF_DEVICE void store_codes(const Run<T>& values, const BlockScale& scale, bool live, void* out,
-                           int64_t width, RunPlace place) {
+                           RunPlace place) {
   constexpr Format kFormat = format_of(kId);
   constexpr int kPerByte = kFormat.codes_per_byte();
   const Ratio ratio(scale.gain, scale.range);
@@ -41,8 +40,7 @@ PF_DEVICE void store_codes(const Run<T>& values, const BlockScale& scale, bool l
   }
 
   codes = codes.or_zeros(live && scale.has_codes);
-  Fp8* to =
-      static_cast<Fp8*>(out) + static_cast<uint64_t>(place.row * width + place.column) / kPerByte;
+  Fp8* to = static_cast<Fp8*>(out) + static_cast<uint64_t>(place.output) / kPerByte;
   if constexpr (kRagged && kPerByte == 1) {
     codes.store_some(to, place.left);
   } else if (place.left > 0) {

@@ -32,7 +32,7 @@ void store_codes(const float* values, int num_bytes, uint8_t* to) {
   } else {
     for (int i = 0; i < num_bytes; ++i)
       to[i] = kCode == Code::kInt8 ? to_int8(values[i])
-                                   : to_e2m1(values[2 * i]) | to_e2m1(values[2 * i + 1]) << 4;
+                                   : append_e2m1(append_e2m1(0, values[2 * i + 1]), values[2 * i]);
   }
 }
 

@@ -119,6 +119,9 @@ inline char* shared_memory() { return emulator::shared; }
 
 inline void await_previous_kernel() {}
 
+template <class... Params>
+void warm_up(const Params&...) {}
+
 // The 32-lane emulator stands for sm_90, and the 64-lane one for a DCU.
 constexpr bool kHasClusters = kWarpSize == 32;
 using emulator::in_block;
