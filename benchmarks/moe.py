@@ -8,8 +8,19 @@ from typing import Any
 import torch
 
 import paddle_fused
+from paddle_fused.testing import moe as reference
+from paddle_fused.testing._moe_asserts import assert_replicated, assert_sorted
 
-from .harness import Case, Shared, as_torch, faster_than_peer, normal_sets, optional, within_stream
+from .harness import (
+    CALLS,
+    Case,
+    Shared,
+    as_torch,
+    faster_than_peer,
+    normal_sets,
+    optional,
+    within_stream,
+)
 from .native import Native
 
 NEAR_STREAM = within_stream(1.15, 3)
@@ -81,6 +92,68 @@ def route_case(tokens: int) -> Case:
     )
 
 
+def sort_case(tokens: int) -> Case:
+    ids = [Shared(torch.rand(tokens, 256).topk(8).indices.int()) for _ in range(CALLS)]
+    sglang: Any = optional("sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size")
+
+    def ours(i: int) -> Any:
+        return paddle_fused.sort_by_expert(ids[i].paddle, 256, 64)
+
+    def check() -> None:
+        assert_sorted(ours(0), reference.sort_by_expert(ids[0].torch.cpu().numpy(), 256, 64))
+
+    peers = {"SGLang": lambda i: sglang.moe_align_block_size(ids[i].torch, 64, 256)}
+    return Case(
+        "sort_by_expert, 8 of 256 experts, blocks of 64",
+        f"{tokens} tokens",
+        32 * tokens,
+        4 * ours(0).choices.shape[0],
+        ours,
+        check,
+        peers if sglang else {},
+        [faster_than_peer(1)],
+    )
+
+
+def replica_case(tokens: int) -> Case:
+    ids = Shared(torch.rand(tokens, 256).topk(8).indices)
+    spare = torch.arange(256, 512).where(torch.arange(256) < 32, -1)
+    table = Shared(torch.stack([torch.arange(256), spare], 1).int())
+
+    def ours(i: int) -> Any:
+        return paddle_fused.choose_replicas(ids.paddle, table.paddle, 288)
+
+    def check() -> None:
+        assert_replicated(ours(0), ids.torch.cpu().numpy(), table.torch.cpu().numpy(), 288)
+
+    name = "choose_replicas, 256 experts and 32 copies"
+    return Case(name, f"{tokens} tokens", 64 * tokens, 64 * tokens, ours, check)
+
+
+def quantized_case(tokens: int, format: str, layout: str) -> Case:
+    experts, top_k, hidden = MODELS["DeepSeek-V3"]
+    ids = Shared(torch.rand(tokens, experts).topk(top_k).indices)
+    given = "row_major" if layout == "swizzled" else layout
+    rows = [
+        paddle_fused.quantize(x.paddle, format, scale_layout=given)
+        for x in normal_sets(tokens * hidden // 2, tokens, hidden)
+    ]
+    size = sum(as_torch(part).nbytes for part in rows[0])
+    options: dict[str, Any] = {"align": 128, "scale_layout": layout, "return_row_experts": True}
+
+    def ours(i: int) -> Any:
+        return paddle_fused.dispatch(rows[i][0], ids.paddle, experts, x_scale=rows[i][1], **options)
+
+    def check() -> None:
+        sent, row_experts = ours(0)
+        slots = as_torch(sent.slots).long()
+        assert torch.equal(as_torch(row_experts)[slots].long(), ids.torch)
+        assert torch.equal(as_torch(sent.x)[slots[:, -1]], as_torch(rows[0][0]))
+
+    table, name = "dispatch, aligned to 128", f"DeepSeek-V3, {format}, {tokens} tokens"
+    return Case(table, name, size, top_k * size, ours, check, {}, [NEAR_STREAM])
+
+
 def permute_cases(model: str, tokens: int, skewed: bool) -> Iterator[Case]:
     experts, top_k, hidden = MODELS[model]
     odds = 1 / torch.arange(1.0, experts + 1) if skewed else torch.ones(experts)
@@ -130,7 +203,10 @@ def permute_cases(model: str, tokens: int, skewed: bool) -> Iterator[Case]:
 
 
 def cases(native: Native) -> Iterator[Case]:
-    yield from map(route_case, [1, 128, 4096, 16384])
+    for case in route_case, sort_case, replica_case:
+        yield from map(case, [1, 128, 4096, 16384])
+    for scheme in ("fp8_block", "column_major"), ("nvfp4", "swizzled"):
+        yield from (quantized_case(tokens, *scheme) for tokens in (1, 128, 4096))
     for model in MODELS:
         for tokens in TOKENS:
             yield from permute_cases(model, tokens, skewed=False)

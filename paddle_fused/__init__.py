@@ -4,7 +4,16 @@ from ._paddle import keep_untranslated as _keep_untranslated
 from .activation import geglu, glu, group_swiglu_with_masked, swiglu
 from .dropout import apply_dropout_mask, make_dropout_mask
 from .layer import MoELayer
-from .moe import Dispatched, combine, dispatch, route
+from .moe import (
+    Dispatched,
+    Replicated,
+    SortedByExpert,
+    choose_replicas,
+    combine,
+    dispatch,
+    route,
+    sort_by_expert,
+)
 from .quant import quantize, quantize_fp8, swiglu_fp8, swiglu_quantize
 from .sampling import Penalties, Sampled, sample, sampling_probs, top_p_sampling
 from .speculative import Verified, verify
@@ -15,9 +24,12 @@ __all__ = [
     "Dispatched",
     "MoELayer",
     "Penalties",
+    "Replicated",
     "Sampled",
+    "SortedByExpert",
     "Verified",
     "apply_dropout_mask",
+    "choose_replicas",
     "combine",
     "dispatch",
     "geglu",
@@ -29,6 +41,7 @@ __all__ = [
     "route",
     "sample",
     "sampling_probs",
+    "sort_by_expert",
     "swiglu",
     "swiglu_fp8",
     "swiglu_quantize",

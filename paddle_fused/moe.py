@@ -1,22 +1,31 @@
-"""The steps of a mixture-of-experts layer around its GEMMs. All three have gradients."""
+"""The steps of a mixture-of-experts layer around its GEMMs."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, overload
 
 from paddle import Tensor
 
 from ._paddle import require_strides, run
 
-__all__ = ["Dispatched", "combine", "dispatch", "route"]
+__all__ = [
+    "Dispatched",
+    "Replicated",
+    "SortedByExpert",
+    "choose_replicas",
+    "combine",
+    "dispatch",
+    "route",
+    "sort_by_expert",
+]
 
 
 class Dispatched(NamedTuple):
     """The result of `dispatch`. The last four are int32 and stay on the device.
 
     Attributes:
-        x: `[E, capacity, H]`, or `[T * K, H]` sorted by expert.
-        x_scale: the scales of those rows, column-major; None if none were given.
+        x: `[E, capacity, H]`, or `[R, H]` sorted by expert. R is T * K unless experts are aligned.
+        x_scale: the scales of those rows; None if none were given.
         slots: `[T, K]`: the row that each choice went to, counted over all experts, or -1.
         counts: `[E]`: the rows that each expert received.
         offsets: `[E + 1]`: each expert's first row, and then the end.
@@ -29,6 +38,34 @@ class Dispatched(NamedTuple):
     counts: Tensor
     offsets: Tensor
     dropped: Tensor
+
+
+class Replicated(NamedTuple):
+    """The result of `choose_replicas`.
+
+    Attributes:
+        ids: `[T, K]` int64: physical experts, or -1.
+        counts: `[num_physical]` int32: the choices that each physical expert received.
+        loads: `[E]` int32: those of each logical expert, which a balancer needs.
+    """
+
+    ids: Tensor
+    counts: Tensor
+    loads: Tensor
+
+
+class SortedByExpert(NamedTuple):
+    """The result of `sort_by_expert`, in int32.
+
+    Attributes:
+        choices: `[R]`: the choice `t * K + k` that each row stands for; `T * K` on padding.
+        block_experts: `[R / align]`: the expert of each block of rows, and then -1.
+        num_rows: `[1]`: where the last expert's blocks end.
+    """
+
+    choices: Tensor
+    block_experts: Tensor
+    num_rows: Tensor
 
 
 def route(
@@ -82,6 +119,31 @@ def route(
     return weights, ids
 
 
+def choose_replicas(
+    expert_ids: Tensor, replicas: Tensor, num_physical: int, *, offset: int | Tensor = 0
+) -> Replicated:
+    """Sends each choice of a logical expert to one of its copies, evenly and reproducibly.
+
+    Args:
+        expert_ids: `[T, K]`. An id outside `[0, E)` gives -1.
+        replicas: `[E, W]`, each expert's physical ids padded with -1; or `[E]`, one for each.
+        offset: added to each token's index. Vary it by step or by rank, so that small batches
+            spread too.
+
+    >>> chosen = choose_replicas(paddle.to_tensor([[0, 1, -1]]), paddle.to_tensor([3, 0, 1]), 4)
+    >>> chosen.ids.tolist(), chosen.counts.tolist(), chosen.loads.tolist()
+    ([[3, 0, -1]], [1, 0, 0, 1], [1, 1, 0])
+    """
+    arguments = {
+        "expert_ids": expert_ids,
+        "replicas": replicas,
+        "num_physical": num_physical,
+        "offset": offset,
+    }
+    return Replicated(*run("choose_replicas", arguments))
+
+
+@overload
 def dispatch(
     x: Tensor,
     expert_ids: Tensor,
@@ -91,21 +153,58 @@ def dispatch(
     x_scale: Tensor | None = None,
     first_expert: int = 0,
     zero_padding: bool = False,
-) -> Dispatched:
+    align: int = 1,
+    scale_layout: str | None = None,
+    return_row_experts: Literal[False] = False,
+) -> Dispatched: ...
+
+
+@overload
+def dispatch(
+    x: Tensor,
+    expert_ids: Tensor,
+    num_experts: int,
+    capacity: int | None = None,
+    *,
+    x_scale: Tensor | None = None,
+    first_expert: int = 0,
+    zero_padding: bool = False,
+    align: int = 1,
+    scale_layout: str | None = None,
+    return_row_experts: Literal[True],
+) -> tuple[Dispatched, Tensor]: ...
+
+
+def dispatch(
+    x: Tensor,
+    expert_ids: Tensor,
+    num_experts: int,
+    capacity: int | None = None,
+    *,
+    x_scale: Tensor | None = None,
+    first_expert: int = 0,
+    zero_padding: bool = False,
+    align: int = 1,
+    scale_layout: str | None = None,
+    return_row_experts: bool = False,
+) -> Dispatched | tuple[Dispatched, Tensor]:
     """Copies each token's row to its experts, which fill in token order.
 
     Args:
-        x: `[T, H]`: float32, 16-bit or FP8.
+        x: `[T, H]`: float32, 16-bit, or the codes that `quantize` gives.
         expert_ids: `[T, K]`. Ids outside `[first_expert, first_expert + num_experts)` get slot -1.
         capacity: rows for each expert; later choices are dropped. None drops nothing.
-        x_scale: `[T, S]` scales of quantised rows, to be moved with them.
+        x_scale: `[T, S]` scales of quantised rows, row- or column-major, to be moved with them.
         zero_padding: write zeros to unused rows, which are otherwise left unwritten.
+        align: each expert starts at a multiple of this, as a contiguous grouped GEMM needs.
+        scale_layout: of the moved scales, as in `quantize`. None is that of `quantize_fp8`.
+        return_row_experts: also return the int32 expert of each row, which is -1 if it is unused.
 
     >>> sent = dispatch(paddle.to_tensor([[1.0], [2.0]]), paddle.to_tensor([[1, 0], [0, -1]]), 2)
     >>> sent.slots.tolist(), sent.counts.tolist()
     ([[2, 0], [1, -1]], [2, 1])
     """
-    if x_scale is not None:
+    if x_scale is not None and scale_layout in (None, "column_major"):
         require_strides("dispatch")
     arguments = {
         "x": x,
@@ -115,9 +214,33 @@ def dispatch(
         "x_scale": x_scale,
         "first_expert": first_expert,
         "zero_padding": zero_padding,
+        "align": align,
+        "scale_layout": scale_layout,
     }
-    outputs = run("dispatch_v2", arguments)
-    return Dispatched(outputs[0], None if x_scale is None else outputs[5], *outputs[1:5])
+    if return_row_experts:
+        outputs = run("dispatch_with_row_experts", {"caller": "dispatch", **arguments})
+    else:
+        outputs = run("dispatch_v2", arguments)
+    sent = Dispatched(outputs[0], None if x_scale is None else outputs[-1], *outputs[1:5])
+    return (sent, outputs[5]) if return_row_experts else sent
+
+
+def sort_by_expert(
+    expert_ids: Tensor, num_experts: int, align: int = 1, *, first_expert: int = 0
+) -> SortedByExpert:
+    """The layout of `dispatch(align=align)`, for a GEMM that gathers the rows itself.
+
+    >>> rows = sort_by_expert(paddle.to_tensor([[1], [0], [1]]), 2, align=2)
+    >>> rows.choices.tolist(), rows.block_experts.tolist(), rows.num_rows.tolist()
+    ([1, 3, 0, 2], [0, 1], [4])
+    """
+    arguments = {
+        "expert_ids": expert_ids,
+        "num_experts": num_experts,
+        "align": align,
+        "first_expert": first_expert,
+    }
+    return SortedByExpert(*run("sort_by_expert", arguments))
 
 
 def combine(x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:

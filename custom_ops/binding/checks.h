@@ -52,6 +52,7 @@ inline Reals reals(const Call& call, const Array& x) {
   return {x.data, x.dtype};
 }
 
+inline MutableIntegers mutable_integers(const Array& output) { return {output.data, output.dtype}; }
 inline MutableReals mutable_reals(const Array& output) { return {output.data, output.dtype}; }
 
 }  // namespace pf

@@ -26,12 +26,12 @@ struct Integers {
     return {static_cast<const int32_t*>(data)[first], static_cast<const int32_t*>(data)[second]};
   }
 
-  // N int32 or int64 values from `first` on, all in flight at once. Those past `count` are -1.
+  // N values, `step` apart, all in flight at once. Those past `count` are -1.
   template <int N>
-  PF_HD void gather(int64_t first, int count, int64_t* values) const {
+  PF_HD void gather(int64_t first, int64_t step, int count, int64_t* values) const {
     const auto read = [&](auto* from) {
       PF_UNROLL
-      for (int i = 0; i < N; ++i) values[i] = i < count ? from[first + i] : -1;
+      for (int i = 0; i < N; ++i) values[i] = i < count ? from[first + i * step] : -1;
     };
     if (dtype == DType::kInt64) {
       read(static_cast<const int64_t*>(data));
@@ -48,6 +48,29 @@ struct NarrowIntegers : Integers {
     if (dtype == DType::kInt16) return static_cast<const int16_t*>(data)[index];
     if (dtype == DType::kInt8) return static_cast<const int8_t*>(data)[index];
     return static_cast<const uint8_t*>(data)[index];
+  }
+
+  template <int N>
+  PF_HD void gather(int64_t first, int64_t step, int count, int64_t* values) const {
+    if (size_of(dtype) >= 4) return Integers::gather<N>(first, step, count, values);
+    PF_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = i < count ? (*this)[first + i * step] : -1;
+  }
+};
+
+// An int32 or int64 output.
+struct MutableIntegers {
+  void* data = nullptr;
+  DType dtype = DType::kInt64;
+
+  PF_HD explicit operator bool() const { return data; }
+
+  PF_HD void set(int64_t index, int64_t value) const {
+    if (dtype == DType::kInt64) {
+      static_cast<int64_t*>(data)[index] = value;
+    } else {
+      static_cast<int32_t*>(data)[index] = value;
+    }
   }
 };
 

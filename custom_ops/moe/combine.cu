@@ -2,7 +2,7 @@
 #include "common/collectives.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
-#include "moe/permute.h"
+#include "moe/combine.h"
 
 namespace pf {
 namespace {
@@ -23,7 +23,7 @@ combine_kernel(const CombineParams params, const IndexDivisor items_per_row) {
   for (int first = 0; first < params.top_k; first += kBatch) {
     int64_t rows[kBatch];
     float weights[kBatch];
-    params.slots.gather<kBatch>(token * params.top_k + first, params.top_k - first, rows);
+    params.slots.gather<kBatch>(token * params.top_k + first, 1, params.top_k - first, rows);
     if (params.weights)
       params.weights.gather<kBatch>(token * params.top_k + first, 1, params.top_k - first, weights);
 

@@ -1,223 +1,173 @@
-// A slot's row is the number of earlier slots with the same expert. Each block counts those for
-// itself, so rows are in token order and no block waits for another. Then it reads each of its
-// tokens once and writes it to all that token's rows.
-#include "common/collectives.cuh"
-#include "common/launch.cuh"
+// A block places a batch of slots. Then it reads each of their tokens once, and writes it to all
+// that token's rows.
+#include "moe/dispatch.h"
+
 #include "common/pack.cuh"
-#include "moe/permute.h"
+#include "moe/placer.cuh"
 
 namespace pf {
 namespace {
 
-constexpr int kThreads = 512, kBlocksPerSm = 2;
+constexpr int kThreads = Placer::kThreads, kBlocksPerSm = 2;
 constexpr int64_t kBytesPerBlock = 224 * 1024;
-constexpr int kBatch = 128;  // slots placed at a time
+constexpr int kScalesPerThread = 4;
 
-struct Shared {
-  Block::Mailbox mailbox;
-  int experts[kBatch], rows[kBatch];
+// A mover says in what units a row is read and written.
+template <class Unit>
+struct Copy {
+  using In = Unit;
+  using Out = Unit;
+
+  PF_DEVICE static Out move(const DispatchParams&, const In& unit, int) { return unit; }
 };
 
-// Calls `visit(slot, expert)` for this rank's slots in [first, last), spread over the block.
-template <class Visit>
-PF_DEVICE void for_each_slot(const DispatchParams& params, int first, int last, Visit visit) {
+template <class T>
+struct ScaleForExpert {
+  using In = Vector<T>;
+  using Out = uint64_t;
+
+  PF_DEVICE static Out move(const DispatchParams& params, const In& values, int expert) {
+    uint64_t codes = 0;
+    PF_UNROLL
+    for (int i = 0; i < In::kLength; ++i)
+      codes |= uint64_t{params.scaling.code(values[i], expert)} << 8 * i;
+    return codes;
+  }
+};
+
+// The units of a row that one block of a team moves.
+struct Slice {
+  uint32_t row_units, first, size;
+};
+
+template <class Mover>
+PF_DEVICE void move_rows(const DispatchParams& params, Slice slice, const Placer::Batch& batch,
+                         uint32_t first_slot, int size) {
   constexpr int kLoads = 4;
-  for (int64_t base = int64_t{first} + thread_idx(); base < last; base += kLoads * kThreads) {
-    int64_t ids[kLoads];
+  const int top_k = params.placement.top_k, first_token = first_slot / top_k;
+  const uint32_t num_items = ((first_slot + size - 1) / top_k - first_token + 1) * slice.size;
+  for (uint32_t base = thread_idx(); base < num_items; base += kLoads * kThreads) {
+    typename Mover::In units[kLoads];
+    uint32_t tokens[kLoads], columns[kLoads];
     PF_UNROLL
-    for (int i = 0; i < kLoads; ++i)
-      ids[i] = base + i * kThreads < last ? params.expert_ids[base + i * kThreads] : -1;
+    for (int load = 0; load < kLoads; ++load) {
+      const uint32_t item = base + load * kThreads;
+      tokens[load] = first_token + item / slice.size;
+      columns[load] = slice.first + item % slice.size;
+      if (item < num_items)
+        units[load] = static_cast<const typename Mover::In*>(
+            params.x)[uint64_t{tokens[load]} * slice.row_units + columns[load]];
+    }
     PF_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
-      if (const int expert = params.local_expert(ids[i]); expert >= 0)
-        visit(base + i * kThreads, expert);
-    }
-  }
-}
-
-PF_KERNEL(kThreads, 1)
-count_chunks_kernel(const DispatchParams params) {
-  auto* counts = reinterpret_cast<uint32_t*>(shared_memory());
-  for (int e = thread_idx(); e < params.num_experts; e += kThreads) counts[e] = 0;
-  __syncthreads();
-  await_previous_kernel();
-
-  const int first = blockIdx.x * params.chunk_slots();
-  for_each_slot(params, first, first + min(params.chunk_slots(), params.num_slots() - first),
-                [&](int, int expert) { atomicAdd(&counts[expert], 1u); });
-  __syncthreads();
-  for (int e = thread_idx(); e < params.num_experts; e += kThreads)
-    params.chunk_counts[blockIdx.x * params.num_experts + e] = counts[e];
-}
-
-// For each expert: `earlier` gets its slots before `first_slot`, and `totals` all of them if
-// wanted.
-PF_DEVICE void count_slots(const DispatchParams& params, int first_slot, bool wants_totals,
-                           uint32_t* earlier, uint32_t* totals) {
-  const int own_chunk = params.chunk_counts ? first_slot / params.chunk_slots() : 0;
-  const int num_chunks = !params.chunk_counts ? 0 : wants_totals ? params.num_chunks() : own_chunk;
-  for (int e = thread_idx(); e < params.num_experts; e += kThreads) {
-    uint32_t before = 0, total = 0;
-    PF_UNROLL_BY(8)
-    for (int chunk = 0; chunk < num_chunks; ++chunk) {
-      const uint32_t count = params.chunk_counts[chunk * params.num_experts + e];
-      before += chunk < own_chunk ? count : 0;
-      total += count;
-    }
-    earlier[e] = before;
-    totals[e] = total;
-  }
-  __syncthreads();
-
-  const bool counts_all = wants_totals && !params.chunk_counts;
-  for_each_slot(params, own_chunk * params.chunk_slots(),
-                counts_all ? params.num_slots() : first_slot, [&](int slot, int expert) {
-                  if (slot < first_slot) atomicAdd(&earlier[expert], 1u);
-                  if (counts_all) atomicAdd(&totals[expert], 1u);
-                });
-  __syncthreads();
-}
-
-// Replaces each total by the expert's first row. The first block also reports the layout.
-PF_DEVICE void lay_out_experts(const DispatchParams& params, Block& block, uint32_t* totals) {
-  uint32_t rows = 0, dropped = 0;
-  for (int first = 0; first < params.num_experts; first += kThreads) {
-    const int e = first + thread_idx();
-    const uint32_t total = e < params.num_experts ? totals[e] : 0;
-    const uint32_t kept = params.dropless() ? total : min<uint32_t>(total, params.capacity);
-    const Prefix<uint32_t> prefix = block.scan(params.dropless() ? total : total - kept);
-    if (e < params.num_experts) {
-      totals[e] = params.dropless() ? rows + prefix.before : e * params.capacity;
-      if (blockIdx.x == 0) {
-        params.counts[e] = kept;
-        params.offsets[e] = totals[e];
+    for (int load = 0; load < kLoads; ++load) {
+      if (base + load * kThreads >= num_items) break;
+      const int own = tokens[load] * top_k - first_slot;
+      auto* column = static_cast<typename Mover::Out*>(params.out) + columns[load];
+      for (int i = max(own, 0); i < min(own + top_k, size); ++i) {
+        if (const int row = batch.rows[i]; row >= 0)
+          column[uint64_t{slice.row_units} * static_cast<uint32_t>(row)] =
+              Mover::move(params, units[load], batch.experts[i]);
       }
     }
-    (params.dropless() ? rows : dropped) += prefix.total;
-  }
-  if (blockIdx.x == 0 && thread_idx() == 0) {
-    params.offsets[params.num_experts] = params.dropless() ? rows : params.num_rows();
-    *params.dropped = dropped;
   }
 }
 
-// Rows move in units of type Unit. Blocks that share tokens each take a slice of the columns.
-template <class Unit>
+// Neighbouring threads take what lies together.
+PF_DEVICE void move_scales(const DispatchParams& params, uint32_t own, uint32_t team_size,
+                           const Placer::Batch& batch, uint32_t first_slot, uint32_t size) {
+  const uint32_t count = params.scales.count;
+  const bool by_column = params.scales.layout == ScaleLayout::kColumnMajor;
+  for (uint32_t item = own; item < size * count; item += team_size) {
+    const uint32_t inner = by_column ? size : count, outer = item / inner, rest = item % inner;
+    const uint32_t i = by_column ? rest : outer;
+    if (batch.rows[i] >= 0)
+      params.copy_scale((first_slot + i) / params.placement.top_k, batch.experts[i], batch.rows[i],
+                        by_column ? outer : rest);
+  }
+}
+
+template <class Mover>
 PF_KERNEL(kThreads, kBlocksPerSm)
-dispatch_kernel(const DispatchParams params, const uint32_t num_slices) {
-  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-  auto* earlier = reinterpret_cast<uint32_t*>(&shared + 1);
-  uint32_t* starts = earlier + params.num_experts;
-  Block block(&shared.mailbox);
+dispatch_kernel(const DispatchParams params, const uint32_t num_reporters,
+                const uint32_t team_size) {
+  warm_up(params);
+  Placer placer(params.placement);
+  if (blockIdx.x < num_reporters) return placer.report(blockIdx.x, num_reporters);
 
-  const uint32_t team = blockIdx.x / num_slices, slice = blockIdx.x % num_slices,
-                 num_teams = gridDim.x / num_slices;
-  const uint32_t each = params.num_tokens / num_teams, extra = params.num_tokens % num_teams;
-  const int first_slot = (team * each + min(team, extra)) * params.top_k;
-  const int last_slot = first_slot + (each + (team < extra)) * params.top_k;
-  const uint32_t row_units = params.row_bytes / sizeof(Unit),
-                 per_slice = round_up(ceil_div(row_units, num_slices), 8);
-  const uint32_t first_unit = min(slice * per_slice, row_units),
-                 num_units = min(per_slice, row_units - first_unit);
-  await_previous_kernel();
-
-  const bool wants_totals = params.dropless() || blockIdx.x == 0;
-  const auto expert_of = [&](int64_t slot) {
-    return slot < last_slot ? params.local_expert(params.expert_ids[slot]) : -1;
-  };
-  int expert = thread_idx() < kBatch ? expert_of(int64_t{first_slot} + thread_idx()) : -1;
-  count_slots(params, first_slot, wants_totals, earlier, starts);
-  if (wants_totals) lay_out_experts(params, block, starts);
-
-  for (int64_t batch = first_slot; batch < last_slot; batch += kBatch) {
-    const int size = min<int64_t>(kBatch, last_slot - batch);
-    if (thread_idx() < kBatch) shared.experts[thread_idx()] = expert;
-    __syncthreads();
-
-    if (thread_idx() < size) {
-      int row = -1;
-      if (expert >= 0) {
-        int rank = earlier[expert];
-        for (int other = 0; other < thread_idx(); ++other) rank += shared.experts[other] == expert;
-        row = params.dropless()        ? starts[expert] + rank
-              : rank < params.capacity ? expert * params.capacity + rank
-                                       : -1;
-      }
-      shared.rows[thread_idx()] = row;
-      if (slice == 0) params.slots[batch + thread_idx()] = row;
-    }
-    __syncthreads();
-    if (expert >= 0) atomicAdd(&earlier[expert], 1u);
-    expert = thread_idx() < kBatch ? expert_of(batch + kBatch + thread_idx()) : -1;
-
-    const int first_token = static_cast<uint32_t>(batch) / params.top_k;
-    const uint32_t num_tokens =
-        static_cast<uint32_t>(batch + size - 1) / params.top_k - first_token + 1;
-    constexpr int kLoads = 4;
-    for (uint32_t base = thread_idx(); base < num_tokens * num_units; base += kLoads * kThreads) {
-      Unit units[kLoads];
-      uint32_t tokens[kLoads], columns[kLoads];
-      PF_UNROLL
-      for (int load = 0; load < kLoads; ++load) {
-        const uint32_t item = base + load * kThreads;
-        tokens[load] = first_token + item / num_units;
-        columns[load] = first_unit + item % num_units;
-        if (item < num_tokens * num_units)
-          units[load] = static_cast<const Unit*>(
-              params.x)[uint64_t{tokens[load]} * row_units + columns[load]];
-      }
-      PF_UNROLL
-      for (int load = 0; load < kLoads; ++load) {
-        if (base + load * kThreads >= num_tokens * num_units) break;
-        const int own = tokens[load] * params.top_k - batch;
-        Unit* column = static_cast<Unit*>(params.out) + columns[load];
-        for (int i = max(own, 0); i < min(own + params.top_k, size); ++i) {
-          if (const int row = shared.rows[i]; row >= 0)
-            column[uint64_t{row_units} * static_cast<uint32_t>(row)] = units[load];
-        }
-      }
-    }
-    for (int item = slice * kThreads + thread_idx(); item < size * params.scales.count;
-         item += num_slices * kThreads) {
-      const int i = item % size;
-      if (shared.rows[i] >= 0)
-        params.copy_scale(static_cast<uint32_t>(batch + i) / params.top_k, shared.experts[i],
-                          shared.rows[i], item / size);
-    }
-    __syncthreads();
-  }
+  const uint32_t index = blockIdx.x - num_reporters, member = index % team_size;
+  const uint32_t row_units = params.row_bytes / sizeof(typename Mover::In),
+                 each = round_up(ceil_div(row_units, team_size), 8),
+                 first_unit = min(member * each, row_units);
+  const Slice slice{row_units, first_unit, min(each, row_units - first_unit)};
+  placer.place(index / team_size, (gridDim.x - num_reporters) / team_size, member == 0,
+               [&](const Placer::Batch& batch, uint32_t first_slot, int size) {
+                 move_rows<Mover>(params, slice, batch, first_slot, size);
+                 if (params.placement.of_rows.slots) return;
+                 move_scales(params, member * kThreads + thread_idx(), team_size * kThreads, batch,
+                             first_slot, size);
+               });
 }
 
-template <class Unit>
+// Moves the scales afterwards, in the order of their memory. A block takes a tile's rows.
+PF_KERNEL(kThreads, 4)
+gather_scales_kernel(const DispatchParams params, const SmallDivisor blocks_per_tile) {
+  const Placement& placement = params.placement;
+  const auto [tile, part] = blocks_per_tile.divide(blockIdx.x);
+  const uint32_t own = thread_idx() % kTileRows,
+                 row =
+                     tile * kTileRows + (params.scales.to.swizzled ? own % 4 * 32 + own / 4 : own);
+  await_previous_kernel();
+  if (row >= static_cast<uint32_t>(placement.num_rows)) return;
+  const uint32_t slot = placement.of_rows.slots[row];
+  if (slot == static_cast<uint32_t>(placement.num_slots())) return;
+
+  const int token = slot / placement.top_k,
+            expert = placement.has_capacity() ? row / placement.capacity : 0;
+  const int first = (part * kThreads + thread_idx()) / kTileRows * kScalesPerThread;
+  for_each_spread(first, min(first + kScalesPerThread, params.scales.count), 1,
+                  [&](int column) { params.copy_scale(token, expert, row, column); });
+}
+
+template <class Mover>
 void launch_dispatch(const DispatchParams& params, Stream stream) {
   // Every block counts slots before it copies, so only large inputs get more than one an SM.
-  const int64_t bytes_per_sm = params.num_slots() * params.row_bytes / runtime::sm_count();
+  const Placement& placement = params.placement;
+  const uint32_t reporters = Placer::num_reporters(placement);
+  const int64_t bytes_per_sm = placement.num_slots() * params.row_bytes / runtime::sm_count();
   const int blocks =
       runtime::sm_count() * clamp<int64_t>(ceil_div(bytes_per_sm, kBytesPerBlock), 1, 8);
-  const int teams = clamp(params.num_tokens, 1, blocks);
-  const uint32_t slices = clamp<int64_t>(params.row_bytes / sizeof(Unit) / 128, 1, blocks / teams);
-  const size_t bytes = sizeof(Shared) + 2 * params.num_experts * sizeof(uint32_t);
-  launch(dispatch_kernel<Unit>, {teams * slices, kThreads, bytes}, stream, params, slices);
+  const int teams = clamp(placement.num_tokens, 1, blocks);
+  const uint32_t team_size =
+      clamp<int64_t>(params.row_bytes / sizeof(typename Mover::In) / 128, 1, blocks / teams);
+  launch(dispatch_kernel<Mover>,
+         {reporters + teams * team_size, kThreads, Placer::shared_bytes(placement)}, stream, params,
+         reporters, team_size);
+  if (!placement.of_rows.slots) return;
+
+  const int64_t per_tile = ceil_div(params.scales.count, kThreads / kTileRows * kScalesPerThread);
+  launch(gather_scales_kernel,
+         {ceil_div<int64_t>(placement.num_rows, kTileRows) * per_tile, kThreads}, stream, params,
+         SmallDivisor(per_tile));
 }
 
 }  // namespace
 
 void run_gpu(const DispatchParams& params, Stream stream) {
-  if (params.zero_padding) {
-    fill_zeros(params.out, params.num_rows() * params.row_bytes, stream);
-    fill_zeros(params.scales.to, params.scales.storage_bytes, stream);
-  }
-  if (params.chunk_counts) {
-    launch(count_chunks_kernel,
-           {params.num_chunks(), kThreads, params.num_experts * sizeof(uint32_t)}, stream, params);
-  }
+  fill_zeros(params.out, params.cleared_bytes, stream);
+  fill_zeros(params.scales.to.data, params.scales.cleared_bytes, stream);
+  count_chunks(params.placement, stream);
 
+  if (params.scaling.scales) {
+    return params.scaling.dtype == DType::kHalf
+               ? launch_dispatch<ScaleForExpert<Half>>(params, stream)
+               : launch_dispatch<ScaleForExpert<BFloat16>>(params, stream);
+  }
   const auto fits = [&](size_t unit) {
     return params.row_bytes % unit == 0 && is_aligned(params.x, unit);
   };
-  if (fits(kVectorBytes)) return launch_dispatch<Vector<float>>(params, stream);
-  if (fits(2)) return launch_dispatch<uint16_t>(params, stream);
-  launch_dispatch<uint8_t>(params, stream);
+  if (fits(kVectorBytes)) return launch_dispatch<Copy<Vector<float>>>(params, stream);
+  if (fits(2)) return launch_dispatch<Copy<uint16_t>>(params, stream);
+  launch_dispatch<Copy<uint8_t>>(params, stream);
 }
 
 }  // namespace pf

@@ -4,7 +4,9 @@
 
 #include "common/cpu_convert.h"
 #include "moe/choose.h"
-#include "moe/permute.h"
+#include "moe/combine.h"
+#include "moe/dispatch.h"
+#include "moe/replicas.h"
 #include "moe/router.h"
 
 namespace pf {
@@ -29,26 +31,66 @@ struct OneThread {
 
 void fill_zeros(void* data, int64_t bytes) { std::fill_n(static_cast<char*>(data), bytes, 0); }
 
-void assign_rows(const DispatchParams& params) {
-  std::vector<int> totals(params.num_experts), filled(params.num_experts);
-  for (int slot = 0; slot < params.num_slots(); ++slot) {
-    if (const int expert = params.local_expert(params.expert_ids[slot]); expert >= 0)
-      ++totals[expert];
+// Calls `placed(slot, row)` for each slot that gets a row.
+template <class Placed>
+void place(const Placement& placement, Placed placed) {
+  const auto expert_of = [&](int slot) {
+    return placement.local_expert(placement.expert_ids[slot]);
+  };
+  std::vector<uint32_t> wanted(placement.num_experts);
+  for (int slot = 0; slot < placement.num_slots(); ++slot) {
+    if (expert_of(slot) >= 0) ++wanted[expert_of(slot)];
   }
 
-  params.offsets[0] = *params.dropped = 0;
-  for (int e = 0; e < params.num_experts; ++e) {
-    const int room = params.dropless() ? totals[e] : params.capacity;
-    params.counts[e] = min(totals[e], room);
-    params.offsets[e + 1] = params.offsets[e] + room;
-    *params.dropped += totals[e] - params.counts[e];
+  const ExpertTables& tables = placement.of_experts;
+  std::vector<ExpertRows> left(placement.num_experts);
+  uint32_t end = 0, kept = 0, dropped = 0, largest = 0;
+  for (int e = 0; e < placement.num_experts; ++e) {
+    const ExpertRows rows = left[e] =
+        placement.rows_from(end, placement.room_for(e, wanted[e]), wanted[e]);
+    end += rows.room;
+    kept += rows.count;
+    dropped += wanted[e] - rows.count;
+    largest = max(largest, rows.count);
+    placement.record_expert(e, rows);
+    if (placement.of_rows) placement.record_padding(e, rows, 0, 1);
+    if (tables.running_counts) tables.running_counts[e] = kept;
   }
+  if (placement.of_rows) placement.record_padding(-1, placement.rows_after(end), 0, 1);
+  if (tables.end) *tables.end = end;
+  if (tables.dropped) *tables.dropped = dropped;
+  if (tables.largest_count) *tables.largest_count = largest;
 
-  for (int slot = 0; slot < params.num_slots(); ++slot) {
-    const int expert = params.local_expert(params.expert_ids[slot]);
-    const bool placed = expert >= 0 && filled[expert] < params.counts[expert];
-    params.slots[slot] = placed ? params.offsets[expert] + filled[expert]++ : -1;
+  const SlotTables& maps = placement.of_slots;
+  for (int32_t* map : {maps.chosen, maps.rows_by_expert}) {
+    if (map) std::fill_n(map, placement.num_tokens * placement.num_experts, -1);
   }
+  for (int slot = 0; slot < placement.num_slots(); ++slot) {
+    const int e = expert_of(slot), token = slot / placement.top_k;
+    const int row = e >= 0 && left[e].count > 0 ? left[e].first++ : -1;
+    placement.record_slot(slot, e, row);
+    if (row < 0) continue;
+    --left[e].count;
+    placed(slot, row);
+    if (!maps.chosen) continue;
+    maps.chosen[token * placement.num_experts + e] = e;
+    maps.rows_by_expert[e * placement.num_tokens + token] = row;
+  }
+}
+
+void move_row(const DispatchParams& params, int64_t token, int expert, int64_t row) {
+  auto* out = static_cast<uint8_t*>(params.out);
+  if (params.scaling.scales) {
+    const int64_t width = params.row_bytes / size_of(params.scaling.dtype);
+    const Reals x{params.x, params.scaling.dtype};
+    for (int64_t i = 0; i < width; ++i)
+      out[row * width + i] = params.scaling.code(x[token * width + i], expert);
+  } else {
+    std::copy_n(static_cast<const uint8_t*>(params.x) + token * params.row_bytes, params.row_bytes,
+                out + row * params.row_bytes);
+  }
+  for (int column = 0; column < params.scales.count; ++column)
+    params.copy_scale(token, expert, row, column);
 }
 
 }  // namespace
@@ -65,21 +107,32 @@ void run_cpu(const RouteParams& params) {
                     });
 }
 
-void run_cpu(const DispatchParams& params) {
-  if (params.zero_padding) {
-    fill_zeros(params.out, params.num_rows() * params.row_bytes);
-    fill_zeros(params.scales.to, params.scales.storage_bytes);
+void run_cpu(const ReplicaParams& params) {
+  std::fill_n(params.counts, params.num_physical, 0);
+  if (!params.adds_to_loads) std::fill_n(params.loads, params.num_experts, 0);
+  for (int slot = 0; slot < params.num_slots; ++slot) {
+    const int expert = params.expert_of(slot);
+    const int64_t id = params.ids[slot] = expert < 0 ? -1 : params.choose(slot, expert);
+    if (expert >= 0) params.loads[expert] = params.loads[expert] + 1u;
+    if (id >= 0 && params.counts) ++params.counts[id];
   }
-  assign_rows(params);
-  cpu::parallel_for(params.num_slots(), params.row_bytes / 4, [&](int64_t first, int64_t last) {
-    for (int64_t slot = first; slot < last; ++slot) {
-      const int64_t row = params.slots[slot], token = slot / params.top_k;
-      if (row < 0) continue;
-      std::copy_n(static_cast<const char*>(params.x) + token * params.row_bytes, params.row_bytes,
-                  static_cast<char*>(params.out) + row * params.row_bytes);
-      for (int column = 0; column < params.scales.count; ++column) {
-        params.copy_scale(token, params.local_expert(params.expert_ids[slot]), row, column);
-      }
+}
+
+void run_cpu(const Placement& placement) {
+  place(placement, [](int, int) {});
+}
+
+void run_cpu(const DispatchParams& params) {
+  const Placement& placement = params.placement;
+  fill_zeros(params.out, params.cleared_bytes);
+  fill_zeros(params.scales.to.data, params.scales.cleared_bytes);
+  std::vector<std::pair<int, int>> moves;
+  place(placement, [&](int slot, int row) { moves.emplace_back(slot, row); });
+  cpu::parallel_for(moves.size(), params.row_bytes / 4, [&](int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; ++i) {
+      const auto [slot, row] = moves[i];
+      move_row(params, slot / placement.top_k, placement.local_expert(placement.expert_ids[slot]),
+               row);
     }
   });
 }

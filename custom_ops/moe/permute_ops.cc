@@ -1,21 +1,16 @@
-// The dispatch and combine ops.
-#include "binding/checks.h"
+// The ops that sort tokens by expert, and bring the experts' results back.
 #include "binding/register.h"
-#include "moe/permute.h"
-#include "moe/route.h"
+#include "moe/readers.h"
+#include "quant/scale_specs.h"
 
 namespace pf {
 namespace {
 
-constexpr int64_t kMaxRowBytes = 1 << 24;  // so that a batch of rows counts its units in 32 bits
-constexpr int64_t kMaxChoices = 1 << 30;   // for one token
-
 // FastDeploy's permute op pads no scales and returns its counts as a column.
-enum class Layout { kNative, kFastDeploy, kFastDeployInterleaved };
+bool is_fastdeploys(const Arguments& args) { return args.flag("as_fastdeploy"); }
 
-Layout read_layout(const Arguments& args) {
-  if (!args.flag("as_fastdeploy")) return Layout::kNative;
-  return args.flag("make_scale_interleaved") ? Layout::kFastDeployInterleaved : Layout::kFastDeploy;
+bool interleaves(const Arguments& args) {
+  return is_fastdeploys(args) && args.flag("make_scale_interleaved");
 }
 
 // -1 for the dropless layout.
@@ -26,145 +21,155 @@ int64_t read_capacity(const Arguments& args) {
   return capacity;
 }
 
-// A masked layout has rows [E, capacity]; the dropless one has T * K.
+int64_t read_align(const Arguments& args) {
+  constexpr int64_t kMaxAlign = 1 << 16;
+  const int64_t align = args.integer("align", 1);
+  args.require(0 < align && align <= kMaxAlign, "align must be in [1, ", kMaxAlign, "], got ",
+               align);
+  return align;
+}
+
+int64_t dropless_rows(const Arguments& args) {
+  return aligned_rows(args["expert_ids"].shape.numel(), args.integer("num_experts"),
+                      read_align(args));
+}
+
 Shape dispatched(const Arguments& args, int64_t width) {
   const int64_t capacity = read_capacity(args);
   if (capacity >= 0) return {args.integer("num_experts"), capacity, width};
-  return {args["expert_ids"].shape.numel(), width};
+  return {dropless_rows(args), width};
 }
 
-// Scales are column-major within each expert, as DeepGEMM reads them.
-OutputSpec scale_spec(const Arguments& args) {
+ScaleLayout layout_of_scales(const Arguments& args) {
+  return interleaves(args) ? ScaleLayout::kSwizzled
+                           : read_scale_layout(args, ScaleLayout::kColumnMajor);
+}
+
+// Unless a layout is named, masked columns are padded only as `quantize_fp8` pads them.
+OutputSpec dispatched_scales(const Arguments& args) {
   const Array& scale = args["x_scale"];
-  const Shape shape = dispatched(args, scale.shape[-1]);
-  const Layout layout = read_layout(args);
-  if (shape.rank() == 2) return {shape, scale.dtype, {1, round_up(shape[0], 4)}};
-  const int64_t column =
-      layout == Layout::kNative && scale.dtype == DType::kInt32 ? round_up(shape[1], 4) : shape[1];
-  if (layout == Layout::kFastDeployInterleaved)
-    return {shape, scale.dtype, {shape[2] * column, shape[2], 1}};
-  return {shape, scale.dtype, {shape[2] * column, 1, column}};
+  if (interleaves(args)) return {dispatched(args, scale.shape[-1]), scale.dtype};
+  const bool pads = args.has("scale_layout") || read_capacity(args) < 0 ||
+                    (!is_fastdeploys(args) && scale.dtype == DType::kInt32);
+  return scale_spec(dispatched(args, scale.shape[-1]), scale.dtype, layout_of_scales(args),
+                    pads ? 4 : 1);
 }
 
 OutputSpecs infer_dispatch(const Arguments& args) {
   const int64_t experts = clamp<int64_t>(args.integer("num_experts"), 0, kMaxExperts);
-  const bool native = read_layout(args) == Layout::kNative;
   OutputSpecs specs = {{dispatched(args, args["x"].shape[-1]), args["x"].dtype},
                        {args["expert_ids"].shape, DType::kInt32},
-                       {native ? Shape{experts} : Shape{experts, 1}, DType::kInt32},
+                       {is_fastdeploys(args) ? Shape{experts, 1} : Shape{experts}, DType::kInt32},
                        {{experts + 1}, DType::kInt32},
                        {{1}, DType::kInt32}};
-  if (args["x_scale"]) specs.push_back(scale_spec(args));
+  if (args["x_scale"]) specs.push_back(dispatched_scales(args));
   return specs;
 }
 
-void require_few_choices(const Call& call, const Array& choices) {
-  call.require(choices.shape[1] <= kMaxChoices, choices.name, " may hold ", kMaxChoices,
-               " choices a token, got shape ", choices.shape);
+OutputSpecs infer_labelled_dispatch(const Arguments& args) {
+  OutputSpecs specs = infer_dispatch(args);
+  specs.insert(specs.begin() + 5, {specs[0].shape.leading(), DType::kInt32});
+  return specs;
 }
 
-DispatchParams read_dispatch(const Call& call) {
-  const Array &x = call["x"], &ids = call["expert_ids"];
-  const int64_t experts = call.integer("num_experts"), capacity = read_capacity(call);
-  const int64_t first_expert = call.integer("first_expert");
-  call.require<TypeError>(is_float(x.dtype) || x.dtype == DType::kFp8 || x.dtype == DType::kUint8,
-                          "x must be float32, 16-bit, FP8 or uint8, got ", x.dtype);
-  require_rank(call, x, 2);
-  call.require(ids.shape.rank() == 2 && ids.shape[0] == x.shape[0] && ids.shape[1] > 0,
-               "expert_ids must have shape [", x.shape[0], ", K], got ", ids.shape);
-  require_few_choices(call, ids);
-  call.require(0 < experts && experts <= kMaxExperts, "num_experts must be in [1, ", kMaxExperts,
-               "], got ", experts);
-  call.require(capacity <= INT32_MAX / experts, "num_experts * capacity must be under 2^31, got ",
-               experts, " * ", capacity);
-  call.require(ids.shape.numel() <= INT32_MAX, "expert_ids must hold under 2^31 ids, got shape ",
-               ids.shape);
-  call.require(first_expert >= 0, "first_expert must not be negative, got ", first_expert);
-
-  const int64_t row_bytes = x.shape[1] * size_of(x.dtype);
-  call.require(row_bytes <= kMaxRowBytes, "a row of x may hold ", kMaxRowBytes,
-               " bytes, got shape ", x.shape);
-  return {.x = x.data,
-          .expert_ids = expert_ids(call, ids),
-          .row_bytes = row_bytes,
-          .first_expert = first_expert,
-          .num_tokens = static_cast<int>(x.shape[0]),
-          .top_k = static_cast<int>(ids.shape[1]),
-          .num_experts = static_cast<int>(experts),
-          .capacity = static_cast<int>(capacity),
-          .zero_padding = call.flag("zero_padding")};
+Placement read_aligned_placement(const Call& call) {
+  Placement placement = read_placement(call, call["expert_ids"], call.integer("num_experts"));
+  placement.first_expert = call.integer("first_expert");
+  call.require(placement.first_expert >= 0, "first_expert must not be negative, got ",
+               placement.first_expert);
+  placement.align = SmallDivisor(read_align(call));
+  placement.num_rows = row_count(call, dropless_rows(call));
+  return placement;
 }
 
-void check_scales(const Call& call, const Array& scale, const DispatchParams& params) {
-  call.require<TypeError>(
-      scale.dtype == DType::kFloat || scale.dtype == DType::kInt32 || scale.dtype == DType::kUint8,
-      "x_scale must be float32, int32 or uint8, got ", scale.dtype);
-  call.require(scale.shape.rank() == 2 && scale.shape[0] >= params.num_tokens &&
-                   scale.shape[1] <= kMaxRowBytes / 4,
-               "x_scale must have shape [N, S] with N >= ", params.num_tokens,
-               " and S <= ", kMaxRowBytes / 4, ", got ", scale.shape);
-  call.require(
-      read_layout(call) != Layout::kFastDeployInterleaved ||
-          (call["x"].dtype == DType::kUint8 && scale.dtype == DType::kFloat &&
-           params.capacity % 128 == 0),
-      "interleaved scales need x as uint8, x_scale as float32 and capacity as a multiple of 128");
+void read_room(const Call& call, Placement& placement) {
+  const int64_t capacity = read_capacity(call);
+  if (capacity < 0) return;
+  call.require(capacity <= INT32_MAX / placement.num_experts,
+               "num_experts * capacity must be under 2^31, got ", placement.num_experts, " * ",
+               capacity);
+  call.require(capacity % read_align(call) == 0, "capacity must be a multiple of align, got ",
+               capacity, " and ", read_align(call));
+  placement.capacity = capacity;
+  placement.num_rows = placement.num_experts * capacity;
 }
 
-ScaleRouting route_scales(const Call& call, const Array& scale, const Array& out) {
-  const Shape strides = scale_spec(call).strides;
-  const int64_t storage = !out.data               ? 0
-                          : out.shape.rank() == 2 ? out.shape[1] * strides[1]
-                                                  : out.shape[0] * strides[0];
-  return {.from = scale.data,
-          .from_row_stride = scale.row_stride,
-          .from_column_stride = scale.column_stride,
-          .to = out.data,
-          .count = static_cast<int>(scale.shape[1]),
-          .bytes_each = size_of(scale.dtype),
-          .expert_stride = strides[0],
-          .column_stride = strides[-1],
-          .storage_bytes = storage * size_of(scale.dtype),
-          .interleaved = read_layout(call) == Layout::kFastDeployInterleaved};
+void check_scale_layout(const Call& call, const Array& scale) {
+  if (interleaves(call)) {
+    call.require(call["x"].dtype == DType::kUint8 && scale.dtype == DType::kFloat &&
+                     read_capacity(call) % kTileRows == 0,
+                 "interleaved scales need x as uint8, x_scale as float32 and capacity as a "
+                 "multiple of 128");
+  } else if (layout_of_scales(call) == ScaleLayout::kSwizzled) {
+    call.require<TypeError>(size_of(scale.dtype) == 1,
+                            "x_scale must be uint8 or FP8 to be swizzled, got ", scale.dtype);
+  }
 }
 
+// A GEMM reads what a named layout adds to the rows and columns, so that is cleared.
+ScaleRouting read_scales(const Call& call, const Array& scale, const Array& out) {
+  const OutputSpec spec = dispatched_scales(call);
+  const Shape shape = dispatched(call, scale.shape[1]);
+  ScaleRouting routing = route_scales(scale, spec, layout_of_scales(call), out.data);
+  const bool adds = stored_rows(spec) > shape[-2] || spec.shape[-1] > shape[-1];
+  if (out.data && (call.flag("zero_padding") || (adds && call.has("scale_layout"))))
+    routing.cleared_bytes = routing.to.expert_stride * (shape.rank() == 3 ? shape[0] : 1);
+  return routing;
+}
+
+template <bool kLabelsRows>
 void run_dispatch(Call& call) {
-  DispatchParams params = read_dispatch(call);
-  const Array& scale = call.view("x_scale");
-  if (scale) check_scales(call, scale, params);
+  const Array &x = call["x"], &scale = call.view("x_scale");
+  require_rank(call, x, 2);
+  DispatchParams params = read_dispatch(call, x, read_aligned_placement(call));
+  Placement& placement = params.placement;
+  read_room(call, placement);
+  call.require(scale || !call.has("scale_layout"), "scale_layout needs x_scale");
+  if (scale) {
+    check_scales(call, scale, placement.num_tokens);
+    check_scale_layout(call, scale);
+  }
+
   const std::vector<Array> outputs = call.allocate_outputs();
   params.out = outputs[0].data;
-  params.slots = outputs[1].as<int32_t>();
-  params.counts = outputs[2].as<int32_t>();
-  params.offsets = outputs[3].as<int32_t>();
-  params.dropped = outputs[4].as<int32_t>();
-  if (scale) params.scales = route_scales(call, scale, outputs[5]);
-  if (call.runs_kernels() && params.num_chunks() > 1)
-    params.chunk_counts = call.scratch<uint32_t>(params.num_chunks() * params.num_experts);
-  call.launch(params);
+  if (call.flag("zero_padding")) params.cleared_bytes = placement.num_rows * params.row_bytes;
+  placement.of_slots.rows = outputs[1].as<int32_t>();
+  placement.of_experts = {.counts = outputs[2].as<int32_t>(),
+                          .firsts = outputs[3].as<int32_t>(),
+                          .end = outputs[3].as<int32_t>() + placement.num_experts,
+                          .dropped = outputs[4].as<int32_t>()};
+  if (kLabelsRows) placement.of_rows.experts = mutable_integers(outputs[5]);
+  if (scale) params.scales = read_scales(call, scale, outputs.back());
+  launch_dispatch(call, params);
+}
+
+OutputSpecs infer_sort(const Arguments& args) {
+  const int64_t rows = dropless_rows(args);
+  return {{{rows}, DType::kInt32},
+          {{if_known(rows, [&](int64_t) { return rows / read_align(args); })}, DType::kInt32},
+          {{1}, DType::kInt32}};
+}
+
+void run_sort(Call& call) {
+  Placement placement = read_aligned_placement(call);
+  const std::vector<Array> outputs = call.allocate_outputs();
+  placement.of_rows.slots = outputs[0].as<int32_t>();
+  placement.of_rows.block_experts = outputs[1].as<int32_t>();
+  placement.of_experts.end = outputs[2].as<int32_t>();
+  launch_placement(call, placement);
 }
 
 CombineParams read_combine(const Call& call, const Array& x) {
   const Array &slots = call["slots"], &weights = call["weights"];
-  // Paddle 2.6 has no FP8 type, and holds those bytes as uint8.
-  const bool is_fp8 = x.dtype == DType::kFp8 || (PF_PADDLE_MAJOR < 3 && x.dtype == DType::kUint8);
-  call.require<TypeError>(is_fp8 || is_float(x.dtype), "x must be float32, 16-bit or FP8, got ",
-                          x.dtype);
-  call.require(x.shape.rank() == 2 || x.shape.rank() == 3,
-               "x must have shape [R, H] or [E, capacity, H], got ", x.shape);
-  call.require(x.shape[-1] <= kMaxRowBytes, "a row of x may hold ", kMaxRowBytes,
-               " values, got shape ", x.shape);
-  require_rank(call, slots, 2);
-  require_few_choices(call, slots);
+  CombineParams params = read_combined_rows(call, x);
+  require_choices(call, slots);
   require_float(call, weights);
   require_shape(call, weights, slots.shape);
-  return {.dtype = is_fp8 ? DType::kFp8 : x.dtype,
-          .x = x.data,
-          .slots = integers(call, slots),
-          .weights = reals(call, weights),
-          .num_rows = x.shape.leading().numel(),
-          .num_tokens = slots.shape[0],
-          .width = x.shape[-1],
-          .top_k = static_cast<int>(slots.shape[1])};
+  params.slots = integers(call, slots);
+  params.weights = reals(call, weights);
+  params.num_tokens = slots.shape[0];
+  params.top_k = slots.shape[1];
+  return params;
 }
 
 // The gradient of dispatch is combine without weights.
@@ -205,7 +210,7 @@ PD_BUILD_STATIC_OP(pf_dispatch_v2)
     .Inputs({"x", "expert_ids", pf::kOptionTensors})
     .Outputs({"rows", "slots", "counts", "offsets", "dropped", "rows_scale"})
     .Attrs({pf::kOptions})
-    .SetKernelFn(pf::run_dispatch)
+    .SetKernelFn(pf::run_dispatch<false>)
     .SetInferShapeFn(pf::infer_dispatch)
     .SetInferDtypeFn(pf::infer_dispatch);
 
@@ -216,6 +221,30 @@ PD_BUILD_STATIC_GRAD_OP(pf_dispatch_v2)
     .SetKernelFn(pf::run_combine)
     .SetInferShapeFn(pf::infer_combine)
     .SetInferDtypeFn(pf::infer_combine);
+
+PD_BUILD_STATIC_OP(pf_dispatch_with_row_experts)
+    .Inputs({"x", "expert_ids", pf::kOptionTensors})
+    .Outputs({"rows", "slots", "counts", "offsets", "dropped", "row_experts", "rows_scale"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_dispatch<true>)
+    .SetInferShapeFn(pf::infer_labelled_dispatch)
+    .SetInferDtypeFn(pf::infer_labelled_dispatch);
+
+PD_BUILD_STATIC_GRAD_OP(pf_dispatch_with_row_experts)
+    .Inputs({paddle::Grad("rows"), "slots", pf::kOptionTensors})
+    .Outputs({paddle::Grad("x")})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_combine)
+    .SetInferShapeFn(pf::infer_combine)
+    .SetInferDtypeFn(pf::infer_combine);
+
+PD_BUILD_STATIC_OP(pf_sort_by_expert)
+    .Inputs({"expert_ids", pf::kOptionTensors})
+    .Outputs({"sorted_choices", "block_experts", "num_rows"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_sort)
+    .SetInferShapeFn(pf::infer_sort)
+    .SetInferDtypeFn(pf::infer_sort);
 
 PD_BUILD_STATIC_OP(pf_combine_v2)
     .Inputs({"x", "slots", "weights", pf::kOptionTensors})

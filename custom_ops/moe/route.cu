@@ -13,6 +13,7 @@ constexpr int kThreads = 128;
 // branch out of a call that is bound by the length of its path.
 PF_HD RouteParams as_deepseek(RouteParams params) {
   params.logits.dtype = params.bias.dtype = DType::kFloat;
+  params.ids.dtype = DType::kInt64;
   params.num_experts = 256;
   params.top_k = params.num_groups = 8;
   params.experts_per_group = 32;
@@ -26,7 +27,7 @@ PF_HD RouteParams as_deepseek(RouteParams params) {
 
 bool is_deepseek(const RouteParams& params) {
   const auto constants = [](const RouteParams& p) {
-    return std::tie(p.logits.dtype, p.bias.dtype, p.num_experts, p.top_k, p.num_groups,
+    return std::tie(p.logits.dtype, p.bias.dtype, p.ids.dtype, p.num_experts, p.top_k, p.num_groups,
                     p.top_groups, p.scoring, p.group_score, p.renormalize, p.dense_weights);
   };
   return params.bias && constants(params) == constants(as_deepseek(params));

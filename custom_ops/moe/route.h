@@ -5,8 +5,6 @@
 
 namespace pf {
 
-constexpr int kMaxExperts = 4096;  // a token's keys, or a block's counts, fit shared memory
-
 enum class Scoring : int { kSoftmax, kSigmoid, kSqrtSoftplus, kGiven };
 enum class GroupScore : int { kTopTwoSum, kMax };
 
@@ -23,7 +21,7 @@ struct RouteParams {
   const uint8_t* token_mask = nullptr;  // 0 for a padding token
 
   float* weights = nullptr;
-  int64_t* ids = nullptr;
+  MutableIntegers ids;
 
   // If set, FastDeploy's noaux_tc rules apply, and this gets the weights at their experts' columns.
   float* dense_weights = nullptr;

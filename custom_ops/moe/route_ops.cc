@@ -1,40 +1,9 @@
 // The routing ops.
-#include "binding/checks.h"
 #include "binding/register.h"
-#include "moe/route.h"
+#include "moe/readers.h"
 
 namespace pf {
 namespace {
-
-RouteParams read_route(const Call& call, const Array& logits, Scoring scoring) {
-  require_float(call, logits);
-  const int64_t experts = logits.shape[-1], top_k = call.integer("top_k");
-  const int64_t groups = call.integer("n_group", 1), top_groups = call.integer("topk_group", 1);
-  call.require(0 < experts && experts <= kMaxExperts, "the last axis of ", logits.name,
-               " must hold 1 to ", kMaxExperts, " experts, got shape ", logits.shape);
-  call.require(groups > 0 && experts % groups == 0, "n_group must divide the ", experts,
-               " experts, got ", groups);
-  call.require(0 < top_groups && top_groups <= groups, "topk_group must be in [1, ", groups,
-               "], got ", top_groups);
-  call.require(0 < top_k && top_k <= experts / groups * top_groups, "top_k must be in [1, ",
-               experts / groups * top_groups, "], got ", top_k);
-  const float routed_scale = call.real("routed_scale", 1);
-  call.require(isfinite(routed_scale), "routed_scale must be finite, got ", routed_scale);
-
-  const Array& bias = call["bias"];
-  call.require(!bias || bias.shape == Shape{experts} || bias.shape == Shape{1, experts},
-               "bias must have shape [", experts, "], got ", bias.shape);
-  return {.logits = reals(call, logits),
-          .num_tokens = logits.shape.leading().numel(),
-          .num_experts = static_cast<int>(experts),
-          .top_k = static_cast<int>(top_k),
-          .num_groups = static_cast<int>(groups),
-          .top_groups = static_cast<int>(top_groups),
-          .scoring = scoring,
-          .bias = reals(call, bias),
-          .renormalize = call.flag("renormalize", true),
-          .routed_scale = routed_scale};
-}
 
 // With the options that FastDeploy's routers lack.
 RouteParams read_native_route(const Call& call) {
@@ -63,7 +32,7 @@ OutputSpecs choice_specs(const Arguments& args, const Array& logits) {
 void launch_route(Call& call, RouteParams params) {
   const std::vector<Array> outputs = call.allocate_outputs();
   params.weights = outputs[0].as<float>();
-  params.ids = outputs[1].as<int64_t>();
+  params.ids = mutable_integers(outputs[1]);
   if (outputs.size() > 2) params.dense_weights = outputs[2].as<float>();
   call.launch(params);
 }

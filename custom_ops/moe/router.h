@@ -89,7 +89,7 @@ class TokenRouter {
       const float weight = sum == 0 || is_padding_ ? 0.0f : share * params_.routed_scale;
       const bool is_given = !Chooser::kInRegisters && params_.given_ids;
       params_.weights[at] = weight;
-      params_.ids[at] = is_padding_ ? -1 : is_given ? params_.given_ids[at] : chosen_[k];
+      params_.ids.set(at, is_padding_ ? -1 : is_given ? params_.given_ids[at] : chosen_[k]);
       if (dense) dense[chosen_[k]] = weight;
     });
   }
@@ -99,7 +99,7 @@ class TokenRouter {
     PF_UNROLL_BY(1)
     for (int k = Team::lane(); k < params_.top_k; k += Team::kSize) {
       params_.weights[token_ * params_.top_k + k] = 1.0f / params_.top_k;
-      params_.ids[token_ * params_.top_k + k] = k;
+      params_.ids.set(token_ * params_.top_k + k, k);
     }
     PF_UNROLL_BY(1)
     for (int e = Team::lane(); e < params_.num_experts; e += Team::kSize) {

@@ -164,6 +164,26 @@ def assert_dispatched(sent: Any, expected: moe.Dispatched, zero_padding: bool = 
             assert_live_rows_equal(actual, wanted, expected.slots, f"the {name} of dispatch")
 
 
+def assert_sorted(rows: Any, expected: tuple[Integers, Integers, Integers]) -> None:
+    for name, actual, wanted in zip(("choices", "block experts", "rows"), rows, expected):
+        assert_dtype(actual, "int32", f"the {name} of sort_by_expert")
+        assert_equal(actual, wanted, f"the {name} of sort_by_expert")
+
+
+def assert_replicated(chosen: Any, ids: Integers, replicas: Integers, num_physical: int) -> None:
+    """Any of an expert's copies will do. `replicas` is `[E, W]`, and holds no id twice."""
+    physical, known = to_numpy(chosen[0]), (0 <= ids) & (ids < len(replicas))
+    assert_dtype(chosen[0], "int64", "the ids of choose_replicas")
+    assert_shape(physical, ids, "the ids of choose_replicas")
+    copies = np.where(known[..., None], replicas[np.where(known, ids, 0)], -1)
+    is_a_copy = (copies == physical[..., None]).any(axis=-1) & (physical >= 0)
+    require(np.where(copies[..., 0] < 0, physical == -1, is_a_copy), "each id names a replica")
+    counts = np.bincount(physical[physical >= 0], minlength=num_physical)
+    assert_equal(chosen[1], counts, "the counts of choose_replicas")
+    loads = np.bincount(ids[known], minlength=len(replicas))
+    assert_equal(chosen[2], loads, "the loads of choose_replicas")
+
+
 def assert_combined(
     actual: Any, x: Floats, slots: Integers, weights: Floats, dtype: str, what: str = "combine"
 ) -> None:

@@ -1,4 +1,4 @@
-"""Checks of route, dispatch and combine."""
+"""Checks of the MoE ops."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ import paddle_fused
 
 from . import moe
 from ._calls import on_device
-from ._compare import FP8
+from ._compare import FP8, assert_equal, require
 from ._moe_asserts import (
     assert_combine_gradients,
     assert_combined,
     assert_dispatch_gradient,
     assert_dispatched,
+    assert_replicated,
     assert_route_gradient,
     assert_routed,
+    assert_sorted,
 )
 from ._seeded import Seeded
 from .moe import Integers
@@ -53,6 +55,8 @@ class MoEChecks(Seeded):
         dtype: str = "bfloat16",
         first_expert: int = 0,
         zero_padding: bool = False,
+        align: int = 1,
+        return_row_experts: bool = False,
     ) -> None:
         """`shape` is `[T, H]`. The dtype "float8_e4m3fn" moves scales too."""
         random = self._random()
@@ -61,9 +65,15 @@ class MoEChecks(Seeded):
         scale = None
         if dtype == FP8:
             scale = round_to(random.random((shape[0], -(-shape[1] // 128))), "float32")
-        layout: dict[str, Any] = {"capacity": capacity, "first_expert": first_expert}
+        layout: dict[str, Any] = {
+            "capacity": capacity,
+            "first_expert": first_expert,
+            "align": align,
+        }
         expected = moe.dispatch(to_numpy(x), ids, num_experts, x_scale=scale, **layout)
-        sent = paddle_fused.dispatch(
+        if return_row_experts:
+            layout["return_row_experts"] = True
+        sent: Any = paddle_fused.dispatch(
             x,
             on_device(ids),
             num_experts,
@@ -71,11 +81,42 @@ class MoEChecks(Seeded):
             zero_padding=zero_padding,
             **layout,
         )
+        if return_row_experts:
+            sent, experts = sent
+            assert_equal(experts, moe.row_experts(expected), "the row experts of dispatch")
         assert_dispatched(sent, expected, zero_padding)
         if dtype != FP8:
             d_rows = round_to(random.uniform(-1, 1, expected.x.shape), dtype)
             (grad,) = paddle.grad(sent.x, [x], to_tensor(d_rows, dtype))
             assert_dispatch_gradient(grad, d_rows, expected.slots, dtype)
+
+    def check_sort_by_expert(
+        self, shape: Sequence[int], num_experts: int, align: int = 1, *, first_expert: int = 0
+    ) -> None:
+        """`shape` is `[T, K]`."""
+        ids = _skewed_ids(self._random(), shape[0], shape[1], num_experts) + first_expert
+        rows = paddle_fused.sort_by_expert(
+            on_device(ids), num_experts, align, first_expert=first_expert
+        )
+        assert_sorted(rows, moe.sort_by_expert(ids, num_experts, align, first_expert=first_expert))
+
+    def check_choose_replicas(
+        self, shape: Sequence[int], num_experts: int, num_physical: int
+    ) -> None:
+        """`shape` is `[T, K]`. The most popular experts get the spare copies."""
+        random = self._random()
+        ids = _skewed_ids(random, shape[0], shape[1], num_experts)
+        spare = (num_experts * random.random(num_physical - num_experts) ** 3).astype(np.int64)
+        owners = random.permutation(np.append(np.arange(num_experts), spare))
+        lengths = np.bincount(owners)
+        replicas = np.full((num_experts, lengths.max()), -1)
+        replicas[np.arange(lengths.max()) < lengths[:, None]] = np.argsort(owners)
+        chosen = paddle_fused.choose_replicas(on_device(ids), on_device(replicas), num_physical)
+        assert_replicated(chosen, ids, replicas, num_physical)
+
+        share = (to_numpy(chosen.loads) / lengths)[owners]
+        uneven = abs(to_numpy(chosen.counts) - share)
+        require(uneven <= 6 * np.sqrt(share) + 6, "the replicas of an expert share its load")
 
     def check_combine(self, shape: Sequence[int], top_k: int, *, dtype: str = "bfloat16") -> None:
         """`shape` is `[T, H]`, that of the result. The dtype may be "float8_e4m3fn"."""

@@ -147,6 +147,16 @@ class _Build(OpChecks, unittest.TestCase):
         for capacity in (None, 10):  # so many choices are counted by a launch of their own
             self.each(self.check_dispatch, [600, 8], 8, 600, capacity, dtypes=["bfloat16"])
 
+    def test_aligned_layouts(self) -> None:
+        for tokens in (1, 19, 600):
+            options: dict[str, Any] = {"align": 16, "return_row_experts": True}
+            self.each(self.check_dispatch, [tokens, 64], 8, 64, dtypes=["bfloat16", FP8], **options)
+            self.check_sort_by_expert([tokens, 8], 64, 16)
+
+    def test_replicas(self) -> None:
+        for tokens in (1, 300, 1000):
+            self.check_choose_replicas([tokens, 8], 32, 40)
+
     def test_combine(self) -> None:
         for width in _WIDTHS:
             for top_k in (2, 4, 9):

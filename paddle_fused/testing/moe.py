@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["Dispatched", "combine", "dispatch", "route"]
+from .formats import swizzle
+
+__all__ = ["Dispatched", "combine", "dispatch", "route", "row_experts", "sort_by_expert"]
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -116,6 +118,8 @@ def dispatch(
     *,
     x_scale: ArrayLike | None = None,
     first_expert: int = 0,
+    align: int = 1,
+    scale_layout: str | None = None,
 ) -> Dispatched:
     """As with `zero_padding=True`. Rows and scales keep their dtypes."""
     ids = np.asarray(expert_ids, np.int64)
@@ -127,18 +131,43 @@ def dispatch(
         kept = choices[:capacity]
         slots.flat[kept] = offsets[expert] + np.arange(len(kept))
         counts[expert] = len(kept)
-        offsets[expert + 1] = offsets[expert] + (len(kept) if capacity is None else capacity)
+        room = -(-len(kept) // align) * align if capacity is None else capacity
+        offsets[expert + 1] = offsets[expert] + room
         dropped += len(choices) - len(kept)
 
     def move(values: ArrayLike) -> NDArray[Any]:
         source = np.asarray(values)
-        rows = (ids.size,) if capacity is None else (num_experts, capacity)
+        opened = min(ids.size, num_experts)
+        most = (opened + (ids.size - opened) // align) * align
+        rows = (most,) if capacity is None else (num_experts, capacity)
         moved = np.zeros((int(np.prod(rows)), source.shape[1]), source.dtype)
         moved[slots[slots >= 0]] = source[np.nonzero(slots >= 0)[0]]
         return moved.reshape(*rows, source.shape[1])
 
     scales = None if x_scale is None else move(x_scale)
+    if scales is not None and scale_layout == "swizzled":
+        scales = swizzle(scales)
     return Dispatched(move(x), scales, slots, counts, offsets, dropped)
+
+
+def row_experts(sent: Dispatched) -> Integers:
+    """What `return_row_experts` adds."""
+    experts = np.full(sent.x.shape[:-1], -1)
+    for expert, (first, count) in enumerate(zip(sent.offsets, sent.counts)):
+        experts.flat[first : first + count] = expert
+    return experts
+
+
+def sort_by_expert(
+    expert_ids: ArrayLike, num_experts: int, align: int = 1, *, first_expert: int = 0
+) -> tuple[Integers, Integers, Integers]:
+    """The fields of `paddle_fused.SortedByExpert`."""
+    ids = np.asarray(expert_ids, np.int64)
+    no_values = np.zeros((len(ids), 0))
+    sent = dispatch(no_values, ids, num_experts, first_expert=first_expert, align=align)
+    choices = np.full(len(sent.x), ids.size)
+    choices[sent.slots[sent.slots >= 0]] = np.flatnonzero(sent.slots >= 0)
+    return choices, row_experts(sent)[::align], sent.offsets[-1:]
 
 
 def combine(x: ArrayLike, slots: ArrayLike, weights: ArrayLike) -> Floats:

@@ -31,6 +31,8 @@ CHECKS = {
     "make_dropout_mask": dict(shape=[3, 40]),
     "route": dict(shape=[9, 16], top_k=2, bias=np.linspace(0, 0.125, 16)),
     "dispatch": dict(shape=[9, 8], top_k=2, num_experts=4, capacity=3, zero_padding=True),
+    "sort_by_expert": dict(shape=[9, 2], num_experts=4, align=2),
+    "choose_replicas": dict(shape=[2000, 2], num_experts=4, num_physical=7),
     "combine": dict(shape=[9, 8], top_k=2),
     "top_p_sampling": dict(shape=[8, 300], top_p=0.8, draws=200, k=3),
     "sample": SAMPLE,
@@ -77,6 +79,10 @@ def always_the_best(op, x, ps, *args, **options):
     return op(x, to_tensor(np.zeros(ps.shape)), *args, **options)
 
 
+def only_first_replicas(op, ids, replicas, num_physical):
+    return op(ids, to_tensor(to_numpy(replicas)[:, 0], "int64"), num_physical)
+
+
 def wrong_mask(op, logits, bitmask):
     return op(logits, to_tensor(to_numpy(bitmask) ^ 1, "int32"))
 
@@ -104,6 +110,11 @@ FAULTS = [
     ("dispatch", one_wrong_value(0, bits=1), "the rows"),
     ("dispatch", one_wrong_value(2), "the slots"),
     ("dispatch", one_wrong_value(5), "the dropped"),
+    ("sort_by_expert", one_wrong_value(0), "the choices"),
+    ("sort_by_expert", one_wrong_value(1), "the block experts"),
+    ("choose_replicas", one_wrong_value(0, bits=8), "names a replica"),
+    ("choose_replicas", one_wrong_value(2), "the loads"),
+    ("choose_replicas", only_first_replicas, "share its load"),
     ("combine", one_wrong_value(), "1 of 72"),
     ("top_p_sampling", always_the_best, "wrong rates"),
     ("top_p_sampling", one_wrong_value(0, bits=1), "the values"),

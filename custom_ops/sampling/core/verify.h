@@ -44,7 +44,7 @@ struct VerifyParams {
   PF_HD int64_t claimed_row(uint32_t request, uint32_t position) const {
     if (!row_starts) return request * per_request() + position;
     int64_t bounds[2];
-    row_starts.gather<2>(request, 2, bounds);
+    row_starts.gather<2>(request, 1, 2, bounds);
     const int64_t end = clamp<int64_t>(bounds[1], 0, draw.scores.num_rows);
     return 0 <= bounds[0] && bounds[0] < end - position ? bounds[0] + position : -1;
   }

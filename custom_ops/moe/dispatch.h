@@ -1,0 +1,72 @@
+// The parameters of dispatch: a placement, and the rows and scales that follow it.
+#pragma once
+
+#include "moe/placement.h"
+#include "quant/format.h"
+#include "quant/scale_table.h"
+
+namespace pf {
+
+// Where the scales of a dispatched row go.
+struct ScaleRouting {
+  enum class Unit { kWord, kByte, kByteInCell };  // the last has a cell of the table to itself
+
+  const uint8_t* from = nullptr;
+  int64_t from_row_stride = 0, from_column_stride = 0;  // in bytes
+  Unit unit = Unit::kWord;
+  int count = 0;  // of units in a row
+  ScaleTable to;
+  ScaleLayout layout = ScaleLayout::kRowMajor;
+  int64_t cleared_bytes = 0;  // before any is copied
+
+  PF_HD void copy(int64_t token, uint32_t expert, uint32_t row, uint32_t column) const {
+    const uint8_t* source = from + token * from_row_stride + column * from_column_stride;
+    if (unit == Unit::kWord) {
+      to.word(expert, row, column) = *reinterpret_cast<const uint32_t*>(source);
+    } else {
+      *(unit == Unit::kByte ? to.byte(expert, row, column) : to.cell(expert, row, column)) =
+          *source;
+    }
+  }
+};
+
+// FastDeploy's W4A8 layers quantise a row on its way, with a fixed scale for each expert.
+struct ExpertScaling {
+  const float* scales = nullptr;
+  DType dtype = DType::kBFloat16;  // of the input
+  bool to_int8 = false;            // or else to FP8
+
+  PF_HD uint8_t code(float x, int expert) const {
+    const float top = to_int8 ? 127 : kLargestFp8,
+                scaled = rounded_product(top * scales[expert], x);
+    if (!to_int8) return from_float<Fp8>(scaled).bits;
+    return scaled == scaled ? pf::to_int8(roundf(clamp(scaled, -top, top))) : 0;
+  }
+};
+
+struct DispatchParams {
+  Placement placement;
+  const void* x = nullptr;
+  int64_t row_bytes = 0;  // of the input
+  ExpertScaling scaling;
+
+  void* out = nullptr;
+  int64_t cleared_bytes = 0;  // before any row is copied
+  ScaleRouting scales;
+
+  // In these layouts, rows that are written at different times share their cache lines.
+  bool scatters_many_scales() const {
+    return scales.count > 1 && scales.layout != ScaleLayout::kRowMajor &&
+           placement.num_slots() >= max(512, placement.num_rows / 64);
+  }
+
+  PF_HD void copy_scale(int64_t token, int expert, int row, int column) const {
+    placement.has_capacity() ? scales.copy(token, expert, row - expert * placement.capacity, column)
+                             : scales.copy(token, 0, row, column);
+  }
+};
+
+void run_gpu(const DispatchParams& params, Stream stream);
+void run_cpu(const DispatchParams& params);
+
+}  // namespace pf
