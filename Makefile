@@ -59,6 +59,6 @@ $(VENV)/example-packages: $(VENV)/ready requirements/generate.txt
 	$(VENV)/bin/pip install -q -r requirements/generate.txt
 	touch $@
 
-$(VENV)/installed: $(VENV)/ready $(SOURCES) setup_ops.py pyproject.toml tools/recipe.py tools/exports.map
+$(VENV)/installed: $(VENV)/ready $(SOURCES) paddle_fused_plugin.py setup_ops.py pyproject.toml tools/recipe.py tools/exports.map
 	$(VENV)/bin/pip install --force-reinstall --no-deps .
 	touch $@

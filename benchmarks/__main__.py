@@ -8,7 +8,16 @@ from pathlib import Path
 
 from .report import report
 
-SUITES = ["activation", "formats", "dropout", "sampling", "server", "speculative", "moe"]
+SUITES = [
+    "activation",
+    "formats",
+    "dropout",
+    "sampling",
+    "server",
+    "speculative",
+    "moe",
+    "drop_ins",
+]
 
 
 def main() -> None:

@@ -24,6 +24,8 @@ import paddle_fused as pf
 from paddle_fused import fastdeploy
 from paddle_fused.testing import to_tensor
 
+from .stand_in import swapped_sampler
+
 CALLS = 20  # too few to fill the GPU's queue, which would make the host wait
 TARGET_MICROSECONDS = 2
 
@@ -91,6 +93,13 @@ def server_call(on_gpu: bool) -> Call:
     )
 
 
+def swapped_step_call(on_gpu: bool) -> Call:
+    batch, vocab, width = (8, 151_936, 8192) if on_gpu else (1, 16, 8)
+    logits = to_tensor(4 * np.random.default_rng(0).standard_normal((batch, vocab)))
+    sampler, metadata = swapped_sampler(batch, vocab, width)
+    return lambda: sampler.forward(logits, metadata, [])
+
+
 def penalty_op_call() -> Call:
     """Neutral options, so that the logits do not drift."""
     history, logits = column(1, 0), to_tensor(np.ones((1, 16)))
@@ -124,6 +133,7 @@ def cases(on_gpu: bool) -> dict[str, Case]:
     return {
         **{name: ready(call) for name, call in small_calls().items()},
         "sample, a server's call with penalties": Case(partial(server_call, on_gpu)),
+        "FastDeploy's swapped Sampler": Case(partial(swapped_step_call, on_gpu)),
         "get_token_penalty_multi_scores": Case(penalty_op_call),
         "route, a Parameter under no_grad": Case(parameter_call, grad_enabled=False),
         "dispatch, column-major scales": Case(column_major_scales_call, strided=True),

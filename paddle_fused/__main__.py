@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import paddle
 
 import paddle_fused
 
-from ._library import library
+from ._timing import back_end, microseconds
 from .testing import activation, round_to, sampling, to_numpy, to_tensor
 
 # A decode step of Qwen3-30B-A3B.
@@ -21,36 +20,9 @@ TOP_P = 0.9
 DRAWS = 20
 
 
-def _on_gpu() -> bool:
-    return paddle.get_device().startswith("gpu")
-
-
-def _back_end() -> str:
-    if _on_gpu():
-        return f"{library.kernels}, {paddle.device.cuda.get_device_name()}"
-    if library.kernels.startswith("emulator"):
-        return library.kernels
-    unused = f" (built for {library.kernels} too, but no GPU is in use)" if library.kernels else ""
-    return f"cpu, {library.cpu_kernels}{unused}"
-
-
-def _microseconds(call: Callable[[], Any]) -> float:
-    """The best time of an eager call. A GPU gets a queue of them, to spread the cost of waiting."""
-    calls, wait = (100, paddle.device.synchronize) if _on_gpu() else (1, lambda: None)
-    best, deadline = np.inf, time.perf_counter() + 0.3
-    while time.perf_counter() < deadline:
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        wait()
-        best = min(best, (time.perf_counter() - start) / calls)
-    return best * 1e6
-
-
 def _report(title: str, finding: str, right: bool, call: Callable[[], Any]) -> bool:
     print(f"\n{title}\n  {'ok' if right else 'WRONG'}: {finding}")
-    print(f"  {_microseconds(call):,.1f} us a call", flush=True)
+    print(f"  {microseconds(call):,.1f} us a call", flush=True)
     return right
 
 
@@ -103,7 +75,7 @@ def _top_p_sampling(random: np.random.Generator) -> bool:
 def main() -> int:
     print(
         f"paddle_fused {paddle_fused.__version__}, Paddle {paddle.__version__}, "
-        f"Python {platform.python_version()}\nBack end: {_back_end()}\n"
+        f"Python {platform.python_version()}\nBack end: {back_end()}\n"
         f"Shapes: a decode step of Qwen3-30B-A3B for {BATCH} requests"
     )
     random = np.random.default_rng(0)

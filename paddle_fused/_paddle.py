@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import numbers
 import re
@@ -74,6 +75,17 @@ def is_tensor(value: object) -> bool:
     if type(value) is paddle.Tensor:
         return True
     return not isinstance(value, (int, float)) and isinstance(value, _TENSOR_TYPES)
+
+
+@functools.lru_cache(maxsize=None, typed=True)  # to name a dtype takes microseconds
+def _name_of(dtype: Any) -> str:
+    name = str(dtype).rpartition(".")[2].lower()
+    return re.sub("^fp", "float", re.sub("^bf16", "bfloat16", name))
+
+
+def dtype_name(value: Any) -> str | None:
+    """Such as "bfloat16", in any mode and version of Paddle. None for what is not a tensor."""
+    return _name_of(value.dtype) if is_tensor(value) else None
 
 
 def caller(function: str, **its_names: str) -> str:
@@ -181,13 +193,15 @@ def nonce(seed: Any = None) -> paddle.Tensor | None:
     return paddle.rand([1], "float32")
 
 
-# Set while a swap stands in for an op that puts such scales into a graph itself.
-graph_may_hold_strides = ContextVar("graph_may_hold_strides", default=False)
+# Set while a swap stands in for an op that upstream puts into its own graphs, whatever the risk.
+stands_in_for_upstream = ContextVar("stands_in_for_upstream", default=False)
+
+
+def require_eager_mode(function: str, reason: str) -> None:
+    if not in_dynamic_mode() and not stands_in_for_upstream.get():
+        raise NotImplementedError(f"{function}: {reason}. Call it in eager mode.")
 
 
 def require_strides(function: str) -> None:
-    if not in_dynamic_mode() and not graph_may_hold_strides.get():
-        raise NotImplementedError(
-            f"{function}: its scales are column-major, and a static graph does not keep strides. "
-            "Call it in eager mode."
-        )
+    reason = "its scales are column-major, and a static graph does not keep strides"
+    require_eager_mode(function, reason)

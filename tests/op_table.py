@@ -14,7 +14,7 @@ import pytest
 
 import paddle_fused as pf
 from paddle_fused import fastdeploy as fd
-from paddle_fused._paddle import opaque
+from paddle_fused._paddle import opaque, run
 from paddle_fused.testing import round_to
 
 B = -1  # the axis whose length varies
@@ -157,6 +157,13 @@ def each(examples):
     return pytest.mark.parametrize("example", examples, ids=[e.name for e in examples])
 
 
+@opaque
+def per_token_fp8(x, scales):
+    """The op behind `fd.dynamic_per_token_scaled_fp8_quant`, which itself returns nothing."""
+    arguments = {"out": pf.quantize(x, "mxfp8")[0], "input": x, "scales": scales, "scale_ub": 3.0}
+    return run("dynamic_per_token_scaled_fp8_quant", arguments)[0]
+
+
 BF16, FP16 = {"dtype": "bfloat16"}, {"dtype": "float16"}
 LOGITS = normal(B, VOCAB)
 PROBS = Input((B, VOCAB), "float32", lambda rng, shape: rng.dirichlet([0.3] * VOCAB, shape[0]))
@@ -238,6 +245,25 @@ FUNCTIONAL = [
             uniform(128, 2), integers(0, 1, 128, 1), 1, 128, True, variant="interleaved"),
     Example(fd.depermute_prefill_combine, normal(B, 4, 8, **BF16),
             integers(-1, 4, 5, 2, dtype="int32"), uniform(5, 2), 5),
+    Example(fd.grouped_topk, normal(B, 16, **BF16), normal(16), 4, 2, 3, True, 2.5),
+    Example(fd.moe_expert_dispatch, normal(B, 16, **BF16), normal(B, 8), normal(8), None, 2, False,
+            "w16a16", False),
+    Example(fd.moe_expert_dispatch, normal(B, 16, **FP16), uniform(B, 8), None, None, 2, False,
+            "w4afp8", True, variant="by_token"),
+    Example(fd.moe_expert_reduce, normal(7, 8, **BF16), uniform(B, 2),
+            integers(0, 7, 2, B, dtype="int32"), integers(0, 3, B, 2), normal(3, 8, **BF16), True,
+            2.5),
+    Example(fd.ep_moe_expert_dispatch, normal(B, 8, **BF16), integers(1, 2, B, 2), uniform(B, 2),
+            None, [0, 2], 2, "w16a16"),
+    Example(fd.ep_moe_expert_dispatch_fp8, integers(0, 256, B, 16, dtype="uint8"), uniform(B, 3),
+            integers(0, 1, B, 2), uniform(B, 2), *[integers(2, 3, 1, dtype="int32")] * 2, True, 2),
+    Example(fd.ep_moe_expert_combine, normal(7, 8, **BF16), uniform(7),
+            integers(-3, 7, 4, B, dtype="int32"), integers(0, 4, B, 4), None, False, 1.0),
+    Example(fd.count_tokens_per_expert_func, integers(-1, 4, B, 2), 4, True),
+    Example(fd.tritonmoe_preprocess, integers(-1, 4, B, 20), 4, 8),
+    Example(fd.fused_bias_act, normal(B, 16, **BF16), normal(16, **BF16), act_method="swiglu"),
+    Example(fd.fp8_quant_blockwise, normal(B, 200, **BF16)),
+    Example(fd.top_p_candidates, PROBS, uniform(4, high=0.2), integers(0, 4, B), 5, 100),
     Example(fd.rejection_top_p_sampling, PROBS, REAL, TOP_K, 5),
     Example(fd.top_k_renorm_probs, PROBS, TOP_K),
     Example(fd.min_p_sampling, PROBS, uniform(B, 1, high=0.3), [0.1]),
@@ -249,9 +275,19 @@ IN_PLACE = [
     Example(fd.noaux_tc, uniform(B, 16), uniform(B, 16), 4, 2, 3, True, 2.5),
     Example(fd.get_token_penalty_multi_scores, IDS, LOGITS, *[REAL] * 4, IDS, *[LENGTH] * 4, EOS),
     Example(fd.apply_penalty_multi_scores, IDS, LOGITS, *[REAL] * 4, EOS, LENGTH, LENGTH, EOS),
+    Example(fd.speculate_get_token_penalty_multi_scores, IDS, LENGTH, LOGITS, *[REAL] * 4, IDS,
+            *[LENGTH] * 3, EOS, LENGTH, integers(-1, 2, B), LENGTH, 100),
     Example(fd.apply_token_mask, LOGITS, BITMASK),
     Example(fd.apply_token_mask, LOGITS, BITMASK, integers(0, 1, 1), variant="indices"),
     Example(fd.gather_logprobs, LOGITS, 3, integers(0, VOCAB, B)),
+]
+
+# These run two ops, and update tensors other than their first.
+INTO_BUFFERS = [
+    Example(fd.moe_redundant_topk_select, normal(B, 4), integers(0, 6, 4, 2, dtype="int32"),
+            integers(1, 3, 4, dtype="int32"), integers(0, 9, 4, dtype="int32"), None, 2, True,
+            False, 2),
+    Example(per_token_fp8, normal(B, 32, **BF16), uniform(B, 1)),
 ]
 
 # These return column-major scales, which only eager mode keeps.
@@ -286,6 +322,6 @@ UNSEEDED = [
 ]
 # fmt: on
 
-SAVABLE = FUNCTIONAL + IN_PLACE
-EXAMPLES = SAVABLE + STRIDED
+SAVABLE = FUNCTIONAL + IN_PLACE + INTO_BUFFERS
+EXAMPLES = FUNCTIONAL + IN_PLACE + STRIDED
 DIFFERENTIABLE = [e for e in EXAMPLES if any(spec.differentiable for spec in e.inputs)]

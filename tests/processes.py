@@ -47,6 +47,6 @@ def copy_checkout(folder):
     for name in ("custom_ops", "paddle_fused", "requirements", "tests", "tools"):
         shutil.copytree(ROOT / name, folder / name, ignore=litter)
     names = "setup_ops.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE", ".gitignore"
-    for name in names:
+    for name in *names, "paddle_fused_plugin.py":
         shutil.copy(ROOT / name, folder)
     return folder

@@ -151,6 +151,9 @@ def build(name: str) -> None:
     for source in (recipe.ROOT / "paddle_fused").iterdir():
         if source.suffix != ".so" and source.name != "__pycache__":
             (package / source.name).symlink_to(Path("../../../paddle_fused", source.name))
+    plugin = package.with_name("paddle_fused_plugin.py")
+    plugin.unlink(missing_ok=True)
+    plugin.symlink_to(Path("../..", plugin.name))
 
     plan = package.parent / "build.ninja"
     plan.write_text(ninja_file(name, BACKENDS[name]()))

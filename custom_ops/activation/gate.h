@@ -12,6 +12,7 @@ enum class Activation : int {
   kGeglu,               // u * gelu(g)
   kGegluTanh,           // the same with gelu's tanh approximation
   kGlu,                 // g * sigmoid(u): here the second half is the gate
+  kRelu,                // u * max(g, 0), only where each step is rounded
   kIdentity,            // g, for quantisation alone
 };
 
@@ -33,6 +34,11 @@ struct Gate {
     }
     if constexpr (kKind == Activation::kGlu) return g / FloatDivisor(1.0f + exp(-u));
     return u * g / FloatDivisor(1.0f + exp(-logit<kKind>(g)));
+  }
+
+  template <Activation kKind>
+  PF_HD float ungated(float g) const {
+    return kKind == Activation::kRelu ? (g > 0 ? g : 0.0f) : forward<kKind>(g, 1);
   }
 
   // A value exactly at a limit still gets its gradient.
@@ -103,6 +109,11 @@ PF_HD void dispatch_gate(Activation activation, Visit visit) {
   dispatch_among<Activation::kSwiglu, Activation::kGlu, Activation::kSwigluClamped,
                  Activation::kSwigluClampedLogit, Activation::kGeglu, Activation::kGegluTanh>(
       activation, visit);
+}
+
+template <class Visit>
+PF_HD void dispatch_ungated(Activation activation, Visit visit) {
+  dispatch_among<Activation::kSwiglu, Activation::kGeglu, Activation::kRelu>(activation, visit);
 }
 
 }  // namespace pf

@@ -18,7 +18,7 @@ struct Rows {
   }
 };
 
-enum class Pass : int { kForward, kBackward, kQuantize };
+enum class Pass : int { kForward, kBackward, kQuantize, kRoundEachStep };
 
 struct GatedParams {
   Pass pass = Pass::kForward;
@@ -31,6 +31,10 @@ struct GatedParams {
   const void *g = nullptr, *u = nullptr;
   int64_t row_stride = 0;
   bool interleaved = false;
+
+  // Under kRoundEachStep: what is added to a row of g, and then to one of u.
+  const void* bias = nullptr;
+  IndexDivisor bias_width{1};
 
   void* out = nullptr;
   Quantizer quantizer;

@@ -67,6 +67,28 @@ void forward(const Chunk& chunk) {
   cpu::narrow(out, chunk.count, params.out, params.dtype, chunk.output_offset());
 }
 
+void round_each_step(const Chunk& chunk) {
+  const GatedParams& params = chunk.params;
+  float buffers[2][kChunk];
+  const float *g = chunk.load(params.g, buffers[0]), *u = chunk.load(params.u, buffers[1]);
+  dispatch_float(params.dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto rounded = [](float x) { return to_float(from_float<T>(x)); };
+    const auto* bias = static_cast<const T*>(params.bias);
+    dispatch_ungated(params.gate.activation, [&](auto kind) {
+      for (int64_t i = 0, at = chunk.output_offset(); i < chunk.count; ++i, ++at) {
+        const int64_t column = params.bias_width.divide(at).remainder;
+        const float gate = bias ? rounded(g[i] + to_float(bias[column])) : g[i];
+        const float up = bias && params.u
+                             ? rounded(u[i] + to_float(bias[params.bias_width.value() + column]))
+                             : u[i];
+        static_cast<T*>(params.out)[at] =
+            from_float<T>(rounded(params.gate.ungated<decltype(kind)::value>(gate)) * up);
+      }
+    });
+  });
+}
+
 void backward(const Chunk& chunk) {
   const GatedParams& params = chunk.params;
   float buffers[2][kChunk], d_out[kChunk], d_g[kChunk], d_u[kChunk];
@@ -121,7 +143,8 @@ void run_cpu(const GatedParams& params) {
   const Rows& rows = params.rows;
   const auto run = params.pass == Pass::kForward    ? forward
                    : params.pass == Pass::kBackward ? backward
-                                                    : quantize;
+                   : params.pass == Pass::kQuantize ? quantize
+                                                    : round_each_step;
 
   // Number the rows to visit, so that the threads get equal shares whatever the skew.
   std::vector<int64_t> starts(rows.num_experts + 1);

@@ -95,5 +95,6 @@ inline bool allows_vectors(const GatedParams& params) {
 }
 
 void quantize_on_gpu(const GatedParams& params, Stream stream);
+void round_each_step_on_gpu(const GatedParams& params, Stream stream);
 
 }  // namespace pf

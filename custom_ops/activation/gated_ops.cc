@@ -33,6 +33,14 @@ Gating read_gelu_tanh(const Arguments&) {
   return {.gate = {Activation::kGegluTanh}, .x = "input", .has_up = false};
 }
 
+Gating read_bias_act(const Arguments& args) {
+  return args.choice<Gating>("act_method",
+                             {{"gelu", {.gate = {Activation::kGeglu}, .has_up = false}},
+                              {"relu", {.gate = {Activation::kRelu}, .has_up = false}},
+                              {"swiglu", {.gate = {Activation::kSwiglu}}},
+                              {"geglu", {.gate = {Activation::kGeglu}}}});
+}
+
 template <GatingReader kRead>
 OutputSpecs infer_gated(const Arguments& args) {
   const Gating gating = kRead(args);
@@ -42,6 +50,18 @@ OutputSpecs infer_gated(const Arguments& args) {
 template <GatingReader kRead>
 void run_gated(Call& call) {
   GatedParams params = read_gated(call, kRead(call), Pass::kForward);
+  params.out = call.allocate_outputs()[0].data;
+  call.launch(params);
+}
+
+void run_bias_act(Call& call) {
+  const Gating gating = read_bias_act(call);
+  const Array &x = call["x"], &bias = call["bias"];
+  GatedParams params = read_gated(call, gating, Pass::kRoundEachStep);
+  require_dtype(call, bias, x.dtype);
+  require_shape(call, bias, {x.shape[-1]});
+  params.bias = bias.data;
+  params.bias_width = IndexDivisor(gating.output_shape(call)[-1]);
   params.out = call.allocate_outputs()[0].data;
   call.launch(params);
 }
@@ -199,3 +219,11 @@ PD_BUILD_STATIC_GRAD_OP(pf_gelu_tanh)
     .SetKernelFn(pf::run_gradient<pf::read_gelu_tanh>)
     .SetInferShapeFn(pf::infer_gradient<pf::read_gelu_tanh>)
     .SetInferDtypeFn(pf::infer_gradient<pf::read_gelu_tanh>);
+
+PD_BUILD_STATIC_OP(pf_fused_bias_act)
+    .Inputs({"x", pf::kOptionTensors})
+    .Outputs({"out"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_bias_act)
+    .SetInferShapeFn(pf::infer_gated<pf::read_bias_act>)
+    .SetInferDtypeFn(pf::infer_gated<pf::read_bias_act>);

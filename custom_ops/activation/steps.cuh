@@ -117,6 +117,8 @@ class Parts {
     }
   }
 
+  PF_DEVICE int64_t output_of(int part) const { return output_ + place(part); }
+
   const GatedParams& params_;
   const Chunk chunk_;
 

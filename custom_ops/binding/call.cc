@@ -179,13 +179,18 @@ void Call::check_options() const {
 const Array& Call::operator[](std::string_view name) const {
   const Array& array = Arguments::operator[](name);
   if (array.contiguous) return array;
-  require(!op_.updates_input || name != op_.inputs[0], array.name,
-          " is updated in place, so it must be contiguous");
+  if (op_.updates_input && name == op_.inputs[0]) return updated(name);
   require(bool{tensors_.copy_view}, array.name, " must be contiguous");
   const paddle::Tensor& copy = tensors_.temporaries.emplace_back(tensors_.copy_view(name));
   Array copied = to_array(*this, array.name, copy);
   copied.source = array.source;
   return std::get<Array>(find(name)->value = copied);
+}
+
+const Array& Call::updated(std::string_view name) const {
+  const Array& array = Arguments::operator[](name);
+  require(array.contiguous, array.name, " is updated in place, so it must be contiguous");
+  return array;
 }
 
 const Array& Call::rows(std::string_view name) const {

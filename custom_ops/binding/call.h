@@ -43,6 +43,9 @@ class Call : public Arguments {
   const Array& rows(std::string_view name) const;
   const Array& view(std::string_view name) const;
 
+  // A tensor that the op writes to, and so cannot copy.
+  const Array& updated(std::string_view name) const;
+
   // Allocates what the op's `infer` describes.
   std::vector<Array> allocate_outputs();
 

@@ -9,23 +9,36 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <class T, int kBatch>
-PF_KERNEL(kThreads, 5)
-combine_kernel(const CombineParams params, const IndexDivisor items_per_row) {
+PF_HD CombineParams without_extras(CombineParams params) {
+  params.slots_by_choice = params.normalizes = false;
+  params.lengths = nullptr;
+  params.factor = 1;
+  return params;
+}
+
+// Only with kBatch of 1 may rows be unaligned, or have a bias. What FastDeploy adds costs
+// registers.
+template <class T, int kBatch, bool kHasExtras>
+PF_KERNEL(kThreads, kHasExtras ? 4 : 5)
+combine_kernel(const CombineParams given, const IndexDivisor items_per_row) {
+  const CombineParams& params = kHasExtras ? given : without_extras(given);
   constexpr int kLength = kVectorLength<T>;
   constexpr bool kAligned = kBatch > 1;
-  await_previous_kernel();
+  warm_up(given, items_per_row);
   const auto [token, item] = items_per_row.divide(grid_thread_idx());
+  await_previous_kernel();
   if (token >= params.num_tokens) return;
   const int64_t column = item * kLength, left = params.width - column;
+  const int count = params.num_choices(token);
 
-  float sums[kLength] = {};
-  for (int first = 0; first < params.top_k; first += kBatch) {
+  float sums[kLength] = {}, total = 0;
+  for (int first = 0; first < count; first += kBatch) {
     int64_t rows[kBatch];
     float weights[kBatch];
-    params.slots.gather<kBatch>(token * params.top_k + first, 1, params.top_k - first, rows);
+    params.slots.gather<kBatch>(params.slot_index(token, first), params.slot_step(), count - first,
+                                rows);
     if (params.weights)
-      params.weights.gather<kBatch>(token * params.top_k + first, 1, params.top_k - first, weights);
+      params.weights.gather<kBatch>(token * params.top_k + first, 1, count - first, weights);
 
     Vector<T> values[kBatch] = {};
     PF_UNROLL
@@ -38,12 +51,50 @@ combine_kernel(const CombineParams params, const IndexDivisor items_per_row) {
     }
     PF_UNROLL
     for (int k = 0; k < kBatch; ++k) {
+      total += weights[k];
       PF_UNROLL
       for (int i = 0; i < kLength; ++i) sums[i] += weights[k] * values[k][i];
     }
+
+    if (kAligned || !params.holds(rows[0])) continue;
+    if (const int64_t row = params.bias.row_for(token * params.top_k + first); row >= 0) {
+      const auto bias = Vector<T>::load_some(
+          static_cast<const T*>(params.bias.rows) + row * params.width + column, left);
+      PF_UNROLL
+      for (int i = 0; i < kLength; ++i)
+        sums[i] += (params.bias.is_weighted ? weights[0] : 1.0f) * bias[i];
+    }
   }
+  const float gain = params.normalizes ? params.factor / total : params.factor;
+  PF_UNROLL
+  for (float& sum : sums) sum *= gain;
   Vector<T>::round(sums).store_some(static_cast<T*>(params.out) + token * params.width + column,
                                     left);
+}
+
+// A warp takes a token.
+PF_KERNEL(kThreads, 4)
+list_rows_kernel(const ListRowsParams params) {
+  constexpr int kLoads = 8;
+  const int64_t token = grid_thread_idx() / kWarpSize;
+  await_previous_kernel();
+  if (token >= params.num_tokens) return;
+  int length = 0;
+  for_each_spread(0, params.num_experts, kLoads * kWarpSize, [&](int first) {
+    const int own = first + lane_idx();
+    int64_t rows[kLoads];
+    params.map.gather<kLoads>(own * params.num_tokens + token, kWarpSize * params.num_tokens,
+                              ceil_div(params.num_experts - own, kWarpSize), rows);
+    PF_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const LaneMask held = ballot(params.holds(rows[i]));
+      if (params.holds(rows[i]))
+        params.list(token, length + count_lanes(held & lanes_before()), own + i * kWarpSize,
+                    rows[i]);
+      length += count_lanes(held);
+    }
+  });
+  if (lane_idx() == 0) params.lengths[token] = length;
 }
 
 // A warp takes a slot: it writes that row's gradient and sums the weight's.
@@ -79,12 +130,21 @@ combine_gradient_kernel(const CombineGradientParams params) {
 
 }  // namespace
 
+void run_gpu(const ListRowsParams& params, Stream stream) {
+  launch(list_rows_kernel, {ceil_div(params.num_tokens, kThreads / kWarpSize), kThreads}, stream,
+         params);
+}
+
 void run_gpu(const CombineParams& params, Stream stream) {
   const auto launch_for = [&](auto type) {
     using T = decltype(type);
     const int64_t items_per_row = ceil_div(params.width, kVectorLength<T>);
     const bool aligned = params.width % kVectorLength<T> == 0 && is_aligned(params.x, kVectorBytes);
-    launch(aligned ? combine_kernel<T, 4> : combine_kernel<T, 1>,
+    const bool has_extras =
+        params.slots_by_choice || params.lengths || params.normalizes || params.factor != 1;
+    launch(!aligned || params.bias.rows ? combine_kernel<T, 1, true>
+           : has_extras                 ? combine_kernel<T, 4, true>
+                                        : combine_kernel<T, 4, false>,
            {ceil_div(params.num_tokens * items_per_row, kThreads), kThreads}, stream, params,
            IndexDivisor(items_per_row));
   };

@@ -5,6 +5,20 @@
 
 namespace pf {
 
+// A row for each expert, added to that expert's results.
+struct ExpertBias {
+  const void* rows = nullptr;
+  int64_t num_rows = 0;
+  Integers experts;  // beside the weights
+  bool is_weighted = false;
+
+  // -1 if there is none.
+  PF_HD int64_t row_for(int64_t choice) const {
+    const int64_t expert = rows ? experts[choice] : -1;
+    return expert < num_rows ? expert : -1;
+  }
+};
+
 struct CombineParams {
   DType dtype = DType::kFloat;
   const void* x = nullptr;
@@ -14,7 +28,39 @@ struct CombineParams {
   int top_k = 0;
   void* out = nullptr;
 
+  // What FastDeploy's ops add.
+  bool slots_by_choice = false;      // [K, T]
+  const int32_t* lengths = nullptr;  // how many of a token's choices count
+  ExpertBias bias;
+  bool normalizes = false;  // by the sum of the weights
+  float factor = 1;
+
   PF_HD bool holds(int64_t row) const { return 0 <= row && row < num_rows; }
+  PF_HD int num_choices(int64_t token) const { return lengths ? lengths[token] : top_k; }
+  PF_HD int64_t slot_step() const { return slots_by_choice ? num_tokens : 1; }
+  PF_HD int64_t slot_index(int64_t token, int k) const {
+    return (slots_by_choice ? token : token * top_k) + k * slot_step();
+  }
+};
+
+// Turns FastDeploy's map [E, T], of each token's row with each expert, into lists [T, E].
+struct ListRowsParams {
+  Integers map;
+  Reals row_weights;
+  int64_t num_tokens = 0, num_rows = 0;
+  int num_experts = 0;
+
+  int32_t *lengths = nullptr, *rows = nullptr, *experts = nullptr;
+  float* weights = nullptr;
+
+  PF_HD bool holds(int64_t row) const { return 0 <= row && row < num_rows; }
+
+  PF_HD void list(int64_t token, int place, int expert, int64_t row) const {
+    const int64_t at = token * num_experts + place;
+    rows[at] = row;
+    experts[at] = expert;
+    weights[at] = row_weights[row];
+  }
 };
 
 struct CombineGradientParams {
@@ -24,6 +70,8 @@ struct CombineGradientParams {
   MutableReals d_weights;
 };
 
+void run_gpu(const ListRowsParams& params, Stream stream);
+void run_cpu(const ListRowsParams& params);
 void run_gpu(const CombineParams& params, Stream stream);
 void run_cpu(const CombineParams& params);
 void run_gpu(const CombineGradientParams& params, Stream stream);

@@ -57,9 +57,7 @@ void place(const Placement& placement, Placed placed) {
     if (tables.running_counts) tables.running_counts[e] = kept;
   }
   if (placement.of_rows) placement.record_padding(-1, placement.rows_after(end), 0, 1);
-  if (tables.end) *tables.end = end;
-  if (tables.dropped) *tables.dropped = dropped;
-  if (tables.largest_count) *tables.largest_count = largest;
+  placement.record_totals(end, dropped, largest);
 
   const SlotTables& maps = placement.of_slots;
   for (int32_t* map : {maps.chosen, maps.rows_by_expert}) {
@@ -118,6 +116,8 @@ void run_cpu(const ReplicaParams& params) {
   }
 }
 
+void run_cpu(const RoomsFromHost& rooms) { std::copy_n(rooms.values, rooms.count, rooms.to); }
+
 void run_cpu(const Placement& placement) {
   place(placement, [](int, int) {});
 }
@@ -137,18 +137,41 @@ void run_cpu(const DispatchParams& params) {
   });
 }
 
+void run_cpu(const ListRowsParams& params) {
+  std::fill_n(params.lengths, params.num_tokens, 0);
+  for (int expert = 0; expert < params.num_experts; ++expert) {
+    for (int64_t token = 0; token < params.num_tokens; ++token) {
+      const int64_t row = params.map[expert * params.num_tokens + token];
+      if (params.holds(row)) params.list(token, params.lengths[token]++, expert, row);
+    }
+  }
+}
+
 void run_cpu(const CombineParams& params) {
   const int64_t width = params.width;
   cpu::parallel_for(params.num_tokens, width * params.top_k, [&](int64_t first, int64_t last) {
     std::vector<float> sums(width), values(width);
+    const auto add = [&](const void* rows, int64_t row, float weight) {
+      cpu::widen(rows, params.dtype, row * width, width, values.data());
+      cpu::vectorized([&] {
+        for (int64_t i = 0; i < width; ++i) sums[i] += weight * values[i];
+      });
+    };
     for (int64_t token = first; token < last; ++token) {
       std::fill(sums.begin(), sums.end(), 0.0f);
-      for (int64_t slot = token * params.top_k; slot < (token + 1) * params.top_k; ++slot) {
-        if (!params.holds(params.slots[slot])) continue;
-        cpu::widen(params.x, params.dtype, params.slots[slot] * width, width, values.data());
-        cpu::vectorized([&, weight = params.weights ? params.weights[slot] : 1.0f] {
-          for (int64_t i = 0; i < width; ++i) sums[i] += weight * values[i];
-        });
+      float total = 0;
+      for (int k = 0; k < params.num_choices(token); ++k) {
+        const int64_t row = params.slots[params.slot_index(token, k)],
+                      choice = token * params.top_k + k;
+        if (!params.holds(row)) continue;
+        const float weight = params.weights ? params.weights[choice] : 1.0f;
+        total += weight;
+        add(params.x, row, weight);
+        if (const int64_t expert = params.bias.row_for(choice); expert >= 0)
+          add(params.bias.rows, expert, params.bias.is_weighted ? weight : 1.0f);
+      }
+      if (const float gain = params.normalizes ? params.factor / total : params.factor; gain != 1) {
+        for (float& sum : sums) sum *= gain;
       }
       cpu::narrow(sums.data(), width, params.out, params.dtype, token * width);
     }

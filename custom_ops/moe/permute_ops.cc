@@ -143,15 +143,29 @@ void run_dispatch(Call& call) {
   launch_dispatch(call, params);
 }
 
+// FastDeploy counts id -1 as an expert before the others, and allows for more padding.
+int64_t sorted_rows(const Arguments& args) {
+  if (!is_fastdeploys(args)) return dropless_rows(args);
+  const int64_t experts = clamp<int64_t>(args.integer("num_experts"), 0, kMaxExperts),
+                align = read_align(args);
+  return if_known(args["expert_ids"].shape.numel(), [=](int64_t slots) {
+    return slots <= experts ? slots * align : slots + (experts + 1) * (align - 1);
+  });
+}
+
 OutputSpecs infer_sort(const Arguments& args) {
-  const int64_t rows = dropless_rows(args);
-  return {{{rows}, DType::kInt32},
-          {{if_known(rows, [&](int64_t) { return rows / read_align(args); })}, DType::kInt32},
-          {{1}, DType::kInt32}};
+  const int64_t rows = sorted_rows(args);
+  const int64_t blocks = if_known(rows, [&](int64_t) { return ceil_div(rows, read_align(args)); });
+  return {{{rows}, DType::kInt32}, {{blocks}, DType::kInt32}, {{1}, DType::kInt32}};
 }
 
 void run_sort(Call& call) {
   Placement placement = read_aligned_placement(call);
+  if (is_fastdeploys(call)) {
+    placement.first_expert = placement.of_rows.first_label = -1;
+    ++placement.num_experts;
+    placement.num_rows = row_count(call, sorted_rows(call));
+  }
   const std::vector<Array> outputs = call.allocate_outputs();
   placement.of_rows.slots = outputs[0].as<int32_t>();
   placement.of_rows.block_experts = outputs[1].as<int32_t>();

@@ -41,6 +41,7 @@ struct ExpertTables {
   // One value each.
   int32_t *end = nullptr, *dropped = nullptr;
   int64_t* largest_count = nullptr;
+  float* unused = nullptr;  // gets 0
 };
 
 struct Placement {
@@ -101,6 +102,13 @@ struct Placement {
     if (of_experts.ends) of_experts.ends.set(expert, rows.first + rows.room);
   }
 
+  PF_HD void record_totals(uint32_t end, uint32_t dropped, uint32_t largest_count) const {
+    if (of_experts.end) *of_experts.end = end;
+    if (of_experts.dropped) *of_experts.dropped = dropped;
+    if (of_experts.largest_count) *of_experts.largest_count = largest_count;
+    if (of_experts.unused) *of_experts.unused = 0;
+  }
+
   // `row` is -1 for a slot that has none.
   PF_HD void record_slot(uint32_t slot, int expert, int row) const {
     if (of_slots.rows)
@@ -130,6 +138,18 @@ struct Placement {
   PF_HD ExpertRows rows_after(uint32_t end) const { return rows_from(end, num_rows, 0); }
 };
 
+// Rooms that the host knows travel as a kernel's parameters. A copy would make the host wait, and
+// could not be captured in a graph.
+struct RoomsFromHost {
+  static constexpr int kMost = 256;
+
+  int32_t* to = nullptr;
+  int count = 0;
+  int32_t values[kMost];
+};
+
+void run_gpu(const RoomsFromHost& rooms, Stream stream);
+void run_cpu(const RoomsFromHost& rooms);
 void run_gpu(const Placement& placement, Stream stream);
 void run_cpu(const Placement& placement);
 

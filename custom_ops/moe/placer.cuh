@@ -83,10 +83,7 @@ class Placer {
 
     if (tables.dropped) dropped = block_.reduce(dropped, Sum{});
     if (tables.largest_count) largest = block_.reduce(largest, Max{});
-    if (own > 0 || thread_idx() > 0) return;
-    if (tables.end) *tables.end = end;
-    if (tables.dropped) *tables.dropped = dropped;
-    if (tables.largest_count) *tables.largest_count = largest;
+    if (own == 0 && thread_idx() == 0) placement_.record_totals(end, dropped, largest);
   }
 
   // Calls `use(batch, first_slot, size)` for each batch of the team's slots. One block of a team

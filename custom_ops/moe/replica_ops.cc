@@ -43,6 +43,23 @@ void run_replicas(Call& call) {
   call.launch(params);
 }
 
+// FastDeploy keeps a running sum of the loads, and each expert's number of copies in a table.
+OutputSpecs infer_counted(const Arguments& args) {
+  return {{args["expert_ids"].shape, DType::kInt64}};
+}
+
+void run_counted(Call& call) {
+  ReplicaParams params = read_replicas(call);
+  const Array &loads = call["loads"], &lengths = call["lengths"];
+  require_dtype(call, loads, DType::kInt32);
+  for (const Array* table : {&loads, &lengths}) require_shape(call, *table, {params.num_experts});
+  params.lengths = integers(call, lengths);
+  params.loads = loads.as<int32_t>();
+  params.adds_to_loads = true;
+  params.ids = call.allocate_outputs()[0].as<int64_t>();
+  call.launch(params);
+}
+
 }  // namespace
 }  // namespace pf
 
@@ -53,3 +70,12 @@ PD_BUILD_STATIC_OP(pf_choose_replicas)
     .SetKernelFn(pf::run_replicas)
     .SetInferShapeFn(pf::infer_replicas)
     .SetInferDtypeFn(pf::infer_replicas);
+
+PD_BUILD_STATIC_OP(pf_choose_and_count_replicas)
+    .Inputs({"loads", "expert_ids", "replicas", "lengths", pf::kOptionTensors})
+    .Outputs({"loads_out", "ids"})
+    .Attrs({pf::kOptions})
+    .SetInplaceMap({{"loads", "loads_out"}})
+    .SetKernelFn(pf::run_counted)
+    .SetInferShapeFn(pf::infer_counted)
+    .SetInferDtypeFn(pf::infer_counted);

@@ -5,7 +5,7 @@
 
 namespace pf {
 
-enum class Scoring : int { kSoftmax, kSigmoid, kSqrtSoftplus, kGiven };
+enum class Scoring : int { kSoftmax, kSigmoid, kSqrtSoftplus, kIdentity, kGiven };
 enum class GroupScore : int { kTopTwoSum, kMax };
 
 struct RouteParams {
@@ -25,6 +25,7 @@ struct RouteParams {
 
   // If set, FastDeploy's noaux_tc rules apply, and this gets the weights at their experts' columns.
   float* dense_weights = nullptr;
+  bool clears_hopeless_rows = false;  // as grouped_topk does
 
   // If set, `weights` and `given_ids` are the forward results, and only this is written.
   MutableReals d_logits;

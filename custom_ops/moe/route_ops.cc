@@ -82,7 +82,9 @@ OutputSpecs infer_moe_scores(const Arguments& args) {
 }
 
 void run_moe_scores(Call& call) {
-  launch_route(call, read_route(call, call["logits"], Scoring::kSigmoid));
+  RouteParams params = read_route(call, call["logits"], Scoring::kSigmoid);
+  params.clears_hopeless_rows = call.flag("as_grouped_topk");
+  launch_route(call, params);
 }
 
 }  // namespace

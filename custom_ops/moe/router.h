@@ -103,7 +103,8 @@ class TokenRouter {
     }
     PF_UNROLL_BY(1)
     for (int e = Team::lane(); e < params_.num_experts; e += Team::kSize) {
-      params_.dense_weights[token_ * params_.num_experts + e] = scores_.score(scores_.input(e));
+      params_.dense_weights[token_ * params_.num_experts + e] =
+          params_.clears_hopeless_rows ? 0 : scores_.score(scores_.input(e));
     }
   }
 

@@ -12,7 +12,9 @@ enum class FormatId : int {
   kInt8Token,
   kMxfp8,
   kMxfp4,
-  kNvfp4
+  kNvfp4,
+  kPaddleBlock,
+  kPaddleBlockUe8m0
 };
 
 enum class Code { kE4m3, kInt8, kE2m1 };
@@ -22,8 +24,10 @@ enum class Scaling {
   kFlooredFloat,  // FastDeploy's, which has a floor and overlooks NaN
   kFlooredPower,  // the same, rounded up to an exponent byte
   kFloat,
-  kPower,  // rounded up to an exponent byte, E8M0
-  kE4m3,   // times a global scale, rounded to nearest
+  kPower,         // rounded up to an exponent byte, E8M0
+  kE4m3,          // times a global scale, rounded to nearest
+  kInverseFloat,  // Paddle's, the reciprocal of what multiplies the values; overlooks NaN
+  kInversePower,
 };
 
 constexpr int kWholeRow = 0;
@@ -41,24 +45,33 @@ struct Format {
   }
 
   PF_HD constexpr int scale_bytes() const {
-    return scaling == Scaling::kFlooredFloat || scaling == Scaling::kFloat ? 4 : 1;
+    return scaling == Scaling::kFlooredFloat || scaling == Scaling::kFloat ||
+                   scaling == Scaling::kInverseFloat
+               ? 4
+               : 1;
+  }
+
+  PF_HD constexpr bool is_inverse() const {
+    return scaling == Scaling::kInverseFloat || scaling == Scaling::kInversePower;
   }
 
   PF_HD constexpr bool overlooks_nan() const {
-    return scaling == Scaling::kFlooredFloat || scaling == Scaling::kFlooredPower;
+    return scaling == Scaling::kFlooredFloat || scaling == Scaling::kFlooredPower || is_inverse();
   }
 };
 
 PF_HD constexpr Format format_of(FormatId id) {
   switch (id) {
       // clang-format off
-    case FormatId::kFp8Block:      return {128,       Code::kE4m3, Scaling::kFlooredFloat};
-    case FormatId::kFp8BlockUe8m0: return {128,       Code::kE4m3, Scaling::kFlooredPower};
-    case FormatId::kFp8Token:      return {kWholeRow, Code::kE4m3, Scaling::kFloat};
-    case FormatId::kInt8Token:     return {kWholeRow, Code::kInt8, Scaling::kFloat};
-    case FormatId::kMxfp8:         return {32,        Code::kE4m3, Scaling::kPower};
-    case FormatId::kMxfp4:         return {32,        Code::kE2m1, Scaling::kPower};
-    default:                       return {16,        Code::kE2m1, Scaling::kE4m3};
+    case FormatId::kFp8Block:         return {128,       Code::kE4m3, Scaling::kFlooredFloat};
+    case FormatId::kFp8BlockUe8m0:    return {128,       Code::kE4m3, Scaling::kFlooredPower};
+    case FormatId::kFp8Token:         return {kWholeRow, Code::kE4m3, Scaling::kFloat};
+    case FormatId::kInt8Token:        return {kWholeRow, Code::kInt8, Scaling::kFloat};
+    case FormatId::kMxfp8:            return {32,        Code::kE4m3, Scaling::kPower};
+    case FormatId::kMxfp4:            return {32,        Code::kE2m1, Scaling::kPower};
+    case FormatId::kNvfp4:            return {16,        Code::kE2m1, Scaling::kE4m3};
+    case FormatId::kPaddleBlock:      return {128,       Code::kE4m3, Scaling::kInverseFloat};
+    default:                          return {128,       Code::kE4m3, Scaling::kInversePower};
       // clang-format on
   }
 }
@@ -66,7 +79,7 @@ PF_HD constexpr Format format_of(FormatId id) {
 template <class Visit>
 PF_HD void dispatch_block_format(FormatId id, Visit visit) {
   dispatch_among<FormatId::kFp8Block, FormatId::kFp8BlockUe8m0, FormatId::kMxfp8, FormatId::kMxfp4,
-                 FormatId::kNvfp4>(id, visit);
+                 FormatId::kNvfp4, FormatId::kPaddleBlock, FormatId::kPaddleBlockUe8m0>(id, visit);
 }
 
 template <class Visit>

@@ -2,6 +2,7 @@
 #include "activation/gating.h"
 #include "binding/register.h"
 #include "quant/scale_specs.h"
+#include "quant/token_quantizer.h"
 
 namespace pf {
 namespace {
@@ -15,12 +16,13 @@ struct Scheme {
   ScaleLayout layout;
   int column_step = 4;            // DeepGEMM wants each column to start on 16 bytes
   bool shows_spare_rows = false;  // in the shape
+  bool is_transposed = false;     // columns come as the rows of a contiguous tensor
 
   Format format() const { return format_of(id); }
 
   // DeepGEMM takes exponent bytes four to an int32.
   bool packs_words() const {
-    return id == FormatId::kFp8BlockUe8m0 ||
+    return (format().block == 128 && format().scale_bytes() == 1) ||
            (format().scaling == Scaling::kPower && layout == ScaleLayout::kColumnMajor);
   }
 };
@@ -35,6 +37,15 @@ Scheme read_fp8_scheme(const Arguments& args) {
           .layout = row_major && !masked ? ScaleLayout::kRowMajor : ScaleLayout::kColumnMajor,
           .column_step = masked && !ue8m0 ? 1 : 4,
           .shows_spare_rows = !masked && !row_major};
+}
+
+Scheme read_paddles_scheme(const Arguments& args) {
+  const bool transposes = args.flag("output_scale_transpose");
+  return {
+      .id = args.flag("using_ue8m0_scale") ? FormatId::kPaddleBlockUe8m0 : FormatId::kPaddleBlock,
+      .layout = transposes ? ScaleLayout::kColumnMajor : ScaleLayout::kRowMajor,
+      .shows_spare_rows = true,
+      .is_transposed = transposes};
 }
 
 Scheme read_scheme(const Arguments& args) {
@@ -74,11 +85,11 @@ OutputSpec scales_for(const Arguments& args, const Scheme& scheme, const Shape& 
   const int64_t columns = if_known(shape[-1], [&](int64_t width) {
     return ceil_div(blocks_in(format, width), scheme.packs_words() ? kScalesPerWord : 1);
   });
-  const Shape rows = args["counts"] ? Shape{shape[0], shape[1]} : Shape{shape.leading().numel()};
-  const OutputSpec spec =
-      scale_spec(rows.followed_by(columns), dtype, scheme.layout, scheme.column_step);
-  return scheme.shows_spare_rows ? OutputSpec{{stored_rows(spec), columns}, dtype, spec.strides}
-                                 : spec;
+  const int64_t tokens = if_known(shape.leading().numel(), [&](int64_t count) {
+    return round_up(count, scheme.shows_spare_rows ? scheme.column_step : 1);
+  });
+  const Shape rows = args["counts"] ? Shape{shape[0], shape[1]} : Shape{tokens};
+  return scale_spec(rows.followed_by(columns), dtype, scheme.layout, scheme.column_step);
 }
 
 template <GatingReader kReadGating, SchemeReader kReadScheme>
@@ -88,10 +99,12 @@ OutputSpecs infer_quantize(const Arguments& args) {
   const Code code = scheme.format().code;
   const int64_t bytes =
       if_known(shape[-1], [&](int64_t width) { return width / scheme.format().codes_per_byte(); });
-  return {{shape.with(-1, bytes), code == Code::kE4m3   ? DType::kFp8
-                                  : code == Code::kInt8 ? DType::kInt8
-                                                        : DType::kUint8},
-          scales_for(args, scheme, shape)};
+  const OutputSpec scales = scales_for(args, scheme, shape);
+  return {
+      {shape.with(-1, bytes), code == Code::kE4m3   ? DType::kFp8
+                              : code == Code::kInt8 ? DType::kInt8
+                                                    : DType::kUint8},
+      scheme.is_transposed ? OutputSpec{{scales.shape[1], scales.shape[0]}, scales.dtype} : scales};
 }
 
 void read_global_scale(const Call& call, const Rows& rows, Quantizer& quantizer) {
@@ -147,6 +160,11 @@ void run_quantize(Call& call) {
   params.quantizer.format = scheme.id;
   params.quantizer.range_factor = call.real("range_factor", 1);
   params.quantizer.ue8m0_offset = call.real("ue8m0_offset");
+  if (scheme.format().is_inverse()) {
+    require_rank(call, call["x"], 2);
+    params.quantizer.least_range = call.real("epsilon");
+    params.quantizer.gain_is_power = call.flag("using_pow2_scale") || scheme.packs_words();
+  }
   check_sizes(call, scheme.format(), params);
   read_global_scale(call, params.rows, params.quantizer);
 
@@ -154,6 +172,23 @@ void run_quantize(Call& call) {
   params.out = outputs[0].data;
   place_scales(scheme, scales_for(call, scheme, gating.output_shape(call)), outputs[1].data,
                params);
+  call.launch(params);
+}
+
+// FastDeploy divides, and does not multiply, in rows of any other width.
+void run_into_buffers(Call& call) {
+  const Array &out = call["out"], &input = call["input"], &scales = call.updated("scales");
+  require_rank(call, input, 2);
+  require_dtype(call, out, PF_PADDLE_MAJOR < 3 ? DType::kUint8 : DType::kFp8);
+  require_dtype(call, scales, DType::kFloat);
+  call.require(out.shape.with(0, input.shape[0]) == input.shape && out.shape[0] >= input.shape[0] &&
+                   scales.shape.numel() >= input.shape[0],
+               "out and scales must have a row for each of input, got shapes ", out.shape, " and ",
+               scales.shape);
+  call.require(input.shape[1] % 8 == 0,
+               "the rows of input must hold a multiple of 8 values, got shape ", input.shape);
+  GatedParams params = read_token_quantizer(call, "input", out.data, scales.data);
+  if (const float most = call.real("scale_ub"); most > 0) params.quantizer.most_range = most;
   call.launch(params);
 }
 
@@ -191,3 +226,18 @@ PD_BUILD_STATIC_OP(pf_swiglu_fp8)
     .SetKernelFn(pf::run_quantize<pf::read_swiglu, pf::read_fp8_scheme>)
     .SetInferShapeFn(pf::infer_quantize<pf::read_swiglu, pf::read_fp8_scheme>)
     .SetInferDtypeFn(pf::infer_quantize<pf::read_swiglu, pf::read_fp8_scheme>);
+
+PD_BUILD_STATIC_OP(pf_fp8_quant_blockwise)
+    .Inputs({"x", pf::kOptionTensors})
+    .Outputs({"q", "scale"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_quantize<pf::read_identity, pf::read_paddles_scheme>)
+    .SetInferShapeFn(pf::infer_quantize<pf::read_identity, pf::read_paddles_scheme>)
+    .SetInferDtypeFn(pf::infer_quantize<pf::read_identity, pf::read_paddles_scheme>);
+
+PD_BUILD_STATIC_OP(pf_dynamic_per_token_scaled_fp8_quant)
+    .Inputs({"out", "input", "scales", pf::kOptionTensors})
+    .Outputs({"out_q"})
+    .Attrs({pf::kOptions})
+    .SetInplaceMap({{"out", "out_q"}})
+    .SetKernelFn(pf::run_into_buffers);

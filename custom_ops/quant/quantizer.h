@@ -20,7 +20,13 @@ struct BlockPlace {
 
 struct Quantizer {
   FormatId format = FormatId::kFp8Block;
-  float range_factor = 1.0f, ue8m0_offset = 0.0f;  // for FastDeploy's variants
+
+  // For FastDeploy's and Paddle's variants.
+  float range_factor = 1.0f, ue8m0_offset = 0.0f;
+  float least_range = 0.0f, most_range = kInfinity;
+  float range_code = 0.0f;  // if set, a row's range gets this code, and is stored as its scale
+  bool gain_is_power = false;
+
   PerRow<Reals, float> global_scale{{}, 1.0f};
   bool global_scale_is_shared = true;  // or else each expert has one
 
@@ -39,7 +45,13 @@ struct Quantizer {
     constexpr float kTop = kFormat.largest_code();
     const bool is_finite = largest <= kLargestFloat;
 
-    if constexpr (kFormat.overlooks_nan()) {
+    if constexpr (kFormat.is_inverse()) {
+      const float range = max(largest, least_range),
+                  exact = range == 0 ? 1.0f : min(kTop / range, +kLargestFloat);
+      const float gain =
+          gain_is_power ? bit_cast<float>(bit_cast<uint32_t>(exact) & 0x7f800000) : exact;
+      return {bit_cast<uint32_t>(1 / gain) >> (kFormat.scale_bytes() == 4 ? 0 : 23), gain, true};
+    } else if constexpr (kFormat.overlooks_nan()) {
       const float range = max(largest, 1e-10f) * range_factor, scale = range / FloatDivisor(kTop);
       const float shift = range > 0x1p100f ? 0x1p-32f : 1.0f;  // exact; keeps 448 * value finite
       if (kFormat.scaling == Scaling::kFlooredFloat)
@@ -49,10 +61,13 @@ struct Quantizer {
       return {exponent, reciprocal(bit_cast<float>(exponent << 23)), true};
     } else if constexpr (kFormat.scaling == Scaling::kFloat) {
       // The scale stays normal, so that its reciprocal is finite.
-      const float range = max(largest, kTop * kSmallestNormal), scale = range / kTop;
+      constexpr bool kIsInt8 = kFormat.code == Code::kInt8;
+      const float range = max(kIsInt8 ? largest : min(largest, most_range), kTop * kSmallestNormal);
+      const bool stores_range = !kIsInt8 && range_code;
+      const float scale = stores_range ? range : range / kTop;
       const float stored = !is_finite ? __builtin_nanf("") : largest == 0 ? 0.0f : scale;
-      return {bit_cast<uint32_t>(stored), kFormat.code == Code::kInt8 ? kTop / range : 1 / scale,
-              is_finite};
+      const float gain = kIsInt8 ? kTop / range : (stores_range ? range_code : 1) / scale;
+      return {bit_cast<uint32_t>(stored), gain, is_finite};
     } else if constexpr (kFormat.scaling == Scaling::kPower) {
       // Floats subtract as their logarithms do, and the borrow compares their fractions exactly.
       const int excess = bit_cast<int>(min(largest, +kLargestFloat)) - bit_cast<int>(kTop);

@@ -205,6 +205,7 @@ struct WithPlainSwiglu : Step {
     params.interleaved = false;
     params.rows.counts.dtype = DType::kInt32;
     params.quantizer.format = kId;
+    params.quantizer.range_code = 0;
     if (format_of(kId).scale_bytes() == 4) params.quantizer.scales.swizzled = false;
     return params;
   }

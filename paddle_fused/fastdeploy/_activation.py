@@ -8,12 +8,14 @@ from typing import Any
 
 from paddle import Tensor
 
-from .._paddle import caller, is_tensor, require_strides, run
+from .._paddle import caller, dtype_name, is_tensor, require_eager_mode, require_strides, run
 
 # Upstream's dense ops add this before they round a UE8M0 scale up; its masked ops do not.
 _DENSE_UE8M0_OFFSET = 5e-7
 
 _NONZERO_INTEGER = re.compile(r"\s*[+-]?0*[1-9]")
+
+_SHORT_NAMES: dict[Any, str] = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 _CALLERS = {
     function: caller(function, x="input", ue8m0="use_ue8m0", counts=counts)
@@ -36,6 +38,70 @@ def swigluoai(fc1_out_tensor: Tensor, alpha: float, limit: float, type: str) -> 
 def gelu_tanh(input: Tensor) -> Tensor:
     """gelu in its tanh form, on any shape."""
     return run("gelu_tanh", {"input": input})[0]
+
+
+def fused_bias_act(
+    x: Tensor,
+    bias: Tensor | None = None,
+    dequant_scales: Tensor | None = None,
+    shift: Tensor | None = None,
+    smooth: Tensor | None = None,
+    act_method: str = "gelu",
+    compute_dtype: str = "default",
+    quant_scale: float = -1,
+    quant_round_type: int = 0,
+    quant_max_bound: float = 0,
+    quant_min_bound: float = 0,
+) -> Tensor:
+    """Paddle's op, without its quantisation. The sum, the activation and the product are each
+    rounded to the dtype of `x`, as they are there."""
+    if any(each is not None for each in (dequant_scales, shift, smooth)) or quant_scale > 0:
+        raise ValueError("fused_bias_act: quantisation is not supported")
+    short_name = _SHORT_NAMES.get(dtype_name(x))
+    if short_name is None or compute_dtype not in ("default", short_name):
+        raise TypeError("fused_bias_act: x must be a floating-point tensor of the compute_dtype")
+    return run("fused_bias_act", {"x": x, "bias": bias, "act_method": act_method})[0]
+
+
+def fp8_quant_blockwise(
+    x: Tensor,
+    epsilon: float = 0.0,
+    input_transpose: bool = False,
+    output_scale_transpose: bool = True,
+    return_transpose_only: bool = False,
+    using_pow2_scale: bool = True,
+    using_ue8m0_scale: bool = False,
+    quant_method: str = "1x128",
+    output_type: str = "e4m3",
+    name: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Paddle's op for blocks of 1x128. Scales are `[S, up4(T)]`, or `[up4(T), S]` untransposed."""
+    if input_transpose or (quant_method, output_type) != ("1x128", "e4m3"):
+        raise ValueError("fp8_quant_blockwise: only untransposed 1x128 blocks of e4m3 work here")
+    if dtype_name(x) not in ("float16", "bfloat16"):
+        raise TypeError("fp8_quant_blockwise: x must be a float16 or bfloat16 tensor")
+    arguments = {
+        "x": x,
+        "epsilon": epsilon,
+        "output_scale_transpose": output_scale_transpose,
+        "using_pow2_scale": using_pow2_scale,
+        "using_ue8m0_scale": using_ue8m0_scale,
+    }
+    q, scale = run("fp8_quant_blockwise", arguments)
+    return q, scale
+
+
+def dynamic_per_token_scaled_fp8_quant(
+    out: Tensor, input: Tensor, scales: Tensor, scale_ub: float
+) -> None:
+    """`quantize(input, "fp8_token")` into `out` and `scales`. A positive `scale_ub` caps a row's
+    range."""
+    function = "dynamic_per_token_scaled_fp8_quant"
+    require_eager_mode(function, "it returns nothing, so a saved graph would drop it")
+    if is_tensor(input) and input.ndim == 2 and max(input.shape[1], 0) % 8:  # upstream then divides
+        raise ValueError(f"{function}: rows must be multiples of 8 wide")
+    arguments = {"out": out, "input": input, "scales": scales, "scale_ub": scale_ub}
+    run(function, arguments)
 
 
 def _quantize(

@@ -5,13 +5,16 @@ from __future__ import annotations
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
-from importlib.machinery import ModuleSpec
+from collections.abc import Collection, Container, Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from ._import_hook import AfterImport
+from ._log import OnceLog, logger
 from ._replacement import make_replacement
-from ._swaps import OP_MODULE, SWAPS, TENSOR_CLASSES
+from ._revisions import OP_MODULE
+from ._swaps import PARTS, SWAPS, TENSOR_CLASSES, Kind, Swap, find_original
 
 # Nothing is imported while this is held, so it cannot deadlock with Python's import locks.
 _lock = threading.RLock()
@@ -34,6 +37,11 @@ def _holders() -> Iterator[tuple[str, Any, dict[str, Any]]]:
         if foreign or (name in SWAPS and module):
             # Past __getattribute__, which would load a lazy module.
             yield name, module, dict(object.__getattribute__(module, "__dict__"))
+        for owner in {
+            swap.name.partition(".")[0] for swap in SWAPS.get(name, ()) if "." in swap.name
+        }:
+            if found := find_original(module, owner):
+                yield f"{name}.{owner}", found, dict(vars(found))
 
 
 def _bindings_of(ids: Container[int]) -> Iterator[_Binding]:
@@ -43,35 +51,12 @@ def _bindings_of(ids: Container[int]) -> Iterator[_Binding]:
                 yield _Binding(f"{holder_name}.{name}", holder, name, value)
 
 
-class _AfterImport:
-    """An import hook that passes the name of each module of `SWAPS` on, once its code has run."""
-
-    def __init__(self, callback: Callable[[str], None]) -> None:
-        self._callback = callback
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in SWAPS:
-            return None
-        hooks = list(sys.meta_path)  # another thread may remove this one meanwhile
-        later = hooks[hooks.index(self) + 1 :] if self in hooks else []
-        finders = (finder for finder in later if hasattr(finder, "find_spec"))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
-        if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._callback)  # type: ignore[assignment]
-        return spec
-
-
-class _Loader:
-    def __init__(self, loader: Any, callback: Callable[[str], None]) -> None:
-        self._loader, self._callback = loader, callback
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._callback(module.__name__)
+def _is_absent(module_name: str) -> bool:
+    """Whether an imported package lacks this module. To ask Python would import its parents."""
+    package, *path = module_name.split(".")
+    roots = find_original(sys.modules.get(package), "__path__") or ()
+    places = [Path(root, *path) for root in roots]
+    return bool(places) and not any(at.is_dir() or at.with_suffix(".py").exists() for at in places)
 
 
 class Installation:
@@ -87,7 +72,8 @@ class Installation:
         self.replaced: dict[str, Any] = {}
         # By the replacement's id. Holding the replacement keeps that id from being reused.
         self._swapped: dict[int, tuple[Any, Any]] = {}
-        self._hook = _AfterImport(self._swap_in)
+        self._parts: set[str] = set()
+        self._hook, self._log = AfterImport(SWAPS, self._after_import), OnceLog()
         self._num_users = 0  # calls of `install` outside a `with` block; leaving one ends its call
         self._open_blocks: Counter[int] = Counter()  # by thread
 
@@ -118,14 +104,25 @@ class Installation:
     def _is_outside_blocks(self) -> bool:
         return self._open_blocks[threading.get_ident()] <= 0
 
-    def _start(self) -> None:
+    def _add(self, parts: Collection[str]) -> None:
+        if self._parts.issuperset(parts):
+            return
+        self._parts.update(parts)
         try:
-            sys.meta_path.insert(0, self._hook)
             for name in SWAPS:
-                self._swap_in(name)
+                if not self._hook.awaits(name):
+                    self._swap_in(name)
         except BaseException:
             self.undo()
             raise
+
+    def _after_import(self, module_name: str) -> None:
+        """A fault of ours must not fail the server's import."""
+        try:
+            self._swap_in(module_name)
+        except Exception:
+            logger.warning("could not swap %s, so nothing is swapped", module_name, exc_info=True)
+            self.undo()
 
     def _restore(self, replacement_ids: Container[int]) -> None:
         for binding in _bindings_of(replacement_ids):
@@ -139,49 +136,75 @@ class Installation:
         """Swaps all of one module's functions, or none."""
         with _lock:
             module = sys.modules.get(module_name)
-            if module is None or not self._is_in_force():  # an import may outlast `undo`
+            swaps = [swap for swap in SWAPS[module_name] if swap.part in self._parts]
+            if not swaps or not self._is_in_force():  # an import may outlast `undo`
+                return
+            if module is None:
+                if _is_absent(module_name):
+                    self._log(f"did not find the module {module_name}")
                 return
             earlier = set(self._swapped)
             try:
-                self.replaced.update(self._rebind(module_name, module))
+                self.replaced.update(self._rebind(module_name, module, swaps))
             except BaseException:
                 self._restore(self._swapped.keys() - earlier)
                 raise
+            self._report(module_name, module, swaps)
 
-    def _rebind(self, module_name: str, module: Any) -> dict[str, Any]:
-        replacements = {}
+    def _rebind(self, module_name: str, module: Any, swaps: list[Swap]) -> dict[str, Any]:
+        replacements: dict[int, Any] = {}
         replaced: dict[str, Any] = {}
-        for swap in SWAPS[module_name]:
-            original = vars(module).get(swap.name)
-            if id(original) in self._swapped or (original is None and module_name != OP_MODULE):
+        for swap in swaps:
+            original = find_original(module, swap.name)
+            is_done = id(original) in self._swapped or id(original) in replacements
+            if is_done or (original is None and swap.kind is not Kind.ADDS):
                 continue
-            replacement = make_replacement(module_name, swap, original)
-            self._swapped[id(replacement)] = replacement, original
+            ours = make_replacement(module_name, swap, original, self._is_in_force, self._log)
+            self._swapped[id(ours)] = ours, original
             if original is None:
                 replaced[f"{module_name}.{swap.name}"] = None
-                setattr(module, swap.name, replacement)
+                setattr(module, swap.name, ours)
             else:
-                replacements[id(original)] = replacement
+                replacements[id(original)] = ours
 
         for binding in _bindings_of(replacements):
             replaced[binding.path] = binding.value
             setattr(binding.holder, binding.name, replacements[id(binding.value)])
         return replaced
 
+    def _report(self, module_name: str, module: Any, swaps: list[Swap]) -> None:
+        names: dict[str, list[str]] = {"swapped": [], "added": [], "did not find": []}
+        for swap in swaps:
+            ours, original = self._swapped.get(id(find_original(module, swap.name)), (None, None))
+            if swap.kind is not Kind.OBSERVES:
+                names["swapped" if original else "added" if ours else "did not find"].append(
+                    swap.name
+                )
+        for outcome, found in names.items():
+            if found:
+                self._log(f"{outcome} in {module_name}: {', '.join(found)}")
 
-def install() -> Installation:
+
+def install(parts: Collection[str] | None = None) -> Installation:
     """Swaps our ops in where FastDeploy and Paddle look them up, before or after their import.
 
     A call that ours refuses, or would answer differently, goes to the function that it replaced.
     Globals copied by `from ... import` are rebound too, but not references kept in objects or
-    closures. Call it in every worker process. A second call returns the installation in force,
-    once that is complete. If it raises, nothing is swapped.
+    closures. Call it in every worker process, before its sampler is built. A second call adds its
+    parts to the installation in force, and returns that. If it raises, nothing is swapped.
+
+    Args:
+        parts: any of "sampler", "speculative", "moe" and "activation". None is all of them.
     """
     global _current
+    chosen = PARTS if parts is None else list(parts)
+    if not set(chosen) <= set(PARTS):
+        raise ValueError(f"install: parts must be a list of {', '.join(PARTS)}, got {parts!r}")
     with _lock:
         if not _current._is_in_force():
             _current = Installation()
-            _current._start()
+            sys.meta_path.insert(0, _current._hook)
+        _current._add(chosen)
         if _current._is_outside_blocks():
             _current._num_users += 1
         return _current

@@ -3,49 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._paddle import in_dynamic_mode, is_tensor, run
+from .._paddle import dtype_name, in_dynamic_mode, is_tensor, run
 from ._sampling import beside
 
-_PENALTIES = "penalty_scores frequency_scores presence_scores temperatures bad_tokens"
+PENALTIES = "penalty_scores frequency_scores presence_scores temperatures bad_tokens"
 _LENGTHS = "cur_dec_lens min_dec_lens eos_token_id"
 
 # The order in which each upstream revision passes the op's tensors.
-_NEWEST = f"token_ids logits {_PENALTIES} bad_tokens_lens prompt_lens {_LENGTHS}".split()
+_NEWEST = f"token_ids logits {PENALTIES} bad_tokens_lens prompt_lens {_LENGTHS}".split()
 _BY_COUNT = {
-    13: f"token_ids prompt_ids prompt_lens logits {_PENALTIES} bad_tokens_lens {_LENGTHS}".split(),
-    12: f"token_ids prompt_ids prompt_lens logits {_PENALTIES} {_LENGTHS}".split(),
-    10: f"token_ids logits {_PENALTIES} {_LENGTHS}".split(),
+    13: f"token_ids prompt_ids prompt_lens logits {PENALTIES} bad_tokens_lens {_LENGTHS}".split(),
+    12: f"token_ids prompt_ids prompt_lens logits {PENALTIES} {_LENGTHS}".split(),
+    10: f"token_ids logits {PENALTIES} {_LENGTHS}".split(),
 }
-
-
-@lru_cache(maxsize=None, typed=True)  # to name a dtype takes microseconds
-def _is_integer(dtype: Any) -> bool:
-    return "int" in str(dtype).lower()
 
 
 def _is_newest(tensors: Sequence[Any]) -> bool:
     """The newest revision has the logits second, where others with as many have ids."""
-    return len(tensors) >= 12 and is_tensor(tensors[1]) and not _is_integer(tensors[1].dtype)
+    return len(tensors) >= 12 and "float" in (dtype_name(tensors[1]) or "")
+
+
+def name_tensors(function: str, names: Sequence[str], tensors: Sequence[Any]) -> dict[str, Any]:
+    for name, tensor in zip(names, tensors):
+        if not is_tensor(tensor):
+            kind = type(tensor).__name__
+            raise TypeError(f"{function}: {name} must be a paddle.Tensor, got {kind}")
+    return dict(zip(names, tensors), caller=function)
 
 
 def _apply_penalties(function: str, tensors: Sequence[Tensor]) -> Tensor:
     if len(tensors) not in _BY_COUNT:
         raise TypeError(f"{function}: takes 10, 12 or 13 tensors, got {len(tensors)}")
     names = _NEWEST if len(tensors) == 12 and _is_newest(tensors) else _BY_COUNT[len(tensors)]
-    arguments: dict[str, Any] = dict(zip(names, tensors))
-    for name, tensor in arguments.items():
-        if not is_tensor(tensor):
-            kind = type(tensor).__name__
-            raise TypeError(f"{function}: {name} must be a paddle.Tensor, got {kind}")
-    arguments["caller"] = function
-    return run("get_token_penalty_multi_scores", arguments)[0]
+    return run("get_token_penalty_multi_scores", name_tensors(function, names, tensors))[0]
 
 
 def get_token_penalty_multi_scores(*tensors: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from .._paddle import run
 
-_LENGTHS = ("seq_lens_this_time", "seq_lens_encoder", "seq_lens_decoder")
+REQUEST_LENGTHS = ("seq_lens_this_time", "seq_lens_encoder", "seq_lens_decoder")
 
 
 def compute_logprobs(logits: Tensor, sampling_metadata: Any = None) -> Tensor:
@@ -27,7 +27,7 @@ def compute_logprobs(logits: Tensor, sampling_metadata: Any = None) -> Tensor:
         arguments.update(temp_scaled_logprobs=scaled, temperature=sampling_metadata.temperature)
     if shared is not None and normalized is not None:
         arguments.update(top_p_normalized_logprobs=normalized, top_p=sampling_metadata.top_p)
-        arguments.update((name, shared[name]) for name in _LENGTHS)
+        arguments.update((name, shared[name]) for name in REQUEST_LENGTHS)
     if shared is not None and "accept_num" in shared:
         arguments["accept_num"] = shared["accept_num"]
         arguments["seq_lens_this_time"] = shared.get("seq_lens_this_time")

@@ -19,6 +19,12 @@ _MOE_SCORES = caller(
     bias="e_score_correction_bias",
     routed_scale="routed_scaling_factor",
 )
+_GROUPED_TOPK = _MOE_SCORES.replace("get_moe_scores", "grouped_topk") + " top_k=topk"
+_REPLICA_NAMES = {
+    "replicas": "expert_id_to_ep_rank_array",
+    "lengths": "expert_in_rank_num_list",
+    "loads": "tokens_per_expert_stats_list",
+}
 _PERMUTE = caller(
     "prefill_permute_to_masked_gemm",
     x_scale="scale",
@@ -46,6 +52,42 @@ def moe_topk_select(
     }
     weights, ids = run("route_v2", arguments)
     return [ids, weights]
+
+
+def _to_replicas(function: str, ids: Tensor, tables: dict[str, Any], width: int) -> Tensor:
+    """Adds each choice to the loads, in place, and gives the physical ids."""
+    replicas = tables["replicas"]
+    if is_tensor(replicas) and list(replicas.shape[1:]) not in ([width], [-1]):
+        raise ValueError(
+            f"{function}: expert_id_to_ep_rank_array must have {width} columns, "
+            f"got shape {replicas.shape}"
+        )
+    arguments = {"caller": caller(function, **_REPLICA_NAMES), "expert_ids": ids, **tables}
+    return run("choose_and_count_replicas", arguments)[1]
+
+
+def moe_redundant_topk_select(
+    gating_logits: Tensor,
+    expert_id_to_ep_rank_array: Tensor,
+    expert_in_rank_num_list: Tensor,
+    tokens_per_expert_stats_list: Tensor,
+    bias: Tensor | None,
+    moe_topk: int,
+    apply_norm_weight: bool,
+    enable_softmax_top_k_fused: bool,
+    redundant_ep_rank_num_plus_one: int,
+) -> list[Tensor]:
+    """`moe_topk_select` with physical ids. It adds to `tokens_per_expert_stats_list` in place."""
+    if not apply_norm_weight or enable_softmax_top_k_fused:
+        raise ValueError("moe_redundant_topk_select: with these flags upstream skips the table")
+    ids, weights = moe_topk_select(gating_logits, bias, moe_topk, True)
+    tables = {
+        "replicas": expert_id_to_ep_rank_array,
+        "lengths": expert_in_rank_num_list,
+        "loads": tokens_per_expert_stats_list,
+    }
+    width = redundant_ep_rank_num_plus_one
+    return [_to_replicas("moe_redundant_topk_select", ids, tables, width), weights]
 
 
 def noaux_tc(
@@ -82,6 +124,31 @@ def _at_least_one(count: Any) -> Any:
     return 1 if isinstance(count, Real) and count < 1 else count
 
 
+def grouped_topk(
+    gating_output: Tensor,
+    e_score_correction_bias: Tensor,
+    n_group: int,
+    topk_group: int,
+    topk: int,
+    renormalize: bool,
+    routed_scaling_factor: float,
+) -> list[Tensor]:
+    """`[scores, weights, ids]`, as `noaux_tc` gives from the sigmoids of these logits."""
+    arguments = {
+        "caller": _GROUPED_TOPK,
+        "logits": gating_output,
+        "bias": e_score_correction_bias,
+        "top_k": topk,
+        "n_group": n_group,
+        "topk_group": topk_group,
+        "renormalize": renormalize,
+        "routed_scale": routed_scaling_factor,
+        "as_grouped_topk": True,
+    }
+    weights, ids, scores = run("get_moe_scores", arguments)
+    return [scores, weights, ids]
+
+
 def get_moe_scores(
     gating_output: Tensor,
     n_group: int,
@@ -91,13 +158,22 @@ def get_moe_scores(
     e_score_correction_bias: Tensor | None,
     renormalize: bool = False,
     *later_options: Any,
+    expert_id_to_ep_rank_array: Tensor | None = None,
+    expert_in_rank_num_list: Tensor | None = None,
+    tokens_per_expert_stats_list: Tensor | None = None,
+    redundant_ep_rank_num_plus_one: int = 1,
+    topk_reduce_func: Any = None,
+    use_fused_cast: bool = False,
     **named_later_options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Sigmoid, bias and `noaux_tc` in one launch. Options of later revisions must be unset."""
-    if sets_later_options(later_options, named_later_options):
-        raise ValueError(
-            "get_moe_scores: redundant experts and other later options are not supported"
-        )
+    """Sigmoid, bias and `noaux_tc` in one launch, and redundant experts in a second.
+
+    Upstream reads `topk_reduce_func` only under `FD_USE_PHI_MOE_TOPK`, and it is ignored here.
+    Options that are not named in this signature must be unset.
+    """
+    for option in (*later_options, *named_later_options.values()):
+        if not (option is None or option is False or (type(option) is int and option == 1)):
+            raise ValueError("get_moe_scores: these later options are not supported")
     arguments = {
         "caller": _MOE_SCORES,
         "logits": gating_output,
@@ -107,17 +183,17 @@ def get_moe_scores(
         "topk_group": _at_least_one(topk_group),
         "renormalize": renormalize,
         "routed_scale": routed_scaling_factor,
+        "as_grouped_topk": use_fused_cast and expert_id_to_ep_rank_array is None,
     }
     weights, ids, scores = run("get_moe_scores", arguments)
+    if expert_id_to_ep_rank_array is not None:
+        tables = {
+            "replicas": expert_id_to_ep_rank_array,
+            "lengths": expert_in_rank_num_list,
+            "loads": tokens_per_expert_stats_list,
+        }
+        ids = _to_replicas("get_moe_scores", ids, tables, redundant_ep_rank_num_plus_one)
     return scores, weights, ids
-
-
-def sets_later_options(options: tuple[Any, ...], named: dict[str, Any]) -> bool:
-    # The count of redundant ranks defaults to 1 upstream, and means nothing without its tensors.
-    return any(
-        not (option is None or option is False or (type(option) is int and option == 1))
-        for option in (*options, *named.values())
-    )
 
 
 def prefill_permute_to_masked_gemm(

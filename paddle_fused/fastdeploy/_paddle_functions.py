@@ -17,8 +17,11 @@ from .._paddle import in_dynamic_mode, is_tensor
 from ._sampling import beside
 
 _FLAGS = core.globals()  # several times quicker than `paddle.get_flags`
+_HAS_FAST_MATH_FLAG = "FLAGS_use_fast_math" in _FLAGS.keys()  # only GPU builds do
 _NO_AMP = int(core.AmpLevel.O0)
 _HALVES = paddle.float16, paddle.bfloat16
+_DISTRIBUTED = "a tensor is distributed"
+_NOT_PLAIN = "it is in a graph, or under AMP or the check for NaN"
 
 
 def _is_plain_eager_mode() -> bool:
@@ -41,17 +44,18 @@ def swiglu(x: Tensor, y: Tensor | None = None, name: str | None = None) -> Tenso
     return activation.swiglu(x, y)
 
 
-def swiglu_needs_paddle(x: Tensor, y: Tensor | None = None, name: str | None = None) -> bool:
+def swiglu_needs_paddle(x: Tensor, y: Tensor | None = None, name: str | None = None) -> str | None:
     needs_gradient = False
     for tensor in x, y:
         if isinstance(tensor, Tensor):
             if tensor.is_dist():
-                return True
+                return _DISTRIBUTED
             needs_gradient |= not tensor.stop_gradient
     # Whether a gradient will be differentiated again is not known until the backward pass.
     if _is_plain_eager_mode() and not (needs_gradient and paddle.is_grad_enabled()):
-        return False
-    return not (_is_on_cpu(x) and x.dtype in _HALVES)  # Paddle has no kernel for these
+        return None
+    has_no_kernel = _is_on_cpu(x) and x.dtype in _HALVES
+    return None if has_no_kernel else f"it needs a gradient, or {_NOT_PLAIN}"
 
 
 def top_p_sampling(
@@ -77,8 +81,19 @@ def top_p_sampling_needs_paddle(
     topp_seed: Tensor | None = None,
     *options: Any,
     **named: Any,
-) -> bool:
+) -> str | None:
     for tensor in x, ps, threshold, topp_seed:
         if isinstance(tensor, Tensor) and tensor.is_dist():
-            return True
-    return not (_is_plain_eager_mode() or _is_on_cpu(x))  # Paddle has no CPU kernel
+            return _DISTRIBUTED
+    return None if _is_plain_eager_mode() or _is_on_cpu(x) else _NOT_PLAIN  # it has no CPU kernel
+
+
+def fused_op_needs_paddle(x: Any = None, *_: Any, **named: Any) -> str | None:
+    """These have no gradient, and servers run them in graphs, so a graph is no reason."""
+    if isinstance(x, Tensor) and x.is_dist():
+        return _DISTRIBUTED
+    if in_dynamic_mode() and not _is_plain_eager_mode():
+        return "it is under AMP or the check for NaN"
+    if _HAS_FAST_MATH_FLAG and _FLAGS["FLAGS_use_fast_math"]:
+        return "FLAGS_use_fast_math is set"
+    return None

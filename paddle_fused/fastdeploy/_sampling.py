@@ -27,9 +27,9 @@ def _may_filter(function: str, name: str, host_copy: Sequence[Any] | None) -> bo
 
 def beside(x: Tensor, tensor: Tensor | None) -> Tensor | None:
     """FastDeploy keeps some tensors on the host. This copies one to the GPU if `x` is there."""
-    if tensor is None or not (in_dynamic_mode() and is_tensor(x) and is_tensor(tensor)):
+    if not isinstance(tensor, Tensor) or not in_dynamic_mode() or tensor.place.is_gpu_place():
         return tensor
-    if tensor.place.is_gpu_place() or not x.place.is_gpu_place() or 0 in tensor.shape:
+    if not isinstance(x, Tensor) or not x.place.is_gpu_place() or 0 in tensor.shape:
         return tensor
     return tensor._copy_to(x.place, False)
 

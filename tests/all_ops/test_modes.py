@@ -11,6 +11,7 @@ from op_table import (
     DIFFERENTIABLE,
     EXAMPLES,
     IN_PLACE,
+    INTO_BUFFERS,
     LOGITS,
     REAL,
     SAVABLE,
@@ -24,6 +25,7 @@ from op_table import (
     flatten,
     integers,
     normal,
+    per_token_fp8,
     read,
     trained,
 )
@@ -138,7 +140,8 @@ def saved(tmp_path_factory, layer):
 def test_every_public_op_has_an_example():
     public = {getattr(module, name) for module in (pf, fd) for name in module.__all__}
     ops = set(filter(inspect.isfunction, public)) - {fd.install, fd.extension_options}
-    assert ops == {example.op for example in EXAMPLES}
+    ops ^= {fd.dynamic_per_token_scaled_fp8_quant, per_token_fp8}
+    assert ops == {example.op for example in EXAMPLES + INTO_BUFFERS}
 
 
 @each(SAVABLE)
@@ -293,7 +296,13 @@ def test_gradients_pass_through_a_chain_of_ops_in_one_graph():
     assert_same(gradients(graph_of(example), example), expected)
 
 
-@each([e for e in SAVABLE if e not in DIFFERENTIABLE and e not in IN_PLACE and e.inputs])
+@each(
+    [
+        e
+        for e in SAVABLE
+        if e not in DIFFERENTIABLE and e not in IN_PLACE + INTO_BUFFERS and e.inputs
+    ]
+)
 def test_an_op_without_a_gradient_does_not_break_a_graph_that_trains(example):
     def call(x, *tensors):
         return pf.swiglu(x), example.call(*tensors)
@@ -307,7 +316,7 @@ def test_an_op_without_a_gradient_does_not_break_a_graph_that_trains(example):
     assert tensors[0].grad.numpy().all()
 
 
-@each(IN_PLACE)
+@each(IN_PLACE + INTO_BUFFERS)
 def test_a_graph_updates_its_input_in_place(example):
     tensors, expected = example.tensors(), example.tensors()
     graph_of(example)(tensors)

@@ -43,6 +43,7 @@ def test_every_op_is_pinned_and_in_a_saved_program():
     programs = "".join((folder / "all_ops.json").read_text() for folder in VERSIONS)
     used = set(re.findall(r"static_op_pf_(\w*[^\W_])", programs))
     used.add("swiglu_fp8")  # its scales are column-major, which a saved program cannot hold
+    used |= {"sampler_step", "speculative_step"}  # only a server's eager steps run these
     assert used == {name for name in OPS if not name.endswith("_grad")}
 
 

@@ -13,7 +13,8 @@ import numpy as np
 import paddle
 import pytest
 from paddle.incubate.nn import functional as incubate
-from processes import ROOT, python_path, run
+from processes import python_path, run
+from stand_ins import STAND_IN, calls, imported
 
 import paddle_fused
 from paddle_fused import fastdeploy as ours
@@ -25,14 +26,12 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:(?s).*swiglu.*is deprecated"),
 ]
 
-STAND_IN = ROOT / "tests/stand_in"
 OPS = "fastdeploy.model_executor.ops.gpu"
 LAYERS = "fastdeploy.model_executor.layers"
 MOE, BACKEND = f"{LAYERS}.moe.moe", f"{LAYERS}.moe.fused_moe_deepgemm_backend"
 WRAPPERS, SAMPLER = f"{LAYERS}.sample.ops", f"{LAYERS}.sample.sampler"
 MODULES = [OPS, MOE, BACKEND, WRAPPERS, SAMPLER]
 SWIGLU_OF_1_AND_2 = 1.462117
-OWN_KERNEL = "the stand-in's own kernel ran"
 
 load = importlib.import_module
 
@@ -49,11 +48,9 @@ def op_library(tmp_path_factory):
 @pytest.fixture
 def stand_in(op_library, monkeypatch):
     """Makes the stand-in importable, with none of its modules imported yet."""
-    monkeypatch.syspath_prepend(STAND_IN)
     monkeypatch.setenv("STAND_IN_LIBRARY", str(op_library))
-    yield
-    for name in [name for name in sys.modules if name.split(".")[0] == "fastdeploy"]:
-        del sys.modules[name]
+    with imported():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -94,28 +91,31 @@ def run_layer():
 
 
 def run_sampler():
-    probs = to_tensor([[0.3, 0.3, 0.4]] * 20)
-    return to_numpy(load(SAMPLER).sample(probs, to_tensor([0.9] * 20), to_tensor([1] * 20)))
+    probs, sampler = to_tensor([[0.3, 0.3, 0.4]] * 20), load(SAMPLER)
+    kept = sampler.min_p_sampling(probs, to_tensor([0.9] * 20), None)
+    return to_numpy(sampler.draw(kept, to_tensor([1] * 20))[1])
 
 
 def test_the_server_runs_on_our_kernels_until_undo(installation):
-    np.testing.assert_allclose(run_layer(), np.outer([1, 2], [SWIGLU_OF_1_AND_2] * 4), rtol=1e-6)
-    assert run_sampler().tolist() == [[2]] * 20
-    installation.undo()
-    for step in (run_layer, run_sampler):
-        with pytest.raises(OSError, match=OWN_KERNEL):
-            step()
+    for is_swapped in True, False:
+        expected = np.outer([1, 2], [SWIGLU_OF_1_AND_2] * 4)
+        np.testing.assert_allclose(run_layer(), expected, rtol=1e-6)
+        assert run_sampler().tolist() == [[2]] * 20
+        assert len(calls()) == (0 if is_swapped else 7)
+        installation.undo()
 
 
 def test_every_copy_is_ours_and_nothing_else_is(installation):
-    kept = {path.rpartition(".")[2] for path, value in functions().items() if not is_ours(value)}
-    assert kept == {
-        *("apply", "sample", "moe_expert_ffn", "static_op_moe_expert_ffn"),
-        *("apply_penalty_multi_scores", "load_op_meta_info_and_register_op"),
+    kept = {
+        name for name, value in vars(load(OPS)).items() if callable(value) and not is_ours(value)
+    }
+    assert {name.removeprefix("static_op_") for name in kept} == {
+        *("moe_expert_ffn", "noaux_tc_redundant", "build_sampling_params", "verify_draft_tokens")
     }
     for path, function in functions().items():
-        name = path.rpartition(".")[2].removeprefix("static_op_")
-        if is_ours(function) and name != "draw":
+        name = path.rpartition(".")[2].removeprefix("static_op_").removesuffix("_func")
+        assert is_ours(function) or function not in installation.replaced.values(), path
+        if is_ours(function) and name not in ("draw", "count_tokens_per_expert"):
             assert inspect.unwrap(function) is getattr(ours, name), path
 
 
@@ -135,7 +135,10 @@ def test_install_returns_exactly_what_it_replaced(stand_in):
     with ours.install() as installation:
         changed = {path: before.get(path) for path, now in functions().items() if is_ours(now)}
     reported = installation.replaced
-    assert {path: reported[path] for path in reported if path.startswith("fastdeploy.")} == changed
+    methods = {path for path in reported if "Sampler." in path}
+    assert len(methods) == 4
+    theirs = {path: old for path, old in reported.items() if path.startswith("fastdeploy.")}
+    assert {path: theirs[path] for path in theirs.keys() - methods} == changed
     assert reported[f"{OPS}.swigluoai"] is None
     assert reported["paddle.tensor.top_p_sampling"] is paddle.tensor.top_p_sampling
     assert functions() == before
@@ -144,8 +147,8 @@ def test_install_returns_exactly_what_it_replaced(stand_in):
 def test_install_imports_nothing_and_its_report_grows(stand_in):
     with ours.install() as installation:
         assert "fastdeploy" not in sys.modules
-        original = load(OPS).fastdeploy_ops.static_op_moe_expert_ffn
-        assert installation.replaced[f"{OPS}.noaux_tc"].__code__ is original.__code__
+        assert is_ours(load(OPS).noaux_tc)
+        assert installation.replaced[f"{OPS}.noaux_tc"].__module__ == f"{OPS}._routing"
     assert not is_ours(load(SAMPLER).draw)
 
 
@@ -156,6 +159,32 @@ def test_a_second_install_is_the_first_and_an_old_undo_is_harmless():
         first.undo()
         assert second is not first and is_ours(paddle.tensor.top_p_sampling)
     assert not is_ours(paddle.tensor.top_p_sampling)
+
+
+@pytest.mark.parametrize("part", ["sampler", "speculative", "moe", "activation"])
+def test_a_part_swaps_only_its_own_ops_and_more_can_follow(stand_in, part):
+    names = ["min_p_sampling", "top_p_candidates", "moe_expert_reduce", "gelu_tanh"]
+    by_part = dict(zip(["sampler", "speculative", "moe", "activation"], names))
+    with ours.install([part]):
+        assert [name for name in names if is_ours(getattr(load(OPS), name))] == [by_part[part]]
+        ours.install()
+        assert all(is_ours(getattr(load(OPS), name)) for name in names)
+
+
+@pytest.mark.parametrize("parts", [["samplers"], "moe"])
+def test_an_unknown_part_is_refused(parts):
+    with pytest.raises(ValueError, match="parts must be a list of sampler"):
+        ours.install(parts)
+    assert not is_installed()
+
+
+def test_a_fault_during_a_later_import_unswaps_all_and_spares_the_import(
+    stand_in, monkeypatch, caplog
+):
+    with ours.install(), monkeypatch.context() as patch:
+        patch.setattr(ours._install, "make_replacement", None)
+        assert not is_ours(load(OPS).noaux_tc) and not is_installed()
+    assert "nothing is swapped" in caplog.text
 
 
 def is_installed():
@@ -295,30 +324,29 @@ def test_a_missing_module_is_still_reported_as_missing(stand_in, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options, named, weight, outputs",
+    "options, named, is_upstreams",
     [
-        ((), {}, 1, 3),  # the revision's own default
-        ((False,), {}, 0.5, 3),
-        ((), {"renormalize": False}, 0.5, 3),
-        ((True, [0, 1]), {}, 1, 4),
-        ((True,), {"ranks": [0, 1]}, 1, 4),
+        ((), {}, True),  # the revision's own default
+        ((False,), {}, False),
+        ((), {"renormalize": False, "topk_reduce_func": sum, "use_fused_cast": True}, False),
+        ((False, None, None, None, 1, sum), {}, True),
+        ((False,), {"an_unknown_option": [0, 1]}, True),
     ],
 )
-def test_routing_that_depends_on_the_revision_is_left_to_it(
-    stand_in, options, named, weight, outputs
-):
+def test_routing_that_depends_on_the_revision_is_left_to_it(stand_in, options, named, is_upstreams):
     arguments = to_tensor([[0, -1]]), 1, 1, 1, 1.0, to_tensor([0, 0])
     with ours.install():
         routing = load(MOE).get_moe_scores(*arguments, *options, **named)
-    assert len(routing) == outputs and to_numpy(routing[1]).item() == weight
+    assert to_numpy(routing[1]).item() == 0.5 and calls()["get_moe_scores"] == is_upstreams
 
 
 def test_routing_that_finishes_in_python_is_left_to_upstream(stand_in, monkeypatch):
     monkeypatch.setenv("FD_USE_PHI_MOE_TOPK", "1")
     with ours.install():
-        monkeypatch.setattr(load(MOE), "noaux_tc", lambda *arguments: "upstream's")
-        arguments = to_tensor([[0, -1]]), 1, 1, 1, 1.0, to_tensor([0, 0]), True
-        assert load(MOE).get_moe_scores(*arguments) == "upstream's"
+        routing = load(MOE).get_moe_scores(
+            to_tensor([[0, -1]]), 1, 1, 1, 3.0, to_tensor([0, 0]), True
+        )
+    assert to_numpy(routing[1]).item() == 0.5 and calls() == {"get_moe_scores": 1}
 
 
 def declare_noaux_tc(monkeypatch, *inputs):
@@ -340,8 +368,9 @@ def test_noaux_tc_of_logits_and_a_bias_is_upstreams(
 ):
     declare_noaux_tc(monkeypatch, *inputs)
     logits, bias = to_tensor(np.full((tokens, 4), 3)), to_tensor(np.zeros(bias_shape))
-    with ours.install(), pytest.raises(OSError, match=OWN_KERNEL):
-        load(OPS).noaux_tc(logits, bias, 1, 1, 2, True, 1.0)
+    monkeypatch.setattr(load(OPS), "noaux_tc", lambda *arguments: "upstream's")
+    with ours.install():
+        assert load(OPS).noaux_tc(logits, bias, 1, 1, 2, True, 1.0) == "upstream's"
     assert (to_numpy(logits) == 3).all()
 
 
@@ -361,9 +390,10 @@ def test_noaux_tc_of_scores_is_ours(stand_in, tokens):
         ("get_token_penalty_multi_scores", (None,) * 13),
     ],
 )
-def test_a_call_that_we_refuse_goes_to_upstream(stand_in, op, options):
-    with ours.install(), pytest.raises(OSError, match=OWN_KERNEL):
-        getattr(load(OPS), op)(to_tensor([[1, 2]]), *options)
+def test_a_call_that_we_refuse_goes_to_upstream(stand_in, monkeypatch, op, options):
+    monkeypatch.setattr(load(OPS), op, lambda *arguments: "upstream's")
+    with ours.install():
+        assert getattr(load(OPS), op)(to_tensor([[1, 2]]), *options) == "upstream's"
 
 
 def test_an_op_that_upstream_lacks_reports_our_refusal(stand_in):
@@ -411,10 +441,12 @@ def test_dcu_keeps_the_last_token_of_the_nucleus_whole(
 
 def test_penalties_may_be_passed_by_the_revisions_keywords(stand_in):
     floats = map(to_tensor, ([[4, 4, 4]], [2], [0], [0], [1]))
-    bad, length, least, eos = (to_tensor([value], "int64") for value in (-1, 1, 0, 2))
-    arguments = to_tensor([[1]], "int64"), *floats, bad, length, least
+    *numbers, eos = (to_tensor([value], "int64") for value in (-1, 1, 0, 1, 0, 2))
+    arguments = to_tensor([[1]], "int64"), *floats, *numbers
     with ours.install():
-        logits = load(WRAPPERS).apply_penalty_multi_scores(*arguments, eos_token_ids=eos)
+        logits = load(WRAPPERS).apply_penalty_multi_scores(
+            *arguments, eos_token_ids=eos, pre_token_ids=None
+        )
     assert to_numpy(logits).tolist() == [[4, 2, 4]]
 
 

@@ -76,10 +76,10 @@ def test_page_examples(path):
 
 
 @pytest.mark.parametrize(
-    "module, page", [(paddle_fused, "ops.md"), (fastdeploy, "fastdeploy.md")], ids=["ops", "swap"]
+    "module, pages", [(paddle_fused, ["ops.md"]), (fastdeploy, ["fastdeploy.md", "drop-ins.md"])], ids=["ops", "swap"]
 )
-def test_the_reference_names_every_public_function(module, page):
-    text = (ROOT / "docs" / page).read_text()
+def test_the_reference_names_every_public_function(module, pages):
+    text = "".join((ROOT / "docs" / page).read_text() for page in pages)
     assert [name for name in module.__all__ if not re.search(rf"\b{name}\b", text)] == []
 
 

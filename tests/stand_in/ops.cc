@@ -7,7 +7,7 @@ namespace {
 
 using Tensors = std::vector<paddle::Tensor>;
 
-Tensors refuse(const paddle::Tensor&) { PD_THROW("the stand-in's own kernel ran"); }
+Tensors refuse(const paddle::Tensor&) { PD_THROW("only the name of this op is real"); }
 
 Tensors refuse_pair(const paddle::Tensor& x, const paddle::Tensor&) { return refuse(x); }
 
@@ -37,7 +37,7 @@ PD_BUILD_OP(static_op_noaux_tc)
 #define UPSTREAM_OP(name) \
   PD_BUILD_OP(static_op_##name).Inputs({"x"}).Outputs({"out"}).SetKernelFn(PD_KERNEL(refuse))
 
-// swigluoai is left out, as it is from older builds.
+// Names that ours must not collide with. The ops themselves are in Python.
 UPSTREAM_OP(depermute_prefill_combine);
 UPSTREAM_OP(fused_mask_swiglu_fp8_quant);
 UPSTREAM_OP(gelu_tanh);

@@ -77,6 +77,9 @@ struct RowEdits {
   int history_first, generated_first, history_end, prompt_end, drafts_end, eos_end, banned_end;
 };
 
+// What the step count says of a history's length.
+enum class HistoryEnd : int { kUnknown, kNearStep, kAtStep };
+
 struct Edits {
   // `history` is the prompt and then the output, unless the prompt has a list of its own.
   IdLists history, prompt, eos, bias, banned;
@@ -85,7 +88,7 @@ struct Edits {
   IntegerOption history_lens{{}, kMaxListWidth}, prompt_lens, banned_lens{{}, kMaxListWidth};
   IntegerOption min_new_tokens;
   Integers steps;  // the server's own count of generated tokens; negative turns penalties off
-  bool steps_suggest_length = false;
+  HistoryEnd history_end = HistoryEnd::kUnknown;
   RealOption repetition{{}, 1.0f}, frequency, presence;
   Reals bias_values;
   float held_eos_score = -kInfinity;
@@ -118,8 +121,11 @@ struct Edits {
     const int generated_first = separate_prompt ? 0 : history.clamped(prompt_len);
     int end = history.clamped(history_len);
 
+    if (history_end == HistoryEnd::kAtStep)
+      end = history.clamped(generated_first + history.clamped(step));
+
     // FastDeploy's op reads the whole row, but its server leaves only padding past this length.
-    if (steps_suggest_length && (repeats || counts)) {
+    if (history_end == HistoryEnd::kNearStep && (repeats || counts)) {
       const int suggested = history.clamped(generated_first + history.clamped(step) + 1);
       if (!count_history(suggested, min(suggested + kStretch, end))) end = suggested;
     }

@@ -150,7 +150,7 @@ struct DrawParams {
   Scores scores;
   Filters filters;
   Seeds seeds;
-  Integers given_tokens;  // report on these and draw nothing
+  Integers given_tokens;  // report on these, where nothing is drawn
 
   // Null outputs are left out.
   int64_t* token_ids = nullptr;
@@ -160,8 +160,11 @@ struct DrawParams {
   Report report = Report::kNothing;  // goes by slot, where the token goes by row
   int num_top = 0;
   MutableReals values, top_values;
-  int64_t *ranks = nullptr, *top_ids = nullptr;
-  int64_t token_stride = 1, top_stride = 0;  // between rows of token_ids and values, and of the top
+  int64_t *ranks = nullptr, *top_ids = nullptr, *reported_ids = nullptr;
+  int64_t token_stride = 1, top_stride = 0;  // between rows of those ids and values, and of the top
+  float least_logprob = -kInfinity;
+
+  PF_HD bool draws() const { return token_ids; }
 };
 
 // Writes each whole row as the filters leave it.

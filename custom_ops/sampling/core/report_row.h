@@ -26,7 +26,7 @@ PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Slot 
     await_draw();
     const int64_t id =
         params.given_tokens ? params.given_tokens[row_idx] : params.token_ids[row_idx];
-    if (params.given_tokens && row.leads()) params.token_ids[row_idx * params.token_stride] = id;
+    if (params.reported_ids && row.leads()) params.reported_ids[row_idx * params.token_stride] = id;
     return 0 <= id && id < scores.vocab ? row.key_of(id) : kNoKey;
   };
   Key token = filtered ? find_token() : kNoKey;
@@ -34,7 +34,8 @@ PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Slot 
 
   const auto value_of = [&](Key key) {
     if (params.report == Report::kInputs) return scores.input(row_idx, token_of(key));
-    return support.total ? support.logprob(row.weights(), key) : -kInfinity;
+    return max(support.total ? support.logprob(row.weights(), key) : -kInfinity,
+               params.least_logprob);
   };
   row.for_best(params.num_top, [&](int rank, Key key) {
     params.top_ids[slot.index * params.top_stride + rank] = token_of(key);

@@ -23,6 +23,28 @@ struct Position {
   int64_t goes_on;  // the token after which the output does, or -1
 };
 
+// What FastDeploy's server keeps for each request, in buffers that outnumber the batch.
+struct ServerBuffers {
+  static constexpr uint64_t kSeedModulus = INT64_MAX - 1;
+
+  int num_slots = 0;  // 0 where there are none
+  const bool *stopped = nullptr, *blocked = nullptr;
+  Integers prompt_left, reasoning, steps, max_steps;
+  bool refuses_all = false;
+  int64_t* seeds = nullptr;
+  int64_t seed_step = 0;
+
+  PF_HD explicit operator bool() const { return num_slots; }
+
+  PF_HD bool is_last(uint32_t request, uint32_t position) const {
+    return min<int64_t>(steps[request], INT64_MAX / 2) + position + 1 >= max_steps[request];
+  }
+
+  PF_HD bool refuses(uint32_t request) const {
+    return refuses_all || prompt_left[request] != 0 || reasoning[request] == 1;
+  }
+};
+
 struct VerifyParams {
   DrawParams draw;  // its tokens and their flags go to scratch, by row
   IdLists drafts, stop_ids;
@@ -32,10 +54,15 @@ struct VerifyParams {
   int64_t probs_stride = 0;
   IntegerOption max_tokens{{}, kMaxDrafts + 1};
 
-  int64_t* token_ids = nullptr;
-  int64_t* lengths = nullptr;
-  bool* valid = nullptr;
+  ServerBuffers server;
 
+  int64_t* token_ids = nullptr;
+  MutableIntegers lengths;
+  bool* valid = nullptr;  // optional
+
+  PF_HD uint32_t num_outputs() const {
+    return server ? server.num_slots : draw.scores.num_requests;
+  }
   PF_HD uint32_t per_request() const { return draw.scores.slots.per_request; }
   PF_HD uint32_t num_slots() const { return draw.scores.num_requests * per_request(); }
 
@@ -74,13 +101,21 @@ struct VerifyParams {
     return {chance > 0 ? probs : Reals{}, draft, chance};
   }
 
-  PF_HD Position position_at(uint32_t request, uint32_t position) const {
-    const int64_t row = own_row(request, position), draft = draft_at(request, position);
-    const bool in_budget = position < max_tokens[request];
+  PF_HD bool stops_at(uint32_t request, int64_t token) const {
     bool stops = false;
     stop_ids.for_each(request, 0, stop_ids.width, 1,
-                      [&](uint32_t id, int) { stops |= id == draft; });
-    return {in_budget ? row : -1, stops ? -1 : draft};
+                      [&](uint32_t id, int) { stops |= id == token; });
+    return stops;
+  }
+
+  PF_HD Position position_at(uint32_t request, uint32_t position) const {
+    if (request >= draw.scores.num_requests) return {-1, -1};
+    const int64_t row = own_row(request, position), draft = draft_at(request, position);
+    const bool in_budget = server ? !server.stopped[request] && !server.blocked[request]
+                                  : position < max_tokens[request];
+    const bool ends = stops_at(request, draft) ||
+                      (server && (server.refuses(request) || server.is_last(request, position)));
+    return {in_budget ? row : -1, ends ? -1 : draft};
   }
 
   // What a row drew, and the longest output that this leaves its request.
@@ -100,10 +135,16 @@ struct VerifyParams {
   // The one position that ends an output writes what is said of its request.
   PF_HD void emit(uint32_t request, uint32_t position, Outcome own, uint32_t length) const {
     const uint32_t slot = request * per_request() + position;
+    if (server && position < length && server.is_last(request, position) &&
+        !stops_at(request, own.token))
+      own.token = stop_ids.at(request, 0);
     token_ids[slot] = position < length ? own.token : -1;
     if (position + 1 == max(length, 1u)) {
-      lengths[request] = length;
-      valid[request] = own.valid;
+      lengths.set(request, length);
+      if (valid) valid[request] = own.valid;
+      if (server.seeds && request < draw.scores.num_requests)
+        server.seeds[request] = (server.seeds[request] + static_cast<uint64_t>(server.seed_step)) %
+                                ServerBuffers::kSeedModulus;
     }
     if (position >= length && draw.ranks) {
       draw.ranks[slot] = 0;

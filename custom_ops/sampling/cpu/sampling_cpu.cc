@@ -3,6 +3,7 @@
 
 #include "common/cpu_convert.h"
 #include "sampling/core/logprob_options.h"
+#include "sampling/core/packed_rows.h"
 #include "sampling/core/report_row.h"
 #include "sampling/core/row_filter.h"
 #include "sampling/core/sample_row.h"
@@ -27,6 +28,11 @@ void report(CpuRow& row, const DrawParams& params, int64_t row_idx, Slot slot) {
   if (params.report == Report::kFilteredLogprobs)
     return report_row<true>(row, params, row_idx, slot, [] {});
   if (params.report != Report::kNothing) report_row<false>(row, params, row_idx, slot, [] {});
+}
+
+template <class Params>
+void write_rows(const Params& params) {
+  for (int64_t row = 0; row < params.num_rows; ++row) params.write(row);
 }
 
 void assign_rows(const VerifyParams& params) {
@@ -55,7 +61,7 @@ void emit(const VerifyParams& params, uint32_t request) {
 void run_cpu(const DrawParams& params) {
   for_each_row(params.scores, params.filters,
                [&](CpuRow& row, int64_t row_idx, Slot slot, const Request& request) {
-                 if (!params.given_tokens)
+                 if (params.draws())
                    sample_row(row, params, row_idx, request, params.seeds.for_slot(slot));
                  report(row, params, row_idx, slot);
                });
@@ -74,7 +80,7 @@ void run_cpu(const VerifyParams& params) {
   } else {
     run_cpu(draw);
   }
-  for (uint32_t request = 0; request < draw.scores.num_requests; ++request) emit(params, request);
+  for (uint32_t request = 0; request < params.num_outputs(); ++request) emit(params, request);
 }
 
 void run_cpu(const FilterParams& params) {
@@ -91,9 +97,9 @@ void run_cpu(const FilterParams& params) {
                });
 }
 
-void run_cpu(const LogprobOptionsParams& params) {
-  for (int64_t row = 0; row < params.num_rows; ++row) params.write(row);
-}
+void run_cpu(const LogprobOptionsParams& params) { write_rows(params); }
+void run_cpu(const RowSlotsParams& params) { write_rows(params); }
+void run_cpu(const CandidateCutParams& params) { write_rows(params); }
 
 void run_cpu(const RewriteParams& params) {
   const Scores& scores = params.scores;
@@ -102,9 +108,9 @@ void run_cpu(const RewriteParams& params) {
     std::vector<float> values(scores.vocab);
     for (int64_t listed = first; listed < last; ++listed) {
       const int64_t row = params.rows ? params.rows[listed] : listed;
-      if (row < 0 || row >= scores.num_rows) continue;
+      if (row < 0 || row >= scores.num_rows || !scores.slots[row]) continue;
       loader.load(row, false, values.data());
-      const float temperature = params.temperature[row];
+      const float temperature = params.temperature[scores.slots[row].request];
       for (float& value : values) value = params.finish(value, temperature);
       cpu::narrow(values.data(), scores.vocab, scores.data, scores.dtype, row * scores.row_stride);
     }

@@ -94,7 +94,7 @@ void run_gpu(const DrawParams& params, Stream stream) {
   const Scores& scores = params.scores;
   const int64_t rows = scores.num_rows;
   if (rows == 0 || draw_greedily(params, stream)) return;
-  if (params.given_tokens) {
+  if (!params.draws()) {
     scan_tiles(scores, params.filters.temperature, stream);
     return report_rows(params, stream);
   }

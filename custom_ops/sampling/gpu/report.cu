@@ -13,12 +13,11 @@ template <bool kFiltered>
 PF_KERNEL(kMaxRowThreads, 1)
 report_kernel(const DrawParams params) {
   const Scores& scores = params.scores;
-  const uint32_t row_idx = blockIdx.x,
-                 state_row = params.given_tokens ? row_idx : gridDim.x + row_idx;
+  const uint32_t row_idx = blockIdx.x, state_row = params.draws() ? gridDim.x + row_idx : row_idx;
   SelectingRow<RowKind::kAny> row(
       scores, {.row = row_idx, .state_row = state_row, .rank = 0, .cluster_size = 1});
   row.loader().set_edited(is_edited(scores, row_idx));
-  if (params.given_tokens) await_previous_kernel();
+  if (!params.draws()) await_previous_kernel();
   const Slot slot = scores.slots[row_idx];
   if (!slot) return await_previous_kernel();
   report_row<kFiltered>(row, params, row_idx, slot, [] { await_previous_kernel(); });

@@ -63,14 +63,15 @@ rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
 
   int64_t row;
   StoredTile<T> stored;
-  float temperature;
+  float temperature = 1;
   const auto exists = [&] { return 0 <= row && row < scores.num_rows; };
   const auto data = [&] { return static_cast<T*>(scores.data) + row * scores.row_stride; };
   load_inputs(scores.scratch.is_edited, [&] {
     row = params.rows ? params.rows[listed] : listed;
     if (!exists()) return;
     stored.load(data(), scores.vocab, loaded);
-    temperature = params.temperature[row];
+    const Slot slot = scores.slots[row];
+    if (slot) temperature = params.temperature[slot.request];
   });
   if (!exists()) return;
 

@@ -45,7 +45,7 @@ emit_kernel(const VerifyParams params) {
 
 void run_gpu(const VerifyParams& params, Stream stream) {
   const Scores& scores = params.draw.scores;
-  if (scores.num_requests == 0) return;
+  if (params.num_outputs() == 0) return;
   if (scores.num_rows && params.row_starts) {
     const int64_t threads = round_up(max<int64_t>(params.num_slots(), scores.num_rows), kWarpSize);
     launch(assign_rows_kernel, {1, static_cast<int>(min<int64_t>(threads, kMaxThreads))}, stream,
@@ -56,10 +56,10 @@ void run_gpu(const VerifyParams& params, Stream stream) {
   } else if (!draw_greedily_by_position(params, stream)) {
     run_gpu(params.draw, stream);
   }
-  launch(
-      emit_kernel,
-      {scores.num_requests, round_up<int>(params.per_request(), kWarpSize), sizeof(Block::Mailbox)},
-      stream, params);
+  launch(emit_kernel,
+         {params.num_outputs(), round_up<int>(params.per_request(), kWarpSize),
+          sizeof(Block::Mailbox)},
+         stream, params);
 }
 
 }  // namespace pf

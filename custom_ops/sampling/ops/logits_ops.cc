@@ -1,38 +1,40 @@
 // FastDeploy's ops that edit logits in place.
 #include "binding/register.h"
-#include "sampling/ops/readers.h"
+#include "sampling/ops/server_options.h"
 
 namespace pf {
 namespace {
 
-// One list for all rows, which upstream also passes as a column.
-IdLists read_eos(const Call& call, const Scores& scores) {
-  Array eos = call["eos_token_id"];
-  call.require(is_column(eos.shape), "eos_token_id must have shape [n] or [n, 1], got ", eos.shape);
-  eos.shape = {eos.shape[0]};
-  return id_lists(call, scores, eos);
+// In a speculative step a request has several rows.
+RowSlotsParams read_owners(const Call& call, Scores& scores) {
+  scores.num_requests = per_row_tensor(call, 0, "seq_lens_this_time").shape[0];
+  call.require(min<int64_t>(scores.num_rows, 1) <= scores.num_requests &&
+                   scores.num_requests < kNoSlot / RowSlotsParams::kPerRequest,
+               "seq_lens_this_time must hold 1 to 2^20 requests, got ", scores.num_requests);
+  call.require<TypeError>(call.has("starts"), "starts must be a paddle.Tensor, got None");
+  scores.slots.per_request = RowSlotsParams::kPerRequest;
+  RowSlotsParams owners{.num_rows = scores.num_rows,
+                        .map = read_row_map(call, scores.num_rows, scores.num_requests),
+                        .starts = per_row_integers(call, scores, "starts")};
+  owners.map.least_old = call.flag("old_layout") ? 0 : INT64_MAX;
+  return owners;
 }
 
 void run_penalties(Call& call) {
   RewriteParams params{.scores = read_logits(call, "logits")};
   Scores& scores = params.scores;
-  scores.edits = {.history = id_lists(call, scores, call.rows("token_ids")),
-                  .prompt = id_lists(call, scores, call.rows("prompt_ids")),
-                  .eos = read_eos(call, scores),
-                  .banned = id_lists(call, scores, call.rows("bad_tokens")),
-                  .separate_prompt = call.has("prompt_ids"),
-                  .prompt_lens = {per_row_integers(call, scores, "prompt_lens")},
-                  .banned_lens = {per_row_integers(call, scores, "bad_tokens_lens"), kMaxListWidth},
-                  .min_new_tokens = {per_row_integers(call, scores, "min_dec_lens")},
-                  .steps = per_row_integers(call, scores, "cur_dec_lens"),
-                  .steps_suggest_length = !call.flag("whole_history"),
-                  .repetition = {per_row_reals(call, scores, "penalty_scores"), 1},
-                  .frequency = {per_row_reals(call, scores, "frequency_scores")},
-                  .presence = {per_row_reals(call, scores, "presence_scores")},
-                  .held_eos_score = scores.dtype == DType::kHalf ? -1e4f : -1e10f};
+  const bool is_speculative = call.has("row_map");
+  RowSlotsParams owners;
+  if (is_speculative) owners = read_owners(call, scores);
+  scores.edits =
+      is_speculative ? read_speculative_edits(call, scores) : read_server_edits(call, scores);
   params.temperature = real_option(call, scores, "temperatures", 1);
   params.num_listed = scores.num_rows;
   reserve_scratch(call, scores, {});
+  if (is_speculative) {
+    scores.slots.of_rows = owners.slots = call.scratch<uint32_t>(scores.num_rows);
+    call.launch(owners);
+  }
   call.launch(params);
 }
 

@@ -1,7 +1,7 @@
 // FastDeploy's logprob helpers.
 #include "binding/register.h"
 #include "sampling/core/logprob_options.h"
-#include "sampling/ops/readers.h"
+#include "sampling/ops/sample_options.h"
 
 namespace pf {
 namespace {
@@ -43,6 +43,7 @@ void run_logprobs(Call& call) {
                       .filters = {.nucleus = Nucleus::kInclusive},
                       .logarithm = true};
   LogprobOptionsParams options = read_logprob_options(call, params.scores.num_rows);
+  if (call.flag("only_check")) return;
   params.out = call.allocate_outputs()[0].as<float>();
   if (options.temperature_on || options.top_p_on) {
     options.row_temperature = call.scratch<float>(options.num_rows);
@@ -57,9 +58,9 @@ void run_logprobs(Call& call) {
 
 OutputSpecs infer_gather(const Arguments& args) {
   const Array& logprobs = args["logprobs"];
-  const Shape table{logprobs.shape[0],
-                    clamp<int64_t>(args.integer("num_logprobs"), 0, kMaxVocab) + 1};
-  return {{table, DType::kInt64}, {table, logprobs.dtype}, {{logprobs.shape[0]}, DType::kInt64}};
+  OutputSpecs specs;
+  describe_table(args, logprobs.shape[0], logprobs.dtype, specs);
+  return specs;
 }
 
 float lowest_finite(DType dtype) {
@@ -67,7 +68,6 @@ float lowest_finite(DType dtype) {
   return dtype == DType::kBFloat16 ? -0x1.fep127f : -kLargestFloat;
 }
 
-// Column 0 of both tables is the given token; the best tokens follow it.
 void run_gather(Call& call) {
   DrawParams params{.scores = read_logits(call, "logprobs"), .report = Report::kInputs};
   Scores& scores = params.scores;
@@ -78,13 +78,7 @@ void run_gather(Call& call) {
 
   const std::vector<Array> outputs = call.allocate_outputs();
   if (scores.num_rows == 0) return;
-  params.num_top = count;
-  params.token_stride = params.top_stride = count + 1;
-  params.token_ids = outputs[0].as<int64_t>();
-  params.top_ids = params.token_ids + 1;
-  params.values = mutable_reals(outputs[1]);
-  params.top_values = {outputs[1].as<char>() + size_of(scores.dtype), scores.dtype};
-  params.ranks = outputs[2].as<int64_t>();
+  point_table_at(outputs.data(), params);
   reserve_scratch(call, scores, {.summaries = true});
 
   call.launch(RewriteParams{

@@ -42,6 +42,8 @@ Edits read_edits(const Call& call, const Scores& scores) {
   return edits;
 }
 
+}  // namespace
+
 void read_report(const Call& call, DrawParams& params) {
   const Report report =
       call.choice<Report>("logprobs_mode", {{"raw", Report::kRawLogprobs},
@@ -62,7 +64,10 @@ void read_report(const Call& call, DrawParams& params) {
       report == Report::kRawLogprobs && unprocessed ? Report::kProcessedLogprobs : report;
 }
 
-}  // namespace
+Nucleus read_nucleus(const Call& call) {
+  return call.choice<Nucleus>(
+      "top_p_mode", {{"non-truncated", Nucleus::kWhole}, {"truncated", Nucleus::kTruncated}});
+}
 
 void read_changes(const Call& call, Scores& scores) {
   if (const int64_t vocab = call.has("vocab_size") ? call.integer("vocab_size") : -1; vocab != -1) {
@@ -77,14 +82,12 @@ void read_changes(const Call& call, Scores& scores) {
 }
 
 Filters read_filters(const Call& call, const Scores& scores) {
-  const Filters filters{
-      .temperature = real_option(call, scores, "temperature", 1),
-      .top_p = real_option(call, scores, "top_p", 1),
-      .min_p = real_option(call, scores, "min_p"),
-      .top_k = integer_option(call, scores, "top_k"),
-      .nucleus = call.choice<Nucleus>(
-          "top_p_mode", {{"non-truncated", Nucleus::kWhole}, {"truncated", Nucleus::kTruncated}}),
-      .absolute_top_p = call.flag("absolute_top_p")};
+  const Filters filters{.temperature = real_option(call, scores, "temperature", 1),
+                        .top_p = real_option(call, scores, "top_p", 1),
+                        .min_p = real_option(call, scores, "min_p"),
+                        .top_k = integer_option(call, scores, "top_k"),
+                        .nucleus = read_nucleus(call),
+                        .absolute_top_p = call.flag("absolute_top_p")};
   const float temperature = filters.temperature.scalar, top_p = filters.top_p.scalar,
               min_p = filters.min_p.scalar;
   call.require(temperature >= 0, "temperature must not be negative, got ", temperature);
@@ -123,6 +126,36 @@ void point_report_at(const std::vector<Array>& outputs, DrawParams& params) {
   params.ranks = report[1].as<int64_t>();
   params.top_ids = report[2].as<int64_t>();
   params.top_values = mutable_reals(report[3]);
+}
+
+void describe_table(const Arguments& args, int64_t rows, DType dtype, OutputSpecs& specs) {
+  const Shape table{rows, clamp<int64_t>(args.integer("num_logprobs"), 0, kMaxVocab) + 1};
+  specs.insert(specs.end(), {{table, DType::kInt64}, {table, dtype}, {{rows}, DType::kInt64}});
+}
+
+void point_table_at(const Array* table, DrawParams& params) {
+  if (!table[0].data) return;
+  params.token_stride = params.top_stride = table[0].shape[1];
+  params.num_top = params.top_stride - 1;
+  params.reported_ids = table[0].as<int64_t>();
+  params.top_ids = params.reported_ids + 1;
+  params.values = mutable_reals(table[1]);
+  params.top_values = {table[1].as<char>() + size_of(table[1].dtype), table[1].dtype};
+  params.ranks = table[2].as<int64_t>();
+  params.least_logprob = -kLargestFloat;
+}
+
+void launch_verify(Call& call, VerifyParams& params, ScratchNeeds needs) {
+  DrawParams& draw = params.draw;
+  Scores& scores = draw.scores;
+  reserve_scratch(call, [&](ScratchLayout& layout) {
+    layout.carve(draw.token_ids, true, scores.num_rows);
+    layout.carve(draw.valid, true, scores.num_rows);
+    layout.carve(params.row_slots, bool{params.row_starts}, scores.num_rows);
+    if (call.runs_kernels()) lay_out_scratch(scores, needs, layout);
+  });
+  scores.slots.of_rows = params.row_slots;
+  call.launch(params);
 }
 
 }  // namespace pf

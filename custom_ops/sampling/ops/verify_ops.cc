@@ -1,6 +1,5 @@
 // The op that verifies speculative drafts.
 #include "binding/register.h"
-#include "sampling/core/verify.h"
 #include "sampling/ops/sample_options.h"
 
 namespace pf {
@@ -79,18 +78,10 @@ void run_verify(Call& call) {
 
   const std::vector<Array> outputs = call.allocate_outputs();
   params.token_ids = outputs[0].as<int64_t>();
-  params.lengths = outputs[1].as<int64_t>();
+  params.lengths = mutable_integers(outputs[1]);
   params.valid = outputs[2].as<bool>();
   point_report_at(outputs, draw);
-
-  reserve_scratch(call, [&](ScratchLayout& layout) {
-    layout.carve(draw.token_ids, true, scores.num_rows);
-    layout.carve(draw.valid, true, scores.num_rows);
-    layout.carve(params.row_slots, bool{params.row_starts}, scores.num_rows);
-    if (call.runs_kernels()) lay_out_scratch(scores, needs, layout);
-  });
-  scores.slots.of_rows = params.row_slots;
-  call.launch(params);
+  launch_verify(call, params, needs);
 }
 
 }  // namespace

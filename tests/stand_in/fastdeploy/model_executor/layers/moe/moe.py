@@ -1,10 +1,40 @@
-"""Copies `noaux_tc` on import. Its `get_moe_scores` renormalises by default, as early ones did."""
+"""Copies its routing ops on import. S3's `get_moe_scores` renormalises by default."""
 
-import paddle
-from fastdeploy.model_executor.ops.gpu import noaux_tc
+import numpy as np
+from fastdeploy import envs
+from fastdeploy.setting import REVISION, column, counted, make, read
+
+try:
+    from fastdeploy.model_executor.ops.gpu import grouped_topk, noaux_tc, noaux_tc_redundant
+except ImportError:
+    pass
 
 
-def get_moe_scores(logits, n_group, topk_group, top_k, factor, bias, renormalize=True, ranks=None):
-    scores = paddle.nn.functional.sigmoid(logits)
-    routing = noaux_tc(scores, scores + bias, n_group, topk_group, top_k, renormalize, factor)
-    return routing if ranks is None else (*routing, ranks)
+@counted
+def get_moe_scores(
+    gating_output,
+    n_group,
+    topk_group,
+    top_k,
+    routed_scaling_factor,
+    e_score_correction_bias,
+    renormalize=REVISION == 3,
+    expert_id_to_ep_rank_array=None,
+    expert_in_rank_num_list=None,
+    tokens_per_expert_stats_list=None,
+    redundant_ep_rank_num_plus_one=1,
+    topk_reduce_func=None,
+    use_fused_cast=False,
+    an_unknown_option=None,
+):
+    if envs.FD_USE_PHI_MOE_TOPK == "1":
+        renormalize, routed_scaling_factor = False, 1.0
+    options = n_group, topk_group, top_k, renormalize, routed_scaling_factor
+    if use_fused_cast and expert_id_to_ep_rank_array is None:
+        return tuple(grouped_topk(gating_output, e_score_correction_bias, *options))
+    scores = 1 / (1 + np.exp(-read(gating_output)))
+    both = make(scores, "float32"), make(scores + column(e_score_correction_bias), "float32")
+    if expert_id_to_ep_rank_array is None:
+        return tuple(noaux_tc(*both, *options))
+    tables = expert_id_to_ep_rank_array, expert_in_rank_num_list, tokens_per_expert_stats_list
+    return tuple(noaux_tc_redundant(*both, *tables, *options, redundant_ep_rank_num_plus_one)[:3])

@@ -1,8 +1,203 @@
-"""Copies the Python wrappers on import, and renames one."""
+"""Copies the Python wrappers on import, and renames one. Each sampler binds its `forward`."""
 
-from fastdeploy.model_executor.layers.sample.ops import min_p_sampling
+import enum
+import os
+
+import numpy as np
+import paddle
+from fastdeploy import envs
+from fastdeploy.model_executor.layers.sample.ops import (
+    apply_penalty_multi_scores,
+    apply_speculative_penalty_multi_scores,
+    min_p_sampling,
+)
 from fastdeploy.model_executor.layers.sample.ops import top_k_top_p_sampling as draw
+from fastdeploy.plugins import load_model_register_plugins
+from fastdeploy.setting import (
+    CALLS,
+    ON_DCU,
+    REVISION,
+    best_first,
+    column,
+    make,
+    overwrite,
+    read,
+    softmax,
+)
+from fastdeploy.worker.output import LogprobsTensors, SamplerOutput
+
+if "STAND_IN_HOOK_IN_SAMPLER" in os.environ:  # before this module has defined its classes
+    load_model_register_plugins()
+
+FD_SAMPLING_CLASS = envs.FD_SAMPLING_CLASS
+VerifyStrategy = enum.Enum("VerifyStrategy", {"TOPP": 0, "GREEDY": 1, "TARGET_MATCH": 2})
+SpecMethod = enum.Enum("SpecMethod", ["NAIVE", "MTP", "NGRAM"])
 
 
-def sample(probs, min_p, top_p):
-    return draw(min_p_sampling(probs, min_p, None), top_p)[1]
+class GuidedDecoding:
+    """`allowed` maps a row to the only tokens that its grammar allows."""
+
+    def __init__(self):
+        self.allowed = {}
+
+    def apply_token_mask(self, logits, prefill_done_idxs):
+        CALLS["apply_token_mask"] += 1
+        if not self.allowed:
+            return logits
+        rows = read(logits)
+        for row, tokens in self.allowed.items():
+            rows[row : row + 1, ~np.isin(np.arange(rows.shape[1]), tokens)] = -np.inf
+        return make(rows, "float32") if ON_DCU else overwrite(logits, rows)
+
+
+def _log_softmax(rows):
+    shifted = rows - rows.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
+class Sampler(paddle.nn.Layer):
+    def __init__(self, fd_config=None, logprobs_mode="raw_logprobs"):
+        super().__init__()
+        self.forward = self.forward_cuda
+        self.guided_decoding = GuidedDecoding()
+        self.logprobs_mode = fd_config.model_config.logprobs_mode if fd_config else logprobs_mode
+
+    def compute_logprobs(self, logits, md):
+        def switched_on(name):
+            switches = getattr(md, name)
+            is_read = switches is not None and getattr(md, f"{name}_flag", True)
+            return column(switches, len(logits)) if is_read else np.zeros(len(logits), bool)
+
+        heat = np.where(switched_on("temp_scaled_logprobs"), column(md.temperature, len(logits)), 1)
+        rows = _log_softmax(read(logits) / heat[:, None])
+        top_p = column(md.top_p, len(rows))
+        for i in np.flatnonzero(switched_on("top_p_normalized_logprobs") & (top_p != 1)):
+            names = "seq_lens_this_time", "seq_lens_encoder", "seq_lens_decoder"
+            if sum(column(md.share_inputs[name])[i] for name in names) > 0:
+                order = best_first(rows[i])
+                probs = np.exp(rows[i, order])
+                rows[i, order[probs.cumsum() - probs > top_p[i]]] = -np.inf
+                rows[i : i + 1] = _log_softmax(rows[i : i + 1])
+        return rows
+
+    def gather_logprobs(self, rows, count, token_ids):
+        if ON_DCU and REVISION == 3:
+            raise NotImplementedError("logprobs need CUDA")
+        rows = np.float32(np.maximum(rows, np.finfo("float32").min))
+        ids = np.hstack([read(token_ids), best_first(rows)[:, :count]])
+        values = np.take_along_axis(rows, ids, 1)
+        parts = (ids, "int64"), (values, "float32"), ((rows >= values[:, :1]).sum(1), "int64")
+        return LogprobsTensors(*(make(*part, paddle.CPUPlace()) for part in parts))
+
+    def _penalize(self, logits, md):
+        reals = (
+            md.repetition_penalties,
+            md.frequency_penalties,
+            md.presence_penalties,
+            md.temperature,
+        )
+        bad = [md.bad_words_token_ids, *([md.bad_words_token_len] if REVISION > 3 else [])]
+        last = md.step_idx, md.min_dec_lens, md.eos_token_ids
+        if REVISION == 5:
+            tensors = (
+                md.token_ids_all,
+                logits,
+                *reals,
+                *bad,
+                md.prompt_lens,
+                *last,
+                md.pre_token_ids,
+            )
+            return apply_penalty_multi_scores(*tensors)
+        first = md.pre_token_ids, md.prompt_ids, md.prompt_lens
+        return apply_penalty_multi_scores(*first, logits, *reals, *bad, *last)
+
+    def forward_cuda(self, logits, sampling_metadata, p_done_idxs=()):
+        CALLS["Sampler.forward_cuda"] += 1
+        md, rows = sampling_metadata, None
+        stage, _, kind = self.logprobs_mode.partition("_")
+
+        def reported(at):
+            if md.max_num_logprobs is None or stage != at:
+                return rows
+            return read(logits) if kind == "logits" else self.compute_logprobs(logits, md)
+
+        logits = self.guided_decoding.apply_token_mask(logits, p_done_idxs)
+        rows = reported("raw")
+        for processor in md.logits_processors or []:
+            logits = processor.apply(logits)
+        logits = self._penalize(logits, md)
+        rows = reported("processed")
+        probs = min_p_sampling(make(softmax(read(logits)), "float32"), md.min_p, md.min_p_list)
+        _, ids = draw(probs, md.top_p, md.top_k, md.top_k_list, topp_seed=md.seed)
+        table = None if rows is None else self.gather_logprobs(rows, md.max_num_logprobs, ids)
+        extra = {"logits": logits} if REVISION > 3 else {}
+        return SamplerOutput(sampled_token_ids=ids, logprobs_tensors=table, **extra)
+
+
+class SpeculativeSampler(paddle.nn.Layer):
+    """As S5 has it, without logprobs."""
+
+    def __init__(self, fd_config):
+        super().__init__()
+        self.forward = self.forward_cuda
+        config = fd_config.speculative_config
+        self.spec_method, self.verify_strategy = config.method, config.verify_strategy
+        self.speculative_max_candidate_len = config.max_candidate_len
+        self.speculative_benchmark_mode = config.benchmark_mode
+        self.enf_gen_phase_tag = config.enf_gen_phase_tag
+        self.config_accept_all = config.accept_policy == "accept_all"
+        self.config_reject_all = config.accept_policy == "reject_all"
+
+    def forward_cuda(
+        self,
+        logits,
+        sampling_metadata,
+        max_model_len,
+        share_inputs,
+        token_num_output_cpu,
+        increment_value,
+        accept_all_drafts=False,
+        reject_all_drafts=False,
+        real_bsz=0,
+    ):
+        from fastdeploy.model_executor.ops import gpu
+
+        CALLS["SpeculativeSampler.forward_cuda"] += 1
+        md, shared = sampling_metadata, share_inputs
+        lengths, starts = shared["seq_lens_this_time"], shared["cu_seqlens_q_output"]
+        row_map = shared["batch_id_per_token_output"]
+        apply_speculative_penalty_multi_scores(
+            *(md.token_ids_all, md.prompt_lens, logits, md.repetition_penalties),
+            *(md.frequency_penalties, md.presence_penalties, md.temperature),
+            *(md.bad_words_token_ids, md.bad_words_token_len, md.step_idx, md.min_dec_lens),
+            *(md.eos_token_ids, lengths, row_map, starts, max_model_len),
+        )
+        probs = make(softmax(read(logits)), "float32")
+        targets = scores = candidates = lens = None
+        if self.verify_strategy is VerifyStrategy.TARGET_MATCH:
+            top_p, top_k, seeds = gpu.build_sampling_params(
+                md.top_p, md.top_k, md.seed, lengths, starts, token_num_output_cpu, increment_value
+            )
+            _, targets = draw(probs, top_p, top_k, md.top_k_list, topp_seed=seeds)
+        elif self.verify_strategy is VerifyStrategy.GREEDY:
+            targets = make(read(probs).argmax(1), "int64")
+        else:
+            scores, candidates, lens = gpu.top_p_candidates(
+                probs, md.top_p, row_map, self.speculative_max_candidate_len, max_model_len
+            )
+        gpu.verify_draft_tokens(
+            *(shared["accept_tokens"], shared["accept_num"], shared["draft_tokens"], targets),
+            *(candidates, scores, lens, md.top_p, shared["stop_flags"], shared["seq_lens_encoder"]),
+            *(lengths, md.eos_token_ids, shared["is_block_step"], starts),
+            *(shared["reasoning_status"], shared["max_dec_len"], shared["step_idx"]),
+            *(max_model_len, 2, self.verify_strategy.value),
+            self.config_reject_all or reject_all_drafts or self.speculative_benchmark_mode,
+            self.config_accept_all or accept_all_drafts,
+        )
+        return SamplerOutput(
+            sampled_token_ids=shared["accept_tokens"],
+            logprobs_tensors=None,
+            token_num_per_batch=shared["accept_num"],
+            logits=logits,
+        )

@@ -1,0 +1,46 @@
+"""The swapped `Sampler` of the tests' stand-in for FastDeploy, with a server's buffers."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_fused import fastdeploy
+from paddle_fused.testing import to_tensor
+
+TEMPERATURE = TOP_P = 0.8
+_SAMPLE = "fastdeploy.model_executor.layers.sample"
+
+
+def swapped_sampler(slots: int, vocab: int, max_length: int) -> tuple[Any, Any]:
+    """The sampler and its metadata. Penalties are neutral, over up to 2,048 ids."""
+    sys.path.append(str(Path(__file__).parent.parent / "tests/stand_in"))
+    fastdeploy.install(["sampler"])
+
+    def each(value: float) -> Any:
+        return to_tensor(np.full((slots, 1), value), "int64" if type(value) is int else "float32")
+
+    half, history = min(1024, max_length // 4), np.full((slots, max_length), -1)
+    history[:, : 2 * half] = vocab ** np.random.default_rng(0).random((slots, 2 * half)) - 1
+    metadata = import_module(f"{_SAMPLE}.meta_data").SamplingMetadata(
+        temperature=each(TEMPERATURE),
+        top_p=each(TOP_P),
+        top_k=each(0),
+        min_p=each(0.0),
+        seed=to_tensor(1000 + np.arange(slots)[:, None], "int64"),
+        token_ids_all=to_tensor(history, "int64"),
+        prompt_lens=each(half),
+        step_idx=each(half),
+        min_dec_lens=each(1),
+        repetition_penalties=each(1.0),
+        frequency_penalties=each(0.0),
+        presence_penalties=each(0.0),
+        eos_token_ids=to_tensor([[2], [7]], "int64"),
+        bad_words_token_ids=to_tensor(np.full((slots, vocab), -1), "int64"),
+        bad_words_token_len=to_tensor(np.ones(slots), "int64"),
+    )
+    return import_module(f"{_SAMPLE}.sampler").Sampler(), metadata

@@ -1,0 +1,5 @@
+PROFILING = False
+
+
+def in_profile_run_mode():
+    return PROFILING
