@@ -99,6 +99,7 @@ struct Array {
   // Only `Call::view` and `Call::rows` give an op a matrix that is not contiguous. Leading axes
   // count as one if their rows are evenly spaced.
   bool contiguous = true, is_matrix = true;
+  bool is_copy = false;  // of a view
   int64_t row_stride = 0, column_stride = 1;
 
   const paddle::Tensor* source = nullptr;  // null during inference

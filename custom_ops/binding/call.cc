@@ -184,12 +184,14 @@ const Array& Call::operator[](std::string_view name) const {
   const paddle::Tensor& copy = tensors_.temporaries.emplace_back(tensors_.copy_view(name));
   Array copied = to_array(*this, array.name, copy);
   copied.source = array.source;
+  copied.is_copy = true;
   return std::get<Array>(find(name)->value = copied);
 }
 
 const Array& Call::updated(std::string_view name) const {
   const Array& array = Arguments::operator[](name);
-  require(array.contiguous, array.name, " is updated in place, so it must be contiguous");
+  require(array.contiguous && !array.is_copy, array.name,
+          " is updated in place, so it must be contiguous");
   return array;
 }
 

@@ -26,7 +26,7 @@ def doctor(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["doctor", "--only", only])
         status = _doctor.main()
         lines = re.findall(
-            r"^(\S+(?: \S+)?)  +(?:[\d,.]+ +[\d,.]+  )?(\D.*)", capsys.readouterr().out, re.M
+            r"^(\S+(?: \S+)?)  +(?:[\d,.]+  +)*(\D.*)", capsys.readouterr().out, re.M
         )
         return status, dict(lines[1:])
 
@@ -93,6 +93,31 @@ def test_a_planted_fault_is_reported(doctor, monkeypatch, name, index):
     with imported() as modules:
         monkeypatch.setattr(modules.ops, name, spoiled(getattr(modules.ops, name), index))
         assert doctor(f"^({name}|gelu_tanh)$") == (1, {"gelu_tanh": "agrees", name: "DISAGREES"})
+
+
+@pytest.mark.parametrize(
+    "name, change",
+    [
+        ("moe_expert_dispatch", lambda outputs: outputs[:5]),
+        ("moe_expert_reduce", lambda out: [out]),
+        ("count_tokens_per_expert_func", lambda out: paddle.to_tensor(np.int64(out.numpy()))),
+    ],
+)
+def test_outputs_of_another_form_are_reported(doctor, monkeypatch, name, change):
+    with imported() as modules:
+        op = getattr(modules.ops, name)
+        monkeypatch.setattr(
+            modules.ops, name, lambda *tensors, **named: change(op(*tensors, **named))
+        )
+        status, results = doctor(f"^{name}$")
+    assert status == 1 and results[name].startswith("DISAGREES in the number or the types")
+
+
+def test_a_failure_while_timing_keeps_the_verdict(doctor, monkeypatch):
+    with imported() as modules:
+        once = [modules.ops.gelu_tanh]
+        monkeypatch.setattr(modules.ops, "gelu_tanh", lambda x: once.pop()(x))
+        assert doctor("gelu_tanh") == (0, {"gelu_tanh": "agrees"})
 
 
 @pytest.mark.large

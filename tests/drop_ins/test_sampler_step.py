@@ -169,13 +169,12 @@ def test_each_row_has_its_own_bad_words_and_no_stale_ones(revision):
         ]
 
 
-def test_a_grammar_that_allows_only_a_held_eos_still_gets_it():
+@pytest.mark.parametrize("options", [{"min_dec_lens": 5}, {"min_dec_lens": 0, "bad_words": [7]}])
+def test_a_grammar_that_allows_only_a_held_eos_or_a_bad_word_still_gets_it(options):
     with imported() as modules, fastdeploy.install():
         sampler = modules.sampler.Sampler()
         sampler.guided_decoding.allowed[0] = [7]
-        assert one_request(modules, min_dec_lens=5).step(sampler).sampled_token_ids.tolist() == [
-            [7]
-        ]
+        assert one_request(modules, **options).step(sampler).sampled_token_ids.tolist() == [[7]]
 
 
 def config(**model):

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from stand_ins import calls, imported
 
 from paddle_fused import fastdeploy
-from paddle_fused.testing import to_numpy
+from paddle_fused.testing import to_numpy, to_tensor
 
 FALLBACKS = "SpeculativeSampler.forward_cuda"
 STEPS = 40 if EMULATED else 200
@@ -118,6 +118,18 @@ def test_other_steps_fall_back_to_the_swapped_ops(modules, config, step):
         runner.speculative_step(build_sampler(modules, "TARGET_MATCH", **config), [[9]], **step)
     assert calls() == {FALLBACKS: 1, "build_sampling_params": 1, "verify_draft_tokens": 1}
     assert runner["seed"][0] == 3 + 16
+
+
+@pytest.mark.paddle_kernels
+def test_seeds_that_we_could_only_advance_in_a_copy_are_left_to_upstream(modules):
+    runner = modules.runner.Runner()
+    runner.admit(0, modules.runner.Request([5]))
+    seeds = to_tensor(np.zeros((6, 2)), "int64")[:, :1]
+    with fastdeploy.install():
+        runner.speculative_step(
+            build_sampler(modules, "TARGET_MATCH"), [[9]], changes={"seed": seeds}
+        )
+    assert calls()[FALLBACKS] == 1
 
 
 def test_a_batch_of_idle_slots_clears_the_buffers(modules):

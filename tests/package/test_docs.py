@@ -76,7 +76,9 @@ def test_page_examples(path):
 
 
 @pytest.mark.parametrize(
-    "module, pages", [(paddle_fused, ["ops.md"]), (fastdeploy, ["fastdeploy.md", "drop-ins.md"])], ids=["ops", "swap"]
+    "module, pages",
+    [(paddle_fused, ["ops.md"]), (fastdeploy, ["fastdeploy.md", "drop-ins.md"])],
+    ids=["ops", "swap"],
 )
 def test_the_reference_names_every_public_function(module, pages):
     text = "".join((ROOT / "docs" / page).read_text() for page in pages)

@@ -157,7 +157,7 @@ def test_the_real_sdist_gives_a_wheel_that_works_in_another_environment(environm
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
-    package = {name for name in files if name.startswith("paddle_fused/")}
+    package = {name for name in files if name.startswith(("paddle_fused/", "paddle_fused_"))}
     assert package <= names
     (library,) = names - package
     assert library.startswith("paddle_fused/_C.") and library.endswith(".so")
@@ -166,6 +166,8 @@ def test_the_real_sdist_gives_a_wheel_that_works_in_another_environment(environm
         shutil.rmtree(folder)
     second = Environment(tmp_path / "second")
     second.python(*PIP, wheel)
+    (entry_points,) = second.folder.glob("lib/*/site-packages/paddle_fused-*/entry_points.txt")
+    assert "[fastdeploy.model_register_plugins]" in entry_points.read_text()
     swiglu = "paddle_fused.swiglu(paddle.to_tensor([1.0, 2.0])).item()"
     assert float(second.evaluate(swiglu)) == pytest.approx(1.462117)
     assert second.evaluate("bool(library.kernels)") == str(paddle.is_compiled_with_cuda())

@@ -17,6 +17,7 @@ constexpr int64_t kMaxListWidth = kInPrompt - 1;
 
 // A NaN, which every sampler reads as masked, and which the in-place op can tell from other NaNs.
 constexpr uint32_t kBannedScoreBits = 0x7fc0ba4d;
+constexpr float kFastDeploysLowest = -1e10f;
 
 // Token ids, a row for each request or one list for all. Ids outside the vocabulary are padding.
 struct IdLists {
@@ -92,6 +93,7 @@ struct Edits {
   RealOption repetition{{}, 1.0f}, frequency, presence;
   Reals bias_values;
   float held_eos_score = -kInfinity;
+  uint32_t banned_score_bits = kBannedScoreBits;
 
   // The most tokens that a row can edit, as far as the host can tell.
   int max_edits(int vocab) const {
@@ -176,7 +178,7 @@ struct Edits {
   // `bias_end` is one past the last position of the bias list that names the token, or 0.
   PF_HD float apply(const RowEdits& own, float score, Edit edit, uint32_t bias_end) const {
     if (!(score > -kInfinity)) return score;  // no edit revives a masked token
-    if (edit & kBanned) return bit_cast<float>(kBannedScoreBits);
+    if (edit & kBanned) return bit_cast<float>(banned_score_bits);
     if (bias_end) score += bias_values[own.request * bias.row_stride + bias_end - 1];
     if (edit & kHeldEos && score > -kInfinity) score = held_eos_score;
 

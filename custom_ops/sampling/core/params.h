@@ -184,7 +184,7 @@ struct RewriteParams {
   int64_t num_listed = 0;
 
   PF_HD float finish(float score, float heat) const {
-    if (bit_cast<uint32_t>(score) == kBannedScoreBits) return -1e10f;
+    if (bit_cast<uint32_t>(score) == kBannedScoreBits) return kFastDeploysLowest;
     if (heat > 0 && heat != 1 && score > -kInfinity) score /= heat;
     return score < floor ? floor : score;
   }

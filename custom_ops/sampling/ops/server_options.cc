@@ -29,7 +29,7 @@ Edits read_server_edits(const Call& call, const Scores& scores) {
           .repetition = {per_row_reals(call, scores, "penalty_scores"), 1},
           .frequency = {per_row_reals(call, scores, "frequency_scores")},
           .presence = {per_row_reals(call, scores, "presence_scores")},
-          .held_eos_score = scores.dtype == DType::kHalf ? -1e4f : -1e10f};
+          .held_eos_score = scores.dtype == DType::kHalf ? -1e4f : kFastDeploysLowest};
 }
 
 Edits read_speculative_edits(const Call& call, const Scores& scores) {

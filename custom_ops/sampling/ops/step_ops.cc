@@ -6,9 +6,11 @@
 namespace pf {
 namespace {
 
-// The server's seeds are never negative, and it advances them itself.
+// The server's seeds are never negative, and it advances them itself. A bad word is still drawn if
+// a grammar allows nothing else.
 void read_draw(const Call& call, DrawParams& params) {
-  const Scores& scores = params.scores;
+  Scores& scores = params.scores;
+  scores.edits.banned_score_bits = bit_cast<uint32_t>(kFastDeploysLowest);
   require_dtype(call, call["logits"], DType::kFloat);
   call.require<TypeError>(call.has("seed"), "seed must be a paddle.Tensor, got None");
   params.seeds = {.seed = {per_row_integers(call, scores, "seed")}, .minus_one_is_unseeded = false};

@@ -21,7 +21,7 @@ from .._replacement import make_replacement
 from .._revisions import CUTLASS_MODULE, OP_MODULE
 from .._swaps import SWAPS, Kind, Swap, find_original
 from . import activation, moe, sampling
-from .case import Case, Inputs, Sizes
+from .case import Case, Inputs, Part, Sizes, have_one_form
 
 CASES = {**activation.CASES, **moe.CASES, **sampling.CASES}
 
@@ -58,27 +58,32 @@ def label_of(module_name: str, swap: Swap) -> str:
     return f"{'paddle' if module_name.startswith('paddle') else 'layers'} {swap.name}"
 
 
-def _compare(label: str, case: Case, theirs: Any, ours: Any, sizes: Sizes) -> Row:
-    def view(function: Any) -> Any:
-        call = case.build(Inputs(case.sizes or sizes))
-        return case.view(call.on(function), call)
-
-    def time(function: Any) -> float:
+def _time(case: Case, function: Any, sizes: Sizes) -> float | None:
+    try:
         call = case.build(Inputs(sizes))
         return microseconds(lambda: call.on(function), _SECONDS)
+    except Exception:  # such as a lack of memory at these sizes; the verdict stands
+        return None
 
+
+def _compare(label: str, case: Case, theirs: Any, ours: Any, sizes: Sizes) -> Row:
     try:
-        expected = view(theirs)
+        their_call, our_call = (case.build(Inputs(case.sizes or sizes)) for _ in range(2))
+        expected = their_call.on(theirs)
     except Exception as error:
         return Row(label, f"not compared: theirs raised {_summary(error)}")
     try:
-        actual = view(ours)
+        actual = our_call.on(ours)
+        if case.result_is_read and not have_one_form(actual, expected):
+            return Row(label, f"{_DISAGREES} in the number or the types of its outputs")
+        parts = case.view(actual, our_call), case.view(expected, their_call)
     except _Declined as reason:
         return Row(label, f"stays theirs: {reason}")
     except Exception as error:
-        return Row(label, f"{_DISAGREES}: ours raised {_summary(error)}")
-    agrees = len(actual) == len(expected) and all(a.matches(b) for a, b in zip(actual, expected))
-    return Row(label, _AGREES if agrees else _DISAGREES, time(theirs), time(ours))
+        return Row(label, f"{_DISAGREES}: {_summary(error)}")
+    agrees = len(parts[0]) == len(parts[1]) and all(map(Part.matches, *parts))
+    times = (_time(case, function, sizes) for function in (theirs, ours))
+    return Row(label, _AGREES if agrees else _DISAGREES, *times)
 
 
 def _compare_all(module_names: list[str], only: re.Pattern[str], sizes: Sizes) -> Iterator[Row]:

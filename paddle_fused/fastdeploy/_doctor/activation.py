@@ -50,7 +50,9 @@ CASES = {
     "masked_per_token_quant": Case(lambda inputs: _masked(inputs, 1, 128, False), _live_rows),
     "fused_mask_swiglu_fp8_quant": Case(lambda inputs: _masked(inputs, 2, 128, False), _live_rows),
     "dynamic_per_token_scaled_fp8_quant": Case(
-        _into_buffers, lambda _, call: [part(call.arguments[0]), part(call.arguments[2])]
+        _into_buffers,
+        lambda _, call: [part(call.arguments[0]), part(call.arguments[2])],
+        result_is_read=False,
     ),
     "paddle swiglu": Case(lambda inputs: Call(inputs.normal(inputs.tokens, 2 * inputs.width))),
     "paddle fused_bias_act": Case(

@@ -64,9 +64,10 @@ class Part(NamedTuple):
     values: Array
     relative: float = 0.0
     absolute: float = 0.0
+    dtype: str = ""
 
     def matches(self, other: Part) -> bool:
-        return self.values.shape == other.values.shape and np.allclose(
+        return (self.values.shape, self.dtype) == (other.values.shape, other.dtype) and np.allclose(
             self.values, other.values, self.relative, self.absolute, equal_nan=True
         )
 
@@ -75,14 +76,25 @@ def part(tensor: paddle.Tensor, index: Any = ...) -> Part:
     values, dtype = to_numpy(tensor), dtype_name(tensor) or ""
     if values.dtype == np.uint8:  # Paddle 2 has no FP8 type
         values, dtype = decode_fp8(values), "float8_e4m3fn"
-    return Part(values[index], *_TOLERANCES.get(dtype, ()))
+    relative, absolute = _TOLERANCES.get(dtype, (0, 0))
+    return Part(values[index], relative, absolute, dtype)
 
 
 def everything(result: Any, call: Call) -> Sequence[Part]:
     return [part(each) for each in (result if isinstance(result, (list, tuple)) else [result])]
 
 
+def have_one_form(ours: Any, theirs: Any) -> bool:
+    """Whether a caller can unpack both alike. An output of None is one that no caller reads."""
+    are_lists = [isinstance(each, (list, tuple)) for each in (ours, theirs)]
+    if not all(are_lists):
+        return not any(are_lists) and dtype_name(ours) == dtype_name(theirs)
+    pairs = [pair for pair in zip(ours, theirs) if pair[0] is not None and pair[1] is not None]
+    return len(ours) == len(theirs) and all(have_one_form(*pair) for pair in pairs)
+
+
 class Case(NamedTuple):
     build: Callable[[Inputs], Call]
     view: Callable[[Any, Call], Sequence[Part]] = everything
     sizes: Sizes | None = None  # for the comparison, where those of the timing do not suit it
+    result_is_read: bool = True

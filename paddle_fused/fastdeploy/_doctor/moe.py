@@ -71,7 +71,7 @@ def _expert_dispatch(inputs: Inputs) -> Call:
 def _sorted_rows(result: Any, call: Call) -> Sequence[Part]:
     rows, ends, row_map, weights, ids, experts, *_ = result
     by_choice = [part(table, to_numpy(row_map)) for table in (rows, experts)]
-    return [*by_choice, part(ends), part(weights), part(ids), Part(np.array(len(result)))]
+    return [*by_choice, part(ends), part(weights), part(ids)]
 
 
 def _reduce(inputs: Inputs) -> Call:
@@ -94,7 +94,7 @@ def _through(row_map: paddle.Tensor, *by_row: paddle.Tensor) -> list[Part]:
 
 def _ep_rows(result: Any, call: Call) -> Sequence[Part]:
     rows, row_map, ends, weights, _, _, experts, *_ = result
-    return [*_through(row_map, rows, weights, experts), part(ends), Part(np.array(len(result)))]
+    return [*_through(row_map, rows, weights, experts), part(ends)]
 
 
 def _fp8_dispatch(inputs: Inputs) -> Call:
@@ -114,10 +114,6 @@ def _ep_combine(inputs: Inputs) -> Call:
         _dispatch.ep_moe_expert_dispatch
     )
     return Call(_rows(inputs, len(rows)), weights, row_map, chosen, None, False, 1.0)
-
-
-def _list_or_tensor(result: Any, call: Call) -> Sequence[Part]:
-    return [*everything(result, call), Part(np.array(isinstance(result, list)))]
 
 
 def _ids(inputs: Inputs, *options: int) -> Call:
@@ -160,7 +156,7 @@ CASES = {
     "moe_expert_reduce": Case(_reduce),
     "ep_moe_expert_dispatch": Case(_ep_dispatch, _ep_rows),
     "ep_moe_expert_dispatch_fp8": Case(_fp8_dispatch, _fp8_rows),
-    "ep_moe_expert_combine": Case(_ep_combine, _list_or_tensor),
+    "ep_moe_expert_combine": Case(_ep_combine),
     "count_tokens_per_expert_func": Case(_ids),
     "tritonmoe_preprocess": Case(lambda inputs: _ids(inputs, _BLOCK), _blocks),
     "tritonmoe_preprocess_func": Case(lambda inputs: _ids(inputs, _BLOCK), _blocks),

@@ -219,7 +219,9 @@ CASES = {
     "layers Sampler.forward_cuda": Case(_step, _tokens_and_logprobs),
     "layers SpeculativeSampler.forward_cuda": Case(_speculative_step, _accepted),
     "get_token_penalty_multi_scores": Case(_penalties, _edited_logits),
-    "speculate_get_token_penalty_multi_scores": Case(_speculative_penalties, _edited_logits),
+    "speculate_get_token_penalty_multi_scores": Case(
+        _speculative_penalties, _edited_logits, result_is_read=False
+    ),
     "top_p_candidates": Case(_candidates),
     "min_p_sampling": Case(lambda inputs: Call(_probs(inputs), inputs.each(0.1))),
     "layers min_p_sampling": Case(lambda x: Call(_probs(x), x.each(0.1), [0.1] * x.tokens)),
