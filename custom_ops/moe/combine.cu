@@ -19,16 +19,16 @@ PF_HD CombineParams without_extras(CombineParams params) {
 // Only with kBatch of 1 may rows be unaligned, or have a bias. What FastDeploy adds costs
 // registers.
 template <class T, int kBatch, bool kHasExtras>
-PF_KERNEL(kThreads, kHasExtras ? 4 : 5)
+PF_KERNEL(kThreads, 4)
 combine_kernel(const CombineParams given, const IndexDivisor items_per_row) {
   const CombineParams& params = kHasExtras ? given : without_extras(given);
   constexpr int kLength = kVectorLength<T>;
   constexpr bool kAligned = kBatch > 1;
-  warm_up(given, items_per_row);
-  const auto [token, item] = items_per_row.divide(grid_thread_idx());
   await_previous_kernel();
+  const auto [token, item] = items_per_row.divide(grid_thread_idx());
   if (token >= params.num_tokens) return;
   const int64_t column = item * kLength, left = params.width - column;
+  const T* x = static_cast<const T*>(params.x) + column;
   const int count = params.num_choices(token);
 
   float sums[kLength] = {}, total = 0;
@@ -43,14 +43,14 @@ combine_kernel(const CombineParams given, const IndexDivisor items_per_row) {
     Vector<T> values[kBatch] = {};
     PF_UNROLL
     for (int k = 0; k < kBatch; ++k) {
-      // A skipped slot adds 0 * 0, whatever its weight.
-      weights[k] = !params.holds(rows[k]) ? 0.0f : params.weights ? weights[k] : 1.0f;
       if (!params.holds(rows[k])) continue;
-      const T* from = static_cast<const T*>(params.x) + rows[k] * params.width + column;
+      const T* from = x + rows[k] * params.width;
       values[k] = kAligned ? Vector<T>::load(from) : Vector<T>::load_some(from, left);
     }
     PF_UNROLL
     for (int k = 0; k < kBatch; ++k) {
+      // A skipped slot adds 0 * 0, whatever its weight.
+      weights[k] = !params.holds(rows[k]) ? 0.0f : params.weights ? weights[k] : 1.0f;
       total += weights[k];
       PF_UNROLL
       for (int i = 0; i < kLength; ++i) sums[i] += weights[k] * values[k][i];

@@ -57,7 +57,7 @@ struct DispatchParams {
   // In these layouts, rows that are written at different times share their cache lines.
   bool scatters_many_scales() const {
     return scales.count > 1 && scales.layout != ScaleLayout::kRowMajor &&
-           placement.num_slots() >= max(512, placement.num_rows / 64);
+           placement.num_slots() >= max(2048, placement.num_rows / 64);
   }
 
   PF_HD void copy_scale(int64_t token, int expert, int row, int column) const {

@@ -25,11 +25,13 @@ class Placer {
     return sizeof(Shared) + 2 * placement.num_experts * sizeof(uint32_t);
   }
 
-  // A power of two.
+  // A power of two. They share out the padding, and the blocks' labels.
   static uint32_t num_reporters(const Placement& placement) {
-    uint32_t count = 1;
-    while (placement.of_rows && count < 32 && count * 1024 < uint32_t(placement.num_rows))
-      count *= 2;
+    const bool may_pad = placement.num_rows != placement.num_slots();
+    const int rows =
+        placement.of_rows.block_experts || (placement.of_rows && may_pad) ? placement.num_rows : 0;
+    int count = 1;
+    while (count < 32 && count * 1024 < rows) count *= 2;
     return count;
   }
 

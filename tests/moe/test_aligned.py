@@ -107,7 +107,7 @@ def stored(tensor):
 
 
 @pytest.mark.parametrize("format, given, wanted", SCHEMES)
-@pytest.mark.parametrize("size", [(141, 160), (9, 512), (180, 640)], ids=str)
+@pytest.mark.parametrize("size", [(141, 160), (9, 512), (690, 640)], ids=str)
 @pytest.mark.parametrize("layout", [{}, {"align": 128}, {"capacity": 131}])
 def test_dispatching_codes_equals_quantising_dispatched_rows(format, given, wanted, size, layout):
     x = normal(np.random.default_rng(1), *size, dtype="bfloat16")
