@@ -9,19 +9,28 @@ namespace {
 
 constexpr int kThreads = 256;
 
-PF_HD CombineParams without_extras(CombineParams params) {
+// Each option and each type costs registers. With the plain call's as constants, an SM holds five
+// blocks that all have four loads in flight, which is 8% faster.
+PF_HD CombineParams as_plain(CombineParams params) {
+  params.slots.dtype = DType::kInt32;
+  params.weights.dtype = DType::kFloat;
   params.slots_by_choice = params.normalizes = false;
   params.lengths = nullptr;
   params.factor = 1;
   return params;
 }
 
-// Only with kBatch of 1 may rows be unaligned, or have a bias. What FastDeploy adds costs
-// registers.
-template <class T, int kBatch, bool kHasExtras>
-PF_KERNEL(kThreads, 4)
+bool is_plain(const CombineParams& params) {
+  return params.slots.dtype == DType::kInt32 &&
+         (!params.weights || params.weights.dtype == DType::kFloat) && !params.slots_by_choice &&
+         !params.normalizes && !params.lengths && params.factor == 1;
+}
+
+// Only with kBatch of 1 may rows be unaligned, or have a bias.
+template <class T, int kBatch, bool kIsPlain>
+PF_KERNEL(kThreads, kIsPlain ? 5 : 4)
 combine_kernel(const CombineParams given, const IndexDivisor items_per_row) {
-  const CombineParams& params = kHasExtras ? given : without_extras(given);
+  const CombineParams& params = kIsPlain ? as_plain(given) : given;
   constexpr int kLength = kVectorLength<T>;
   constexpr bool kAligned = kBatch > 1;
   await_previous_kernel();
@@ -140,10 +149,8 @@ void run_gpu(const CombineParams& params, Stream stream) {
     using T = decltype(type);
     const int64_t items_per_row = ceil_div(params.width, kVectorLength<T>);
     const bool aligned = params.width % kVectorLength<T> == 0 && is_aligned(params.x, kVectorBytes);
-    const bool has_extras =
-        params.slots_by_choice || params.lengths || params.normalizes || params.factor != 1;
-    launch(!aligned || params.bias.rows ? combine_kernel<T, 1, true>
-           : has_extras                 ? combine_kernel<T, 4, true>
+    launch(!aligned || params.bias.rows ? combine_kernel<T, 1, false>
+           : is_plain(params)           ? combine_kernel<T, 4, true>
                                         : combine_kernel<T, 4, false>,
            {ceil_div(params.num_tokens * items_per_row, kThreads), kThreads}, stream, params,
            IndexDivisor(items_per_row));

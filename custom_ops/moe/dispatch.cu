@@ -90,7 +90,6 @@ template <class Mover>
 PF_KERNEL(kThreads, kBlocksPerSm)
 dispatch_kernel(const DispatchParams params, const uint32_t num_reporters,
                 const uint32_t team_size) {
-  warm_up(params);
   Placer placer(params.placement);
   if (blockIdx.x < num_reporters) return placer.report(blockIdx.x, num_reporters);
 
@@ -134,8 +133,10 @@ void launch_dispatch(const DispatchParams& params, Stream stream) {
   const Placement& placement = params.placement;
   const uint32_t reporters = Placer::num_reporters(placement);
   const int64_t bytes_per_sm = placement.num_slots() * params.row_bytes / runtime::sm_count();
+  const int per_sm = clamp<int64_t>(ceil_div(bytes_per_sm, kBytesPerBlock), 1, 8);
+  // In a full wave, a block would wait for a reporter's place.
   const int blocks =
-      runtime::sm_count() * clamp<int64_t>(ceil_div(bytes_per_sm, kBytesPerBlock), 1, 8);
+      max<int>(1, runtime::sm_count() * per_sm - (per_sm < kBlocksPerSm ? 0 : reporters));
   const int teams = clamp(placement.num_tokens, 1, blocks);
   const uint32_t team_size =
       clamp<int64_t>(params.row_bytes / sizeof(typename Mover::In) / 128, 1, blocks / teams);
