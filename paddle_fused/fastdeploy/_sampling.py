@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .._paddle import caller, in_dynamic_mode, is_tensor, nonce, run
+from .._paddle import caller, in_dynamic_mode, nonce, run
 
 _RULES = {"base_non_truncated": "non-truncated", "rejection": "rejection"}
 _REJECTION = caller("rejection_top_p_sampling", x="probs", ps="top_p")

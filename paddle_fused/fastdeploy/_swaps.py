@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from .. import activation
-from .._paddle import stands_in_for_upstream, in_dynamic_mode, keep_untranslated
+from .._paddle import in_dynamic_mode, keep_untranslated, stands_in_for_upstream
 from . import (
     _activation,
     _dispatch,
