@@ -46,7 +46,7 @@ class ChooseInRegisters {
     return (kRun + 1) * kWarpSize * sizeof(Entry) / sizeof(uint32_t);
   }
 
-  PF_DEVICE static bool choose(Scores& scores, uint32_t* workspace, int* chosen) {
+  PF_DEVICE static bool choose(const Scores& scores, uint32_t* workspace, int* chosen) {
     const RouteParams& params = scores.params;
     const int first = lane_idx() * kRun;
     bool competes = first < params.num_experts;
@@ -56,10 +56,6 @@ class ChooseInRegisters {
     float merits[kRun], bias[kRun] = {};
     logits.visit(params.logits.dtype, [&](const auto& run) { run.widen(merits); });
     if (params.bias) biases.visit(params.bias.dtype, [&](const auto& run) { run.widen(bias); });
-    scores.normalize([&](auto visit) {
-      PF_UNROLL
-      for (const float x : merits) visit(competes ? x : -kInfinity);
-    });
     scores.template to_merits<kRun>(merits, bias);
 
     if (scores.has_groups()) {

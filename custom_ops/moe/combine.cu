@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 256;
 
 // Each option and each type costs registers. With the plain call's as constants, an SM holds five
-// blocks that all have four loads in flight, which is 8% faster.
+// blocks that all have four loads in flight, which is 5% faster.
 PF_HD CombineParams as_plain(CombineParams params) {
   params.slots.dtype = DType::kInt32;
   params.weights.dtype = DType::kFloat;

@@ -110,3 +110,14 @@ def test_a_layer_takes_its_mask_in_a_static_graph():
     expected = to_numpy(layer(x, token_mask=mask))
     graph = paddle.jit.to_static(layer, full_graph=True)
     assert_allclose(to_numpy(graph(x, token_mask=mask)), expected, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("experts", [8, 128, 256, 512])
+def test_softmax_weights_have_the_same_bits_at_any_alignment(experts):
+    """Unaligned logits take another kernel, which must add a row's terms in the same order."""
+    values = np.random.default_rng(experts).standard_normal(1 + 32 * experts, np.float32)
+    shape = [32, experts]
+    fresh = to_tensor(values[1:].reshape(shape), "float32")
+    view = to_tensor(values, "float32")[1:].reshape(shape)
+    weights = [to_numpy(route(x, 2, renormalize=False)[0]) for x in (fresh, view)]
+    assert_array_equal(*weights)
