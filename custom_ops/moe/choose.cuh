@@ -1,6 +1,8 @@
 // Chooses among a few hundred experts, a run of them in each lane's registers.
 #pragma once
 
+#include <type_traits>
+
 #include "common/collectives.cuh"
 #include "common/pack.cuh"
 #include "moe/expert_scores.h"
@@ -46,7 +48,7 @@ class ChooseInRegisters {
     return (kRun + 1) * kWarpSize * sizeof(Entry) / sizeof(uint32_t);
   }
 
-  PF_DEVICE static bool choose(const Scores& scores, uint32_t* workspace, int* chosen) {
+  PF_DEVICE static bool choose(Scores& scores, uint32_t* workspace, int* chosen) {
     const RouteParams& params = scores.params;
     const int first = lane_idx() * kRun;
     bool competes = first < params.num_experts;
@@ -56,6 +58,10 @@ class ChooseInRegisters {
     float merits[kRun], bias[kRun] = {};
     logits.visit(params.logits.dtype, [&](const auto& run) { run.widen(merits); });
     if (params.bias) biases.visit(params.bias.dtype, [&](const auto& run) { run.widen(bias); });
+    scores.normalize([&](auto visit) {
+      PF_UNROLL
+      for (const float x : merits) visit(competes ? x : -kInfinity);
+    });
     scores.template to_merits<kRun>(merits, bias);
 
     if (scores.has_groups()) {

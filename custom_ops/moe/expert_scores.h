@@ -4,8 +4,6 @@
 // kSize, lane(), sync(), reduce(value, op) and reduce_among(value, lanes, op).
 #pragma once
 
-#include <type_traits>
-
 #include "moe/route.h"
 
 namespace pf {
@@ -47,10 +45,24 @@ class ExpertScores {
   const RouteParams& params;
 
   PF_HD ExpertScores(const RouteParams& params, int64_t token)
-      : params(params), start_(token * params.num_experts) {
-    if (params.scoring == Scoring::kSoftmax &&
-        (params.bias || params.num_groups > 1 || !params.renormalize))
-      normalize();
+      : params(params), start_(token * params.num_experts) {}
+
+  // Comes before any score. `for_own_inputs(visit)` visits this lane's share of the row.
+  template <class ForOwnInputs>
+  PF_HD void normalize(ForOwnInputs for_own_inputs) {
+    if (params.scoring != Scoring::kSoftmax) return;
+    if (params.renormalize && !params.bias && params.num_groups == 1) return;  // the sum cancels
+
+    float top = -kLargestFloat;
+    for_own_inputs([&](float x) { top = max(sanitized(x), top); });
+    top_logit_ = from_ordered(Team::reduce(to_ordered(top), Max{}));
+    // In fixed point, the sum has the same bits however the lanes share the row.
+    constexpr float kOne = 0x1p40f;
+    uint64_t own = 0;
+    for_own_inputs(
+        [&](float x) { own += static_cast<int64_t>(exp(sanitized(x) - top_logit_) * kOne); });
+    const float sum = static_cast<int64_t>(Team::reduce(own, Sum{}));
+    inverse_sum_ = sum > 0 ? kOne / FloatDivisor(sum) : 0;
   }
 
   PF_HD int64_t start() const { return start_; }
@@ -112,20 +124,6 @@ class ExpertScores {
   }
 
  private:
-  PF_HD void normalize() {
-    float top = -kLargestFloat;
-    std::conditional_t<Team::kSize == 1, double, float> own = 0;  // one thread adds every term
-    PF_UNROLL_BY(1)
-    for (int e = Team::lane(); e < params.num_experts; e += Team::kSize)
-      top = max(sanitized(input(e)), top);
-    top_logit_ = Team::reduce(top, Max{});
-    PF_UNROLL_BY(1)
-    for (int e = Team::lane(); e < params.num_experts; e += Team::kSize)
-      own += exp(sanitized(input(e)) - top_logit_);
-    const float sum = Team::reduce(static_cast<float>(own), Sum{});
-    inverse_sum_ = sum > 0 ? 1 / sum : 0;
-  }
-
   const int64_t start_;
   float top_logit_ = 0, inverse_sum_ = 0;
 };

@@ -7,7 +7,7 @@ namespace pf {
 
 // A Chooser offers workspace_words(params) and choose(scores, workspace, chosen), which returns
 // false if noaux_tc finds too few finite groups. One that is kInRegisters serves only a forward
-// pass with a lane for each choice.
+// pass with a lane for each choice, and normalizes the scores from what it has loaded.
 template <class Team, class Chooser>
 class TokenRouter {
  public:
@@ -25,6 +25,12 @@ class TokenRouter {
         spare_(workspace + round_up<uint32_t>(params.top_k, 4)) {}
 
   PF_HD void run() {
+    if (!Chooser::kInRegisters) {
+      scores_.normalize([&](auto visit) {
+        for_each_spread(Team::lane(), params_.num_experts, Team::kSize,
+                        [&](int e) { visit(scores_.input(e)); });
+      });
+    }
     if (!Chooser::kInRegisters && params_.given_ids) {
       PF_UNROLL_BY(1)
       for (int k = Team::lane(); k < params_.top_k; k += Team::kSize) {
@@ -138,7 +144,7 @@ class TokenRouter {
   const RouteParams& params_;
   const int64_t token_;
   const bool is_padding_;  // looked at last, so that nothing waits for its load
-  const ExpertScores<Team> scores_;
+  ExpertScores<Team> scores_;
   int* const chosen_;
   uint32_t* const spare_;
   float own_value_ = 0;
