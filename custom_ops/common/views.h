@@ -143,6 +143,8 @@ PF_HD auto values_at(int64_t row, const Options&... options) {
 using RealOption = PerRow<Reals, float>;
 using IntegerOption = PerRow<Integers, int64_t>;
 
+constexpr int kVectorBytes = 16;
+
 PF_HD bool is_aligned(const void* pointer, size_t bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }

@@ -1,4 +1,6 @@
 // Each token gathers its own rows, so there are no atomics and the sum is in slot order.
+#include <tuple>
+
 #include "common/collectives.cuh"
 #include "common/launch.cuh"
 #include "common/pack.cuh"
@@ -21,9 +23,11 @@ PF_HD CombineParams as_plain(CombineParams params) {
 }
 
 bool is_plain(const CombineParams& params) {
-  return params.slots.dtype == DType::kInt32 &&
-         (!params.weights || params.weights.dtype == DType::kFloat) && !params.slots_by_choice &&
-         !params.normalizes && !params.lengths && params.factor == 1;
+  const auto constants = [](const CombineParams& p) {
+    return std::make_tuple(p.slots.dtype, p.weights ? p.weights.dtype : DType::kFloat,
+                           p.slots_by_choice, p.normalizes, p.lengths, p.factor);
+  };
+  return constants(params) == constants(as_plain(params));
 }
 
 // Only with kBatch of 1 may rows be unaligned, or have a bias.
@@ -85,19 +89,20 @@ combine_kernel(const CombineParams given, const IndexDivisor items_per_row) {
 PF_KERNEL(kThreads, 4)
 list_rows_kernel(const ListRowsParams params) {
   constexpr int kLoads = 8;
+  const CombineParams& mapped = params.mapped;
   const int64_t token = grid_thread_idx() / kWarpSize;
   await_previous_kernel();
-  if (token >= params.num_tokens) return;
+  if (token >= mapped.num_tokens) return;
   int length = 0;
-  for_each_spread(0, params.num_experts, kLoads * kWarpSize, [&](int first) {
+  for_each_spread(0, mapped.top_k, kLoads * kWarpSize, [&](int first) {
     const int own = first + lane_idx();
     int64_t rows[kLoads];
-    params.map.gather<kLoads>(own * params.num_tokens + token, kWarpSize * params.num_tokens,
-                              ceil_div(params.num_experts - own, kWarpSize), rows);
+    mapped.slots.gather<kLoads>(own * mapped.num_tokens + token, kWarpSize * mapped.num_tokens,
+                                ceil_div(mapped.top_k - own, kWarpSize), rows);
     PF_UNROLL
     for (int i = 0; i < kLoads; ++i) {
-      const LaneMask held = ballot(params.holds(rows[i]));
-      if (params.holds(rows[i]))
+      const LaneMask held = ballot(mapped.holds(rows[i]));
+      if (mapped.holds(rows[i]))
         params.list(token, length + count_lanes(held & lanes_before()), own + i * kWarpSize,
                     rows[i]);
       length += count_lanes(held);
@@ -140,8 +145,8 @@ combine_gradient_kernel(const CombineGradientParams params) {
 }  // namespace
 
 void run_gpu(const ListRowsParams& params, Stream stream) {
-  launch(list_rows_kernel, {ceil_div(params.num_tokens, kThreads / kWarpSize), kThreads}, stream,
-         params);
+  launch(list_rows_kernel, {ceil_div(params.mapped.num_tokens, kThreads / kWarpSize), kThreads},
+         stream, params);
 }
 
 void run_gpu(const CombineParams& params, Stream stream) {

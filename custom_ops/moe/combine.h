@@ -45,21 +45,16 @@ struct CombineParams {
 
 // Turns FastDeploy's map [E, T], of each token's row with each expert, into lists [T, E].
 struct ListRowsParams {
-  Integers map;
-  Reals row_weights;
-  int64_t num_tokens = 0, num_rows = 0;
-  int num_experts = 0;
+  CombineParams mapped;  // its slots are the map, and its weights are by row
 
   int32_t *lengths = nullptr, *rows = nullptr, *experts = nullptr;
   float* weights = nullptr;
 
-  PF_HD bool holds(int64_t row) const { return 0 <= row && row < num_rows; }
-
   PF_HD void list(int64_t token, int place, int expert, int64_t row) const {
-    const int64_t at = token * num_experts + place;
+    const int64_t at = token * mapped.top_k + place;
     rows[at] = row;
     experts[at] = expert;
-    weights[at] = row_weights[row];
+    weights[at] = mapped.weights[row];
   }
 };
 

@@ -40,12 +40,34 @@ struct Slice {
   uint32_t row_units, first, size;
 };
 
+// The slots of a batch, by token. The first and the last token may have only some of theirs there.
+class BatchTokens {
+ public:
+  PF_DEVICE BatchTokens(const Placer::Batch& batch, uint32_t first_slot, int size, int top_k)
+      : batch_(batch), first_slot_(first_slot), size_(size), top_k_(top_k) {}
+
+  PF_DEVICE uint32_t first() const { return first_slot_ / top_k_; }
+  PF_DEVICE uint32_t count() const { return (first_slot_ + size_ - 1) / top_k_ - first() + 1; }
+
+  // Calls `visit(expert, row)`.
+  template <class Visit>
+  PF_DEVICE void for_each_row(uint32_t token, Visit visit) const {
+    const int own = token * top_k_ - first_slot_;
+    for (int i = max(own, 0); i < min(own + top_k_, size_); ++i) {
+      if (const int row = batch_.rows[i]; row >= 0) visit(batch_.experts[i], row);
+    }
+  }
+
+ private:
+  const Placer::Batch& batch_;
+  const uint32_t first_slot_;
+  const int size_, top_k_;
+};
+
 template <class Mover>
-PF_DEVICE void move_rows(const DispatchParams& params, Slice slice, const Placer::Batch& batch,
-                         uint32_t first_slot, int size) {
+PF_DEVICE void move_rows(const DispatchParams& params, Slice slice, const BatchTokens& batch) {
   constexpr int kLoads = 4;
-  const int top_k = params.placement.top_k, first_token = first_slot / top_k;
-  const uint32_t num_items = ((first_slot + size - 1) / top_k - first_token + 1) * slice.size;
+  const uint32_t first_token = batch.first(), num_items = batch.count() * slice.size;
   for (uint32_t base = thread_idx(); base < num_items; base += kLoads * kThreads) {
     typename Mover::In units[kLoads];
     uint32_t tokens[kLoads], columns[kLoads];
@@ -61,28 +83,23 @@ PF_DEVICE void move_rows(const DispatchParams& params, Slice slice, const Placer
     PF_UNROLL
     for (int load = 0; load < kLoads; ++load) {
       if (base + load * kThreads >= num_items) break;
-      const int own = tokens[load] * top_k - first_slot;
       auto* column = static_cast<typename Mover::Out*>(params.out) + columns[load];
-      for (int i = max(own, 0); i < min(own + top_k, size); ++i) {
-        if (const int row = batch.rows[i]; row >= 0)
-          column[uint64_t{slice.row_units} * static_cast<uint32_t>(row)] =
-              Mover::move(params, units[load], batch.experts[i]);
-      }
+      batch.for_each_row(tokens[load], [&](int expert, uint32_t row) {
+        column[uint64_t{slice.row_units} * row] = Mover::move(params, units[load], expert);
+      });
     }
   }
 }
 
-// Neighbouring threads take what lies together.
 PF_DEVICE void move_scales(const DispatchParams& params, uint32_t own, uint32_t team_size,
-                           const Placer::Batch& batch, uint32_t first_slot, uint32_t size) {
+                           const BatchTokens& batch) {
   const uint32_t count = params.scales.count;
-  const bool by_column = params.scales.layout == ScaleLayout::kColumnMajor;
-  for (uint32_t item = own; item < size * count; item += team_size) {
-    const uint32_t inner = by_column ? size : count, outer = item / inner, rest = item % inner;
-    const uint32_t i = by_column ? rest : outer;
-    if (batch.rows[i] >= 0)
-      params.copy_scale((first_slot + i) / params.placement.top_k, batch.experts[i], batch.rows[i],
-                        by_column ? outer : rest);
+  PF_UNROLL_BY(1)
+  for (uint32_t item = own; item < batch.count() * count; item += team_size) {
+    const uint32_t token = batch.first() + item / count, column = item % count;
+    const uint32_t scale = params.scales.read(token, column);
+    batch.for_each_row(
+        token, [&](int expert, int row) { params.write_scale(expert, row, column, scale); });
   }
 }
 
@@ -99,11 +116,13 @@ dispatch_kernel(const DispatchParams params, const uint32_t num_reporters,
                  first_unit = min(member * each, row_units);
   const Slice slice{row_units, first_unit, min(each, row_units - first_unit)};
   placer.place(index / team_size, (gridDim.x - num_reporters) / team_size, member == 0,
-               [&](const Placer::Batch& batch, uint32_t first_slot, int size) {
-                 move_rows<Mover>(params, slice, batch, first_slot, size);
+               [&](const Placer::Batch& slots, uint32_t first_slot, int size) {
+                 const BatchTokens batch(slots, first_slot, size, params.placement.top_k);
+                 move_rows<Mover>(params, slice, batch);
                  if (params.placement.of_rows.slots) return;
-                 move_scales(params, member * kThreads + thread_idx(), team_size * kThreads, batch,
-                             first_slot, size);
+                 // The last threads go first, since a short row leaves them idle.
+                 move_scales(params, (member + 1) * kThreads - 1 - thread_idx(),
+                             team_size * kThreads, batch);
                });
 }
 
@@ -123,8 +142,15 @@ gather_scales_kernel(const DispatchParams params, const SmallDivisor blocks_per_
   const int token = slot / placement.top_k,
             expert = placement.has_capacity() ? row / placement.capacity : 0;
   const int first = (part * kThreads + thread_idx()) / kTileRows * kScalesPerThread;
-  for_each_spread(first, min(first + kScalesPerThread, params.scales.count), 1,
-                  [&](int column) { params.copy_scale(token, expert, row, column); });
+  const int count = params.scales.count - first;
+  uint32_t scales[kScalesPerThread];
+  PF_UNROLL
+  for (int i = 0; i < kScalesPerThread; ++i)
+    scales[i] = i < count ? params.scales.read(token, first + i) : 0;
+  PF_UNROLL
+  for (int i = 0; i < kScalesPerThread; ++i) {
+    if (i < count) params.write_scale(expert, row, first + i, scales[i]);
+  }
 }
 
 template <class Mover>

@@ -19,13 +19,16 @@ struct ScaleRouting {
   ScaleLayout layout = ScaleLayout::kRowMajor;
   int64_t cleared_bytes = 0;  // before any is copied
 
-  PF_HD void copy(int64_t token, uint32_t expert, uint32_t row, uint32_t column) const {
+  PF_HD uint32_t read(int64_t token, uint32_t column) const {
     const uint8_t* source = from + token * from_row_stride + column * from_column_stride;
+    return unit == Unit::kWord ? *reinterpret_cast<const uint32_t*>(source) : *source;
+  }
+
+  PF_HD void write(uint32_t expert, uint32_t row, uint32_t column, uint32_t scale) const {
     if (unit == Unit::kWord) {
-      to.word(expert, row, column) = *reinterpret_cast<const uint32_t*>(source);
+      to.word(expert, row, column) = scale;
     } else {
-      *(unit == Unit::kByte ? to.byte(expert, row, column) : to.cell(expert, row, column)) =
-          *source;
+      *(unit == Unit::kByte ? to.byte(expert, row, column) : to.cell(expert, row, column)) = scale;
     }
   }
 };
@@ -60,9 +63,9 @@ struct DispatchParams {
            placement.num_slots() >= max(2048, placement.num_rows / 64);
   }
 
-  PF_HD void copy_scale(int64_t token, int expert, int row, int column) const {
-    placement.has_capacity() ? scales.copy(token, expert, row - expert * placement.capacity, column)
-                             : scales.copy(token, 0, row, column);
+  PF_HD void write_scale(int expert, int row, int column, uint32_t scale) const {
+    if (!placement.has_capacity()) expert = 0;
+    scales.write(expert, row - expert * placement.capacity, column, scale);
   }
 };
 

@@ -27,40 +27,37 @@ RowCoding read_coding(const Arguments& args) {
   return coding;
 }
 
-OutputSpec coded_rows(const Arguments& args, int64_t rows) {
-  const RowCoding coding = read_coding(args);
-  const Array& x = args["input"];
+OutputSpec coded_rows(const Array& x, RowCoding coding, int64_t rows) {
   return {{rows, x.shape[-1]},
           coding == RowCoding::kCopied         ? x.dtype
           : coding == RowCoding::kInt8ByExpert ? DType::kInt8
                                                : DType::kFp8};
 }
 
-OutputSpec dequant_scales(const Arguments& args, int64_t num_slots) {
-  return {{read_coding(args) == RowCoding::kFp8ByToken ? num_slots : 1}, DType::kFloat};
+OutputSpec dequant_scales(RowCoding coding, int64_t num_slots) {
+  return {{coding == RowCoding::kFp8ByToken ? num_slots : 1}, DType::kFloat};
 }
 
-DispatchParams read_coded_dispatch(const Call& call, const Placement& placement) {
+DispatchParams read_coded_dispatch(const Call& call, RowCoding coding, const Placement& placement) {
   const Array &x = call["input"], &in_scale = call["in_scale"];
-  const RowCoding coding = read_coding(call);
   require_float(call, x);
   DispatchParams params = read_dispatch(call, x, placement);
   if (!in_scale) return params;
   require_dtype(call, in_scale, DType::kFloat);
   call.require(in_scale.shape.numel() == placement.num_experts,
                "in_scale must hold a value for each expert, got shape ", in_scale.shape);
-  call.require(size_of(x.dtype) == 2 && x.shape[-1] % 8 == 0 && is_aligned(x.data, 16),
+  call.require(size_of(x.dtype) == 2 && x.shape[-1] % 8 == 0 && is_aligned(x.data, kVectorBytes),
                "to be scaled, input must be 16-bit and aligned, with rows of a multiple of 8");
   params.scaling = {in_scale.as<float>(), x.dtype, coding == RowCoding::kInt8ByExpert};
   return params;
 }
 
 // A scale for each token is the same for all its rows, so the tokens are quantised first.
-void launch_coded_dispatch(Call& call, DispatchParams params, const Array& rows,
+void launch_coded_dispatch(Call& call, RowCoding coding, DispatchParams params, const Array& rows,
                            const Array& scales) {
   const int64_t tokens = params.placement.num_tokens;
   params.out = rows.data;
-  if (read_coding(call) != RowCoding::kFp8ByToken) {
+  if (coding != RowCoding::kFp8ByToken) {
     params.placement.of_experts.unused = scales.as<float>();
     return launch_dispatch(call, params);
   }
@@ -82,10 +79,15 @@ void launch_coded_dispatch(Call& call, DispatchParams params, const Array& rows,
 OutputSpecs infer_expert_dispatch(const Arguments& args) {
   const int64_t tokens = args["input"].shape.leading().numel(), top_k = args.integer("top_k");
   const int64_t slots = Shape{tokens, top_k}.numel();
-  return {coded_rows(args, slots),          {{args["logits"].shape[-1]}, DType::kInt64},
-          {{top_k, tokens}, DType::kInt32}, {{tokens, top_k}, DType::kFloat},
-          {{tokens, top_k}, DType::kInt32}, {{slots}, DType::kInt32},
-          dequant_scales(args, slots),      {{1}, DType::kInt64}};
+  const RowCoding coding = read_coding(args);
+  return {coded_rows(args["input"], coding, slots),
+          {{args["logits"].shape[-1]}, DType::kInt64},
+          {{top_k, tokens}, DType::kInt32},
+          {{tokens, top_k}, DType::kFloat},
+          {{tokens, top_k}, DType::kInt32},
+          {{slots}, DType::kInt32},
+          dequant_scales(coding, slots),
+          {{1}, DType::kInt64}};
 }
 
 void run_expert_dispatch(Call& call) {
@@ -96,7 +98,9 @@ void run_expert_dispatch(Call& call) {
                   .present = true,
                   .shape = {route.num_tokens, route.top_k},
                   .dtype = DType::kInt32};
-  DispatchParams params = read_coded_dispatch(call, read_placement(call, ids, route.num_experts));
+  const RowCoding coding = read_coding(call);
+  DispatchParams params =
+      read_coded_dispatch(call, coding, read_placement(call, ids, route.num_experts));
 
   const std::vector<Array> outputs = call.allocate_outputs();
   route.weights = outputs[3].as<float>();
@@ -109,7 +113,7 @@ void run_expert_dispatch(Call& call) {
   placement.of_rows.experts = mutable_integers(outputs[5]);
   placement.of_experts = {.ends = mutable_integers(outputs[1]),
                           .largest_count = outputs[7].as<int64_t>()};
-  launch_coded_dispatch(call, params, outputs[0], outputs[6]);
+  launch_coded_dispatch(call, coding, params, outputs[0], outputs[6]);
 }
 
 // Under expert parallelism the caller says how many rows each expert has: in the tensor `rooms`, or
@@ -166,22 +170,24 @@ void point_ep_tables_at(const Array* tables, Placement& placement) {
 
 OutputSpecs infer_ep_dispatch(const Arguments& args) {
   const int64_t rows = args.integer("num_rows");
-  OutputSpecs specs{coded_rows(args, rows)};
+  const RowCoding coding = read_coding(args);
+  OutputSpecs specs{coded_rows(args["input"], coding, rows)};
   describe_ep_tables(args, rows, DType::kInt64, specs);
-  specs.push_back(dequant_scales(args, args["topk_ids"].shape.numel()));
+  specs.push_back(dequant_scales(coding, args["topk_ids"].shape.numel()));
   return specs;
 }
 
 void run_ep_dispatch(Call& call) {
+  const RowCoding coding = read_coding(call);
   DispatchParams params =
-      read_coded_dispatch(call, read_given_rooms(call, call.integer("num_rows")));
-  call.require(read_coding(call) != RowCoding::kFp8ByToken ||
-                   params.placement.num_rows <= params.placement.num_slots(),
-               "num_rows must be at most the number of ids, got ", params.placement.num_rows);
+      read_coded_dispatch(call, coding, read_given_rooms(call, call.integer("num_rows")));
+  call.require(
+      coding != RowCoding::kFp8ByToken || params.placement.num_rows <= params.placement.num_slots(),
+      "num_rows must be at most the number of ids, got ", params.placement.num_rows);
   const std::vector<Array> outputs = call.allocate_outputs();
   params.placement.rooms = upload_rooms(call, params.placement.num_experts);
   point_ep_tables_at(&outputs[1], params.placement);
-  launch_coded_dispatch(call, params, outputs[0], outputs[7]);
+  launch_coded_dispatch(call, coding, params, outputs[0], outputs[7]);
 }
 
 int64_t padded_rows(const Arguments& args) {
@@ -197,11 +203,15 @@ ScaleLayout layout_of(const Array& scale) {
   return scale.dtype == DType::kInt32 ? ScaleLayout::kColumnMajor : ScaleLayout::kRowMajor;
 }
 
+OutputSpec sent_scales(const Array& scale, int64_t rows) {
+  return scale_spec({rows, scale.shape[-1]}, scale.dtype, layout_of(scale));
+}
+
 OutputSpecs infer_fp8_dispatch(const Arguments& args) {
   const Array &x = args["input"], &scale = args["scale"];
   const int64_t rows = padded_rows(args);
   OutputSpecs specs{{{rows, x.shape[-1]}, x.dtype},
-                    scale_spec({rows, scale.shape[-1]}, scale.dtype, layout_of(scale)),
+                    sent_scales(scale, rows),
                     {{args["rooms"].shape[0]}, DType::kInt64}};
   describe_ep_tables(args, rows, DType::kInt32, specs);
   return specs;
@@ -216,8 +226,8 @@ void run_fp8_dispatch(Call& call) {
 
   const std::vector<Array> outputs = call.allocate_outputs();
   params.out = outputs[0].data;
-  params.scales =
-      route_scales(scale, infer_fp8_dispatch(call)[1], layout_of(scale), outputs[1].data);
+  params.scales = route_scales(scale, sent_scales(scale, params.placement.num_rows),
+                               layout_of(scale), outputs[1].data);
   params.placement.of_experts.running_counts = outputs[2].as<int64_t>();
   point_ep_tables_at(&outputs[3], params.placement);
   launch_dispatch(call, params);
@@ -282,11 +292,9 @@ void run_ep_combine(Call& call) {
                "weights must hold a value for each row of x, got shape ", weights.shape);
   require_shape(call, call["top_k_indices"], {params.num_tokens, params.top_k});
   const int64_t cells = params.num_tokens * params.top_k;
-  ListRowsParams list{.map = integers(call, call["slots"]),
-                      .row_weights = reals(call, weights),
-                      .num_tokens = params.num_tokens,
-                      .num_rows = params.num_rows,
-                      .num_experts = params.top_k};
+  params.slots = integers(call, call["slots"]);
+  params.weights = reals(call, weights);
+  ListRowsParams list{.mapped = params};
   params.out = call.allocate_outputs()[0].data;
   if (!params.out) return;
 

@@ -88,7 +88,7 @@ void move_row(const DispatchParams& params, int64_t token, int expert, int64_t r
                 out + row * params.row_bytes);
   }
   for (int column = 0; column < params.scales.count; ++column)
-    params.copy_scale(token, expert, row, column);
+    params.write_scale(expert, row, column, params.scales.read(token, column));
 }
 
 }  // namespace
@@ -138,11 +138,12 @@ void run_cpu(const DispatchParams& params) {
 }
 
 void run_cpu(const ListRowsParams& params) {
-  std::fill_n(params.lengths, params.num_tokens, 0);
-  for (int expert = 0; expert < params.num_experts; ++expert) {
-    for (int64_t token = 0; token < params.num_tokens; ++token) {
-      const int64_t row = params.map[expert * params.num_tokens + token];
-      if (params.holds(row)) params.list(token, params.lengths[token]++, expert, row);
+  const CombineParams& mapped = params.mapped;
+  std::fill_n(params.lengths, mapped.num_tokens, 0);
+  for (int expert = 0; expert < mapped.top_k; ++expert) {
+    for (int64_t token = 0; token < mapped.num_tokens; ++token) {
+      const int64_t row = mapped.slots[expert * mapped.num_tokens + token];
+      if (mapped.holds(row)) params.list(token, params.lengths[token]++, expert, row);
     }
   }
 }
