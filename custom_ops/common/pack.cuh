@@ -7,8 +7,6 @@
 
 namespace pf {
 
-constexpr int kVectorBytes = 16;
-
 template <class T>
 constexpr int kVectorLength = kVectorBytes / sizeof(T);
 
@@ -30,6 +28,17 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
 #else
     return load(from);
 #endif
+  }
+
+  // The same from memory that has only half the alignment.
+  PF_DEVICE static Pack load_halves(const T* from) {
+    using Part = Pack<T, N / 2>;
+    const Part halves[] = {Part::load_once(from), Part::load_once(from + N / 2)};
+    Pack pack;
+    PF_UNROLL
+    for (int i = 0; i < kWords; ++i)
+      pack.words[i] = halves[i / Part::kWords].words[i % Part::kWords];
+    return pack;
   }
 
   // To global memory. Left to itself, nvcc splits some of these stores into four.

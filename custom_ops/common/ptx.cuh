@@ -45,6 +45,10 @@ __device__ __forceinline__ void load_once(const void* from, uint32_t (&words)[2]
   asm volatile("ld.global.cs.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(from));
 }
 
+__device__ __forceinline__ void load_once(const void* from, uint32_t (&words)[1]) {
+  asm volatile("ld.global.cs.b32 %0, [%1];" : "=r"(words[0]) : "l"(from));
+}
+
 // Left to itself, nvcc passes a row of such loads through one register, each waiting for the last.
 __device__ __forceinline__ void load_if(uint32_t condition, const float* from, float& value) {
   asm volatile("{.reg .pred p;\nsetp.ne.u32 p, %1, 0;\n@p ld.global.f32 %0, [%2];}"

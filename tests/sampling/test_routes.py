@@ -121,6 +121,23 @@ def test_sample(place, kind, case):
         assert (report[2] == np.argsort(-raw, kind="stable")[:num_logprobs]).all()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("case", ["top_p", "top_k_1000", "history"])
+def test_rows_that_are_aligned_only_to_pairs(place, case, dtype):
+    """A batch of one has only the first row, which is aligned."""
+    vocab, count, batches = sizes(place)
+    options, scores = CASES[case](vocab + 2), row("flat", vocab + 2)
+    logits, given = repeated_tensor(scores, count, dtype), for_all_rows(options, count)
+    views = {batch: logits[:batch] for batch in batches}
+
+    def draw(batch, seeds):
+        return pf.sample(views[batch], seed=seeds, **given).token_ids
+
+    [ids] = on_every_route(place, draw)
+    narrow, wide = narrow_and_wide(scores, **options)
+    assert_rates(ids[None], wide, doubt=abs(wide - narrow).sum() / 2)
+
+
 @pytest.mark.parametrize("with_probs", [False, True], ids=["matched", "with_draft_probs"])
 @pytest.mark.parametrize(
     "case", ["no_filter", "half_refused", "min_p", "top_k_50", "top_k_5000", "logprobs"]

@@ -33,7 +33,7 @@ scan_kernel(const Scores scores, const RealOption temperature, const uint32_t bl
   StoredTile<T> stored;
   float heat;
   load_inputs(!kPlain && scratch.is_edited, [&] {
-    stored.load(data, scores.vocab, loaded);
+    stored.template load<true>(data, scores.vocab, loaded);
     heat = temperature.rows ? temperature.rows[scores.slots[row].request] : temperature.scalar;
   });
   TileChanges changes;

@@ -31,10 +31,19 @@ struct StoredTile {
       runs[run] = Pack<T, kRun>::load_once(from + run * kRunStride);
   }
 
+  // With a vocabulary such as 250,002, every other row is aligned only to pairs. kTriesPairs serves
+  // those, which repays its longer code in the scan but not in the draw.
+  template <bool kTriesPairs = false>
   PF_DEVICE void load(const T* row, int vocab, int tile, T padding = from_float<T>(-kInfinity)) {
-    if (__builtin_expect((tile + 1) * kTile <= vocab && suits_vectors(row), true))
-      return load_whole(row, tile);
+    const bool is_whole = (tile + 1) * kTile <= vocab;
+    if (__builtin_expect(is_whole && suits_vectors(row), true)) return load_whole(row, tile);
     const int first = tile * kTile + tile_lane() * kRun;
+    if (kTriesPairs && is_whole && is_aligned(row, 2 * sizeof(T))) {
+      PF_UNROLL
+      for (int run = 0; run < kRuns; ++run)
+        runs[run] = Pack<T, kRun>::load_halves(row + first + run * kRunStride);
+      return;
+    }
     PF_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       runs[run] = Pack<T, kRun>::gather(row + first + run * kRunStride,

@@ -162,21 +162,18 @@ class TileRow {
     const Cut cut(key);
 
     // The summaries alone bound the mass, and on peaked rows that mostly settles the question.
-    // A tile's best token is ahead of the cut, and no more than 127 of its others are behind.
-    const float most_behind = (kTile - 1) * weights_(cut.score);
     Mass upper = 0, lower = 0;
     for_each_spread(thread_idx(), num_tiles(), num_threads(), [&](int index) {
       const TileSummary tile = tiles_[index];
       if (!cut.keeps(tile.best, index * kTile)) return;
       upper += to_mass(tile.weight);
-      if (tile.best > cut.score)
-        lower += to_mass(max(weights_(tile.best), tile.weight - most_behind));
+      lower += least_ahead(cut, tile);
     });
     const auto bounds = block_.reduce_both(upper, lower, Sum{});
     upper = bounds.first;
     const Mass own = upper_key(token_of(dropped) / kTile) >= key ? weights_.mass_of(dropped) : 0;
     if (upper < limit + own) return true;
-    return bounds.second < limit && sheds_enough(cut, upper, limit, dropped);
+    return !surely_reaches(bounds.second, limit) && sheds_enough(cut, upper, limit, dropped);
   }
 
   PF_DEVICE Key best() {
@@ -348,13 +345,36 @@ class TileRow {
     return shared ? cluster_.reduce(value, op) : value;
   }
 
-  // Weighs the tiles, of which a part usually sheds enough on flat rows. A refusal needs them all,
-  // so a long pass also weighs for the candidate that would then be tried.
+  // A tile's best token may be ahead of the cut, and then no more than 127 others are behind.
+  PF_DEVICE Mass least_ahead(const Cut& cut, TileSummary tile) const {
+    const float most_behind = (kTile - 1) * weights_(cut.score);
+    return tile.best > cut.score ? to_mass(max(weights_(tile.best), tile.weight - most_behind)) : 0;
+  }
+
+  // The margin is more than a summary's rounding, so a refusal by bounds is one by the full sum
+  // too.
+  PF_DEVICE static bool surely_reaches(Mass lower, Mass limit) {
+    return lower >= limit + (limit >> 14);
+  }
+
+  // How much the listed tiles from `first` on could shed.
+  PF_DEVICE Mass most_shed(const Cut& cut, int first, int last) {
+    Mass most = 0;
+    for_each_spread(first + thread_idx(), last, num_threads(), [&](int place) {
+      const TileSummary tile = tiles_[list_[place]];
+      most += to_mass(tile.weight) - min(least_ahead(cut, tile), to_mass(tile.weight));
+    });
+    return block_.reduce(most, Sum{});
+  }
+
+  // Weighs the tiles until the bounds settle it. On a flat row a refusal needs nearly all of them,
+  // so that pass also weighs for the candidate that would then be tried.
   PF_DEVICE bool sheds_enough(const Cut& cut, Mass upper, Mass limit, Key candidate) {
     const int num_listed = list_from(cut, [](int) {}), batch = 5 * num_groups() * cluster_.size();
     const bool shared = is_worth_sharing(num_listed);
     Key rival = kNoKey;
-    for (int next = last_draw_ + 1; num_listed > 256 && next % kAtOnce && !rival; ++next) {
+    const bool is_flat = num_listed > max(256, num_tiles() - num_tiles() / 8);
+    for (int next = last_draw_ + 1; is_flat && next % kAtOnce && !rival; ++next) {
       if (header_->drawn[next] > candidate) rival = header_->drawn[next];
     }
 
@@ -371,6 +391,9 @@ class TileRow {
              between += to_mass(after) - to_mass(ahead);
            });
       upper -= reduce(shared, shed, Sum{});
+      if (!is_flat && upper >= limit && first + batch < num_listed &&
+          surely_reaches(upper - most_shed(cut, first + batch, num_listed), limit))
+        break;
     }
     if (upper < limit || !rival) return upper < limit;
 
