@@ -48,19 +48,53 @@ class Decoder:
         self.router = to_tensor(rng.standard_normal((tokens, experts)))
         self.seeds = to_tensor(rng.integers(0, 2**62, tokens), "int64")
 
-    def step(self, previous, offset, after=lambda result: result):
+    def logits(self, after):
         weights, ids = after(pf.route(self.router, 4))
         sent = after(pf.dispatch(self.x, ids, self.experts, self.capacity))
         hidden = after(pf.group_swiglu_with_masked(sent.x, sent.counts))
-        logits = after(pf.combine(hidden, sent.slots, weights))
+        return after(pf.combine(hidden, sent.slots, weights))
+
+    def step(self, previous, offset, after=lambda result: result):
         options = {"top_k": 50, "top_p": 0.9, "seed": self.seeds, "banned_ids": previous}
-        return after(pf.sample(logits, offset=offset, **options)).token_ids
+        return after(pf.sample(self.logits(after), offset=offset, **options)).token_ids
 
     def run(self, steps, **options):
         tokens = [None]
         for offset in range(steps):
             tokens.append(self.step(tokens[-1], offset, **options))
         return tokens[1:]
+
+
+class SpeculativeServer(Decoder):
+    """It drafts and verifies, with mixed and idle requests, and buffers that are mostly stale."""
+
+    def __init__(self, tokens=8, experts=16, vocab=4096, seed=0):
+        super().__init__(tokens, experts, vocab, seed)
+        rng = np.random.default_rng(seed)
+
+        def cycle(*values):
+            dtype = "int64" if isinstance(values[0], int) else "float32"
+            return to_tensor(np.resize(values, (tokens, 1)), dtype)
+
+        self.row_starts = to_tensor(np.minimum(2 * np.arange(tokens + 1), tokens), "int32")
+        self.options = dict(
+            temperature=cycle(1.0, 0.0, 0.7),
+            top_k=cycle(0, 20, 0, 1000),
+            top_p=cycle(0.9, 0.5, 1.0),
+            seed=self.seeds,
+            penalties=pf.Penalties(
+                to_tensor(rng.integers(0, vocab, (tokens, 131_072)), "int64"),
+                prompt_lens=cycle(50),
+                repetition=cycle(1.2, 1.0),
+                frequency=cycle(0.1, 0.0),
+                token_lens=cycle(2048, 100, 32_768),
+            ),
+        )
+
+    def step(self, previous, offset, after=lambda result: result):
+        logits, options = self.logits(after), dict(self.options, offset=offset, banned_ids=previous)
+        drafts = after(pf.sample(logits, **options)).token_ids.reshape([-1, 1])
+        return after(pf.verify(logits, drafts, row_starts=self.row_starts, **options)).token_ids
 
 
 @each(EXAMPLES)
@@ -193,15 +227,21 @@ def test_an_op_waits_for_the_kernel_that_writes_its_input(example):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "vocab"), [(2, 4, 64), (64, 64, 8192), (900, 8, 512)]
+    ("kind", "tokens", "experts", "vocab"),
+    [
+        (Decoder, 2, 4, 64),
+        (Decoder, 64, 64, 8192),
+        (Decoder, 900, 8, 512),
+        (SpeculativeServer, 8, 16, 32_768),
+    ],
 )
-def test_a_queued_chain_equals_one_that_syncs_after_each_op(tokens, experts, vocab):
+def test_a_queued_chain_equals_one_that_syncs_after_each_op(kind, tokens, experts, vocab):
     def synced(result):
         paddle.device.synchronize()
         return result
 
     # Taking turns leaves another decoder's values in each block that Paddle hands out again.
-    decoders = [Decoder(tokens, experts, vocab, seed) for seed in range(3)] * 3
+    decoders = [kind(tokens, experts, vocab, seed) for seed in range(3)] * 3
     expected = read([decoder.run(4, after=synced) for decoder in decoders])
     keep_busy()
     assert_same(read([decoder.run(4) for decoder in decoders]), expected)
@@ -240,8 +280,9 @@ def test_a_failed_allocation_raises_and_the_next_call_works():
 
 
 @pytest.mark.large
-def test_a_long_run_on_several_threads_and_streams_repeats_and_does_not_grow():
-    decoders = [Decoder(seed=index) for index in range(SOAK_THREADS)]
+@pytest.mark.parametrize("kind", [Decoder, SpeculativeServer])
+def test_a_long_run_on_several_threads_and_streams_repeats_and_does_not_grow(kind):
+    decoders = [kind(seed=index) for index in range(SOAK_THREADS)]
     expected = [np.array(read(decoder.run(STEPS_PER_ROUND))) for decoder in decoders]
     streams = [stream(index) for index in range(SOAK_THREADS)]
     paddle.device.synchronize()
