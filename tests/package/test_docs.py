@@ -4,55 +4,20 @@ import doctest
 import importlib
 import pkgutil
 import re
-import textwrap
-from pathlib import Path
 
 import paddle
 import pytest
+from doc_pages import ROOT, run_examples, run_page
 
 import paddle_fused
 from paddle_fused import fastdeploy
 
 pytestmark = [pytest.mark.host, pytest.mark.paddle_kernels]
 
-ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = ["paddle_fused"] + [
     module.name for module in pkgutil.walk_packages(paddle_fused.__path__, "paddle_fused.")
 ]
-
-BLOCK = re.compile(r"^(<!-- not run -->\n)? *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-
-
-class AnyPaddleVersion(doctest.OutputChecker):
-    """A shape may be shown as a list, which is how Paddle printed it before 3.3."""
-
-    def check_output(self, want, got, flags):
-        want, got = (re.sub(r"paddle\.Size\((.*?)\)", r"\1", text) for text in (want, got))
-        return super().check_output(want, got, flags)
-
-
-def run_examples(test):
-    report = []
-    runner = doctest.DocTestRunner(AnyPaddleVersion(), False, doctest.NORMALIZE_WHITESPACE)
-    failed, _ = runner.run(test, out=report.append, clear_globs=False)
-    assert not failed, "".join(report)
-
-
-def run_page(path):
-    """Runs the Python blocks of a page in one namespace, and returns that."""
-    text, namespace = path.read_text(), {"__name__": path.stem}
-    for block in BLOCK.finditer(text):
-        if block[1]:
-            continue
-        source, line = textwrap.dedent(block[2]), text.count("\n", 0, block.start(2))
-        if ">>>" in source:
-            test = doctest.DocTestParser().get_doctest(source, {}, path.name, str(path), line)
-            test.globs = namespace
-            run_examples(test)
-        else:
-            exec(compile("\n" * line + source, path, "exec"), namespace)
-    return namespace
 
 
 @pytest.fixture(autouse=True)
