@@ -13,6 +13,7 @@ from torch.nn import functional
 import paddle_fused
 from paddle_fused._paddle import run
 
+from . import moe_peers
 from .harness import (
     Case,
     Contender,
@@ -135,6 +136,7 @@ def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) ->
         assert not native.has_fastdeploy or torch.equal(out, fastdeploy(0)[live])
 
     peers: dict[str, Any] = {"FastDeploy": fastdeploy} if native.has_fastdeploy else {}
+    peers |= moe_peers.masked_swiglu(xs, counts.torch)
     yield Case(
         "Masked SwiGLU" + suffix,
         name,

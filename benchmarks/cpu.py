@@ -1,4 +1,4 @@
-"""The CPU kernels in float32, beside the same maths from Paddle's own ops.
+"""The CPU kernels in float32. SwiGLU faces Paddle's own ops, which have no top-p on the CPU.
 
 Results are checked first. Contenders take turns, and each reports its best call.
 `PADDLE_FUSED_NUM_THREADS=1` limits ours to one thread, which is what these ops of Paddle's use.
@@ -22,7 +22,6 @@ from paddle_fused.testing import activation, sampling
 
 from .rows import VOCAB, real_rows
 
-SWIGLU_TARGET, TOP_P_TARGET = 2, 10
 TOP_P = 0.9
 BATCHES = (1, 8, 64)
 
@@ -40,10 +39,10 @@ def best_milliseconds(calls: Sequence[Callable[[], Any]], runs: int) -> list[flo
     return list(1e3 * np.min(times, axis=0))
 
 
-def print_row(name: str, ours: float, *peers: float, target: int) -> None:
+def print_row(name: str, ours: float, *peers: float) -> None:
     ratio = min(peers) / ours
     times = " | ".join(f"{time:.3f}" for time in (ours, *peers))
-    print(f"| {name} | {times} | {ratio:.1f}x | {'yes' if ratio >= target else 'no'} |", flush=True)
+    print(f"| {name} | {times} | {ratio:.1f}x |", flush=True)
 
 
 def composed_swiglu(x: paddle.Tensor) -> paddle.Tensor:
@@ -78,27 +77,16 @@ def time_swiglu(experts: int, capacity: int, width: int, num_live: int, runs: in
     return best_milliseconds(calls, runs)
 
 
-def sorted_top_p(probs: paddle.Tensor, ps: paddle.Tensor) -> paddle.Tensor:
-    """The truncated rule: the first token, best first, whose running sum reaches `u * p`."""
-    order = paddle.argsort(probs, descending=True)
-    running = paddle.take_along_axis(probs, order, 1).cumsum(1)
-    return paddle.take_along_axis(
-        order, paddle.searchsorted(running, paddle.rand(ps.shape) * ps), 1
-    )
-
-
-def time_top_p(batch: int, runs: int) -> list[float]:
+def time_top_p(batch: int, runs: int) -> float:
     probs = functional.softmax(paddle.to_tensor(np.resize(real_rows(), (batch, VOCAB))))
     ps = paddle.full([batch, 1], TOP_P)
-    calls = [lambda: paddle_fused.top_p_sampling(probs, ps)[1], lambda: sorted_top_p(probs, ps)]
 
-    # Paddle's sort may order tied tokens differently, so the nucleus is judged by value.
-    values = probs.numpy()
-    nucleus = sampling.top_p_sampling_probs(values, TOP_P + 1e-4) > 0
-    least = np.where(nucleus, values, np.inf).min(axis=1, keepdims=True)
-    for call in calls:
-        assert (np.take_along_axis(values, call().numpy(), 1) >= least).all()
-    return best_milliseconds(calls, runs)
+    def ours() -> Any:
+        return paddle_fused.top_p_sampling(probs, ps)[1]
+
+    nucleus = sampling.top_p_sampling_probs(probs.numpy(), TOP_P + 1e-4)
+    assert np.take_along_axis(nucleus, ours().numpy(), 1).all()
+    return best_milliseconds([ours], runs)[0]
 
 
 def time_penalties(runs: int) -> list[float]:
@@ -132,19 +120,16 @@ def main() -> None:
 
     print(
         "\n| Masked SwiGLU | Ours | Paddle, all rows | Paddle, live rows by expert "
-        f"| Gain over the best | {SWIGLU_TARGET}x met |\n|---|--:|--:|--:|--:|---|"
+        "| Gain over the best |\n|---|--:|--:|--:|--:|"
     )
     for name, (experts, capacity, width, num_live) in MASKED.items():
         times = time_swiglu(experts, capacity, width, num_live, runs)
         label = f"{name}: {num_live} rows of [{experts}, {capacity}, {2 * width}]"
-        print_row(label, *times, target=SWIGLU_TARGET)
+        print_row(label, *times)
 
-    print(
-        f"\n| top_p_sampling, p = {TOP_P}, real rows | Ours | Paddle, by sorting "
-        f"| Gain | {TOP_P_TARGET}x met |\n|---|--:|--:|--:|---|"
-    )
+    print(f"\n| top_p_sampling, p = {TOP_P}, real rows | Ours |\n|---|--:|")
     for batch in BATCHES:
-        print_row(f"[{batch}, {VOCAB}]", *time_top_p(batch, runs), target=TOP_P_TARGET)
+        print(f"| [{batch}, {VOCAB}] | {time_top_p(batch, runs):.3f} |")
 
     print("\n| sample, one row | Neutral penalties | 2,048 ids | 100,000 ids |\n|--:|--:|--:|--:|")
     print(f"| {' | '.join(f'{time:.3f}' for time in time_penalties(10 * runs))} |")

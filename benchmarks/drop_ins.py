@@ -12,6 +12,7 @@ import torch
 import paddle_fused
 from paddle_fused import fastdeploy
 
+from . import moe_peers
 from .harness import Case, Deferred, Shared, as_torch, defer, normal_sets, within_stream
 from .logit_sets import size_of
 from .moe import MODELS, TOKENS
@@ -38,9 +39,8 @@ def step_case(table: str, name: str, batch: int) -> Case:
         probs = (step.xs[0].torch[:CHECKED_ROWS].double() / TEMPERATURE).softmax(1)
         check_support(ours(0).reshape([-1]), probs, **rows)
 
-    return Case(
-        table, name, size_of(step.xs), 0, ours, check, {}, within_plain(1.15, 4), step.plain
-    )
+    size, targets = size_of(step.xs), within_plain(1.15, 4)
+    return Case(table, name, size, 0, ours, check, step.plain_routes, targets, step.plain)
 
 
 def dispatch_case(table: str, name: str, model: str, tokens: int) -> Case:
@@ -76,7 +76,8 @@ def reduce_case(table: str, name: str, model: str, tokens: int) -> Case:
         expected = (ys[0].torch[as_torch(row_map).long()] * shares.T[..., None]).sum(0)
         torch.testing.assert_close(as_torch(ours(0)).float(), expected, **ONE_ROUNDING)
 
-    return Case(table, name, top_k * size, size, ours, check, {}, NEAR_STREAM)
+    peers = moe_peers.combine(ys, as_torch(row_map).T, as_torch(ids), as_torch(weights))
+    return Case(table, name, top_k * size, size, ours, check, peers, NEAR_STREAM)
 
 
 def deepgemm_case(table: str, name: str, tokens: int, combines: bool) -> Case:

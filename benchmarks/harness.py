@@ -233,14 +233,14 @@ class Spacer:
 
 
 _spacer = cache(Spacer)
-_times_of_ours: WeakKeyDictionary[Contender, float] = WeakKeyDictionary()
+_known_times: WeakKeyDictionary[Contender, float] = WeakKeyDictionary()
 
 
-def _time_once(contender: Contender, sets: int) -> float:
-    """Cases that share a baseline share its time."""
-    if contender not in _times_of_ours:
-        _times_of_ours[contender] = time_paddle(contender, sets)
-    return _times_of_ours[contender]
+def _time_once(timer: Callable[[Contender, int], float], contender: Contender, sets: int) -> float:
+    """Cases that share a baseline or a peer share its time."""
+    if contender not in _known_times:
+        _known_times[contender] = timer(contender, sets)
+    return _known_times[contender]
 
 
 def measure(case: Case, native: Native) -> dict[str, Any]:
@@ -250,17 +250,17 @@ def measure(case: Case, native: Native) -> dict[str, Any]:
     peers: Times = {}
     for name, peer in case.peers.items():
         with _left_out_if_failing(f"{name} in {label}"):
-            peers[name] = time_torch(peer, sets)
+            peers[name] = _time_once(time_torch, peer, sets)
 
     case.restore()
     times = {
-        "ours": _time_once(case.ours, sets),
+        "ours": _time_once(time_paddle, case.ours, sets),
         "stream": time_stream(native, case.read_bytes, case.write_bytes),
     }
     if peers:
         times["peer"] = min(peers.values())
     if case.baseline:
-        times["baseline"] = _time_once(case.baseline, sets)
+        times["baseline"] = _time_once(time_paddle, case.baseline, sets)
     if times["ours"] < SPACED_UNDER_MICROSECONDS:
         case.restore()
         with _left_out_if_failing(f"a spaced time of {label}"):

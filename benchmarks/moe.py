@@ -11,6 +11,7 @@ import paddle_fused
 from paddle_fused.testing import moe as reference
 from paddle_fused.testing._moe_asserts import assert_replicated, assert_sorted
 
+from . import moe_peers
 from .harness import (
     CALLS,
     Case,
@@ -40,7 +41,6 @@ def route_case(tokens: int) -> Case:
         normal_sets(1024 * tokens, tokens, 256, dtype=torch.float32),
         Shared(torch.randn(256) / 10),
     )
-    flashinfer: Any = optional("flashinfer.fused_moe.fused_routing_dsv3")
 
     def ours(i: int) -> Any:
         return paddle_fused.route(
@@ -52,14 +52,6 @@ def route_case(tokens: int) -> Case:
             topk_group=4,
             routed_scale=2.5,
         )
-
-    def peer(i: int) -> Any:
-        weights, ids = (
-            torch.empty(tokens, 8, device="cuda"),
-            torch.empty(tokens, 8, device="cuda", dtype=torch.int32),
-        )
-        flashinfer.fused_topk_deepseek(xs[i].torch, bias.torch, 8, 4, 8, 2.5, weights, ids)
-        return weights, ids
 
     def check() -> None:
         weights, ids = map(as_torch, ours(0))
@@ -75,11 +67,6 @@ def route_case(tokens: int) -> Case:
             weights.double(), 2.5 * chosen / chosen.sum(1, keepdim=True), rtol=1e-5, atol=0
         )
 
-    peers: dict[str, Any] = {"FlashInfer": peer} if flashinfer else {}
-    sglang: Any = optional("sglang.kernels.ops.moe.moe_route_warp")
-    if sglang:
-        rule = 8, "sigmoid", 0, True, 2.5, True, 8, 4
-        peers["SGLang"] = lambda i: sglang.moe_route_warp(xs[i].torch, bias.torch, *rule)
     return Case(
         "Grouped route, DeepSeek-V3",
         f"{tokens} tokens",
@@ -87,7 +74,7 @@ def route_case(tokens: int) -> Case:
         96 * tokens,
         ours,
         check,
-        peers,
+        moe_peers.deepseek_route(xs, bias.torch),
         [faster_than_peer(0.98)],
     )
 
@@ -151,7 +138,11 @@ def quantized_case(tokens: int, format: str, layout: str) -> Case:
         assert torch.equal(as_torch(sent.x)[slots[:, -1]], as_torch(rows[0][0]))
 
     table, name = "dispatch, aligned to 128", f"DeepSeek-V3, {format}, {tokens} tokens"
-    return Case(table, name, size, top_k * size, ours, check, {}, [NEAR_STREAM])
+    peers = {}
+    if format == "fp8_block":
+        values, scales = ([as_torch(part).contiguous() for part in parts] for parts in zip(*rows))
+        peers = moe_peers.aligned_dispatch(values, scales, ids.torch, experts, column_major=True)
+    return Case(table, name, size, top_k * size, ours, check, peers, [NEAR_STREAM])
 
 
 def permute_cases(model: str, tokens: int, skewed: bool) -> Iterator[Case]:
@@ -180,7 +171,13 @@ def permute_cases(model: str, tokens: int, skewed: bool) -> Iterator[Case]:
                 xs[0].torch[:, None].expand(-1, top_k, -1),
             )
 
-        return Case(f"dispatch, {layout}", name, size, top_k * size, ours, check, {}, [NEAR_STREAM])
+        peers = (
+            moe_peers.masked_dispatch(xs, ids.torch, experts, capacity)
+            if capacity
+            else moe_peers.aligned_dispatch([x.torch for x in xs], None, ids.torch, experts)
+        )
+        table = f"dispatch, {layout}"
+        return Case(table, name, size, top_k * size, ours, check, peers, [NEAR_STREAM])
 
     yield from (dispatch_case(*layout) for layout in layouts.items())
 
@@ -199,7 +196,8 @@ def permute_cases(model: str, tokens: int, skewed: bool) -> Iterator[Case]:
             as_torch(ours(0)).float(), expected, rtol=2**-8 + 1e-5, atol=1e-5
         )
 
-    yield Case("combine", name, top_k * size, size, ours, check, {}, [NEAR_STREAM])
+    peers = moe_peers.combine(rows, as_torch(slots), ids.torch, weights.torch)
+    yield Case("combine", name, top_k * size, size, ours, check, peers, [NEAR_STREAM])
 
 
 def cases(native: Native) -> Iterator[Case]:

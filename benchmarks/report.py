@@ -1,4 +1,4 @@
-"""Merges the JSON of one or several runs, and writes its tables and its plot."""
+"""Merges the JSON of one or several runs, and writes it with its tables and its plot."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .tables import tables
+from .tables import all_cases, tables
 
 
 def merge(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -19,14 +19,27 @@ def merge(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
         for key in ("card", "paddle", "torch")
     }
     versions = {peer: version for run in runs for peer, version in run.get("versions", {}).items()}
-    return {**setup, "versions": versions, "cases": [*cases.values()]}
+    failed = [label for run in runs for label in run.get("failed", [])]
+    timed = {f"{table}, {name}" for table, name in cases}
+    failed = [label for label in failed if label not in timed]
+    return {**setup, "versions": versions, "failed": failed, "cases": [*cases.values()]}
+
+
+def as_json(results: dict[str, Any]) -> str:
+    """A line for each case, so that a new run makes a diff that can be read."""
+    setup = json.dumps({key: value for key, value in results.items() if key != "cases"})
+    return setup[:-1] + ', "cases": [\n' + ",\n".join(map(json.dumps, results["cases"])) + "\n]}\n"
+
+
+def _four_digits(number: str) -> float:
+    return float(f"{float(number):.4g}")
 
 
 def report(paths: Sequence[Path], folder: Path) -> None:
-    results = merge([json.loads(path.read_text()) for path in paths])
-    page = tables(results)
-    (folder / "results.md").write_text(page)
-    print(page)
+    results = merge([json.loads(path.read_text(), parse_float=_four_digits) for path in paths])
+    (folder / "results.json").write_text(as_json(results))
+    (folder / "results.md").write_text(tables(results))
+    print(all_cases(results))
     if not find_spec("matplotlib"):
         print("speed.svg was not written: it needs matplotlib", file=sys.stderr)
         return

@@ -44,7 +44,7 @@ def sample_case(
     name: str,
     rows: Rows,
     targets: list[Target],
-    routes: Callable[..., peers.Peers] | None = peers.flashinfer_from_logits,
+    has_peers: bool = True,
     **options: Any,
 ) -> Case:
     xs, temperature = logit_sets(*rows), options.get("temperature", 1.0)
@@ -57,8 +57,8 @@ def sample_case(
         top_k = options.get("top_k", 0) if temperature else 1
         check_support(ours(0).token_ids, probs, top_k, options.get("top_p", 1.0))
 
-    contenders = peers.greedy(xs) if temperature == 0 else routes(xs, **options) if routes else {}
-    return Case(table, name, size_of(xs), 0, ours, check, contenders, targets)
+    routes = peers.from_logits(xs, **options) if temperature else peers.greedy(xs)
+    return Case(table, name, size_of(xs), 0, ours, check, routes if has_peers else {}, targets)
 
 
 @lru_cache(maxsize=1)
@@ -165,14 +165,14 @@ def logit_cases(kind: str, batch: int, label: str) -> Iterator[Deferred]:
         yield case(f"top-k and top-p, {source}", [faster_than_peer(1.5)], **both)
         return
 
-    yield case(f"top-p, {source}", REAL_TOP_P, peers.every_engine, top_p=TOP_P)
+    yield case(f"top-p, {source}", REAL_TOP_P, top_p=TOP_P)
     if kind == SECOND_MODEL:
         return
     near_stream = [within_stream(1.3)] if batch == 1024 else []
     yield case(f"top-k and top-p, {source}", [faster_than_peer(3), *near_stream], **both)
     yield case(f"greedy, {label}", [within_peer("SGLang", 1.03)], temperature=0.0)
     if label == "fp32":
-        yield case("no filter", [within_peer("vLLM", 1), *NO_SLOWER], peers.every_engine)
+        yield case("no filter", [within_peer("vLLM", 1), *NO_SLOWER])
         yield case("k = 5,000", NO_SLOWER, top_k=5000, top_p=TOP_P)
         yield case("p = 0.99 at temperature 2", NO_SLOWER, temperature=2.0, top_p=0.99)
         yield defer(logprobs_case, "compute_logprobs", name, rows)
@@ -190,7 +190,7 @@ def off_grid_cases() -> Iterator[Deferred]:
             f"{batch} x {vocab}",
             ("real", batch, torch.bfloat16, vocab),
             [],
-            peers.flashinfer_from_logits if (batch, vocab) in shapes else None,
+            (batch, vocab) in shapes,
             top_k=TOP_K,
             top_p=TOP_P,
         )

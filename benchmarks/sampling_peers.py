@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Union
 
 import torch
 
 from .harness import Contender, Shared, optional
 
 Peers = dict[str, Contender]
+Option = Union[float, torch.Tensor]  # a number if all rows agree, which FlashInfer likes best
+Step = Callable[[torch.Tensor], torch.Tensor]
+Route = Callable[[torch.Tensor, int], torch.Tensor]  # takes a seed too, and gives ids
 
 
 def greedy(xs: Sequence[Shared]) -> Peers:
@@ -23,75 +26,157 @@ def greedy(xs: Sequence[Shared]) -> Peers:
     return peers
 
 
-def flashinfer_from_logits(
-    xs: Sequence[Shared], temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0
-) -> Peers:
+def _per_row(value: Option, rows: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.as_tensor(value, dtype=dtype, device="cuda").expand(rows).contiguous()
+
+
+def _softmaxes(rows: int, vocab: int, temperature: Option) -> dict[str, Step]:
     flashinfer: Any = optional("flashinfer.sampling")
+    sglang: Any = optional("sglang.kernels.ops.sampling.softmax_jit")
+    temperatures = _per_row(temperature, rows)
+    softmaxes: dict[str, Step] = {"FlashInfer": lambda x: flashinfer.softmax(x, temperature)}
+    if sglang and vocab % 4 == 0:  # it takes only whole vectors
+        softmaxes["SGLang"] = lambda x: sglang.softmax(x, temperatures)
+    return softmaxes
+
+
+def _flashinfer(
+    rows: int, vocab: int, temperature: Option, top_k: Option | None, top_p: Option | None
+) -> dict[str, Route]:
+    """Each of its draws from probabilities after each softmax, and its draws from logits."""
+    flashinfer: Any = optional("flashinfer.sampling")
+    cake: Any = optional("flashinfer.cake_sampling")
     if not flashinfer:
         return {}
+    is_unscaled = isinstance(temperature, float) and temperature == 1
 
-    def probs(i: int) -> torch.Tensor:
-        return flashinfer.softmax(xs[i].torch, temperature)
-
-    if top_k:
-        cake: Any = optional("flashinfer.cake_sampling")
-        return {
-            "FlashInfer from logits": lambda i: flashinfer.top_k_top_p_sampling_from_logits(
-                xs[i].torch, top_k, top_p, seed=i, offset=0
-            ),
-            "FlashInfer softmax, cake": lambda i: cake.top_k_top_p_sampling_from_probs(
-                probs(i), top_k, top_p, philox_seed=i, philox_offset=0
-            ),
-        }
-    if top_p < 1:
-        return {
-            "FlashInfer softmax, top-p": lambda i: flashinfer.top_p_sampling_from_probs(
-                probs(i), top_p, seed=i, offset=0
-            )
-        }
-    return {
-        "FlashInfer from logits": lambda i: flashinfer.sampling_from_logits(
-            xs[i].torch, seed=i, offset=0
+    routes: dict[str, Route] = {}
+    draws: dict[str, Route] = {}
+    if top_k is not None:
+        draws["joint"] = lambda probs, i: flashinfer.top_k_top_p_sampling_from_probs(
+            probs, top_k, top_p, filter_apply_order="joint", seed=i, offset=0
         )
-    }
+        if isinstance(top_k, int):
+            draws["cake"] = lambda probs, i: cake.top_k_top_p_sampling_from_probs(
+                probs, top_k, top_p, philox_seed=i, philox_offset=0
+            )
+        if is_unscaled:
+            routes["FlashInfer from logits"] = lambda x, i: (
+                flashinfer.top_k_top_p_sampling_from_logits(x, top_k, top_p, seed=i, offset=0)
+            )
+    elif top_p is not None:
+        draws["top-p"] = lambda probs, i: flashinfer.top_p_sampling_from_probs(
+            probs, top_p, seed=i, offset=0
+        )
+    else:
+        draws["draw"] = lambda probs, i: flashinfer.sampling_from_probs(probs, seed=i, offset=0)
+        if is_unscaled:
+            routes["FlashInfer from logits"] = lambda x, i: flashinfer.sampling_from_logits(
+                x, seed=i, offset=0
+            )
+
+    def chain(softmax: Step, draw: Route) -> Route:
+        return lambda x, i: draw(softmax(x), i)
+
+    for maker, softmax in _softmaxes(rows, vocab, temperature).items():
+        for name, draw in draws.items():
+            routes[f"{maker} softmax, FlashInfer {name}"] = chain(softmax, draw)
+    return routes
 
 
-def _vllm(xs: Sequence[Shared], top_p: float) -> Peers:
+def _sglang_unfiltered(rows: int, vocab: int, temperature: Option) -> dict[str, Route]:
+    sglang: Any = optional("sglang.kernels.ops.sampling.softmax_jit")
+    temperatures, ks = _per_row(temperature, rows), _per_row(vocab, rows, torch.int32)
+    if not sglang:
+        return {}
+    return {"SGLang": lambda x, i: sglang.softmax_sample(x, temperatures, top_ks=ks)[2]}
+
+
+def _vllm(
+    rows: int, temperature: Option, top_k: Option | None, top_p: Option | None, owns_logits: bool
+) -> dict[str, Route]:
     gumbel: Any = optional("vllm.v1.worker.gpu.sample.gumbel")
     filters: Any = optional("vllm.v1.sample.ops.topk_topp_triton")
     if not gumbel:
         return {}
-    batch = len(xs[0].torch)
-    seeds = positions = torch.arange(batch, device="cuda")
-    requests, temperatures = seeds.int(), torch.ones(batch, device="cuda")
-    ps = torch.full([batch], top_p, device="cuda")
+    seeds = positions = torch.arange(rows, device="cuda")
+    requests, temperatures = seeds.int(), _per_row(temperature, rows)
+    ks = None if top_k is None else _per_row(top_k, rows, torch.int32)
+    ps = None if top_p is None else _per_row(top_p, rows)
+    scales, is_filtered = bool((temperatures != 1).any()), ks is not None or ps is not None
 
-    def draw(i: int) -> torch.Tensor:
-        logits = xs[i].torch
-        if top_p < 1:  # its filter works in place, so vLLM too makes this copy
-            logits = filters.apply_top_k_top_p_triton(logits.to(torch.float32, copy=True), None, ps)
+    def draw(logits: torch.Tensor, i: int) -> torch.Tensor:
+        if (scales or is_filtered) and not owns_logits:  # these work in place, so vLLM too copies
+            logits = logits.to(torch.float32, copy=True)
+        if scales:
+            gumbel.apply_temperature(logits, requests, temperatures)
+        if is_filtered:
+            logits = filters.apply_top_k_top_p_triton(
+                logits, ks, ps, has_topp_only_rows=not isinstance(top_k, int)
+            )
         return gumbel.gumbel_sample(logits, requests, temperatures, seeds, positions, False, False)
 
     return {"vLLM": draw}
 
 
-def _sglang(xs: Sequence[Shared], top_p: float) -> Peers:
-    sglang: Any = optional("sglang.kernels.ops.sampling.softmax_jit")
-    flashinfer: Any = optional("flashinfer.sampling")
-    batch, vocab = xs[0].torch.shape
-    if not (sglang and flashinfer) or vocab % 4:  # its softmax takes only whole vectors
-        return {}
-    temperatures = torch.ones(batch, device="cuda")
-    return {
-        "SGLang softmax, FlashInfer": lambda i: flashinfer.top_p_sampling_from_probs(
-            sglang.softmax(xs[i].torch, temperatures), top_p, seed=i, offset=0
-        )
-    }
+def from_logits(
+    xs: Sequence[Shared],
+    temperature: Option = 1.0,
+    top_k: Option | None = None,
+    top_p: Option | None = None,
+    penalize: Step | None = None,
+) -> Peers:
+    """Every route from logits to a token. `penalize` goes first, and returns a copy."""
+    rows, vocab = xs[0].torch.shape
+    routes = _flashinfer(rows, vocab, temperature, top_k, top_p)
+    if top_k is None and top_p is None:
+        routes |= _sglang_unfiltered(rows, vocab, temperature)
+    if penalize:
+        routes = {f"vLLM penalties, {name}": route for name, route in routes.items()}
+    routes |= _vllm(rows, temperature, top_k, top_p, owns_logits=bool(penalize))
+
+    def contender(route: Route) -> Contender:
+        return lambda i: route(penalize(xs[i].torch) if penalize else xs[i].torch, i)
+
+    return {name: contender(route) for name, route in routes.items()}
 
 
-def every_engine(xs: Sequence[Shared], top_p: float = 1.0) -> Peers:
-    peers = flashinfer_from_logits(xs, top_p=top_p) | _vllm(xs, top_p)
-    return peers | _sglang(xs, top_p) if top_p < 1 else peers
+def vllm_penalties(
+    history: torch.Tensor, prompt_len: int, vocab: int, values: Sequence[float], each: int = 1
+) -> Step | None:
+    """vLLM keeps a histogram of each request, whose upkeep is not timed. Each has `each` rows."""
+    vllm: Any = optional("vllm.v1.worker.gpu.sample.penalties")
+    if not vllm:
+        return None
+
+    def counts(ids: torch.Tensor) -> torch.Tensor:
+        return ids.new_zeros(len(ids), vocab).scatter_add_(1, ids, torch.ones_like(ids)).int()
+
+    in_prompt, generated = as_bitmask(counts(history[:, :prompt_len]) > 0), history[:, prompt_len:]
+    rows = torch.arange(len(history) * each, device="cuda", dtype=torch.int32)
+    numbers = [_per_row(value, len(history)) for value in values]
+    state = rows // each, rows, rows % each, *numbers, in_prompt, counts(generated)
+
+    def penalize(logits: torch.Tensor) -> torch.Tensor:
+        copy = logits.to(torch.float32, copy=True)
+        vllm.apply_penalties(copy, *state)
+        return copy
+
+    return penalize
+
+
+def as_bitmask(flags: torch.Tensor) -> torch.Tensor:
+    bits = flags.view(len(flags), -1, 32).long() << torch.arange(32, device="cuda")
+    return bits.sum(2).int()
+
+
+def with_logprobs(peers: Peers, xs: Sequence[Shared], count: int) -> Peers:
+    vllm: Any = optional("vllm.v1.worker.gpu.sample.logprob")
+
+    def reporting(peer: Contender) -> Contender:
+        return lambda i: vllm.compute_topk_scores(xs[i].torch, count, peer(i).long())
+
+    return {f"{name}, vLLM logprobs": reporting(peer) for name, peer in peers.items() if vllm}
 
 
 def top_p_from_probs(xs: Sequence[Shared], top_p: float) -> Peers:

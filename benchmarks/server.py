@@ -15,6 +15,7 @@ import torch
 import paddle_fused
 from paddle_fused import fastdeploy
 
+from . import sampling_peers as peers
 from .harness import Case, Contender, Deferred, Shared, Target, as_torch, defer, within_stream
 from .logit_sets import logit_sets, size_of
 from .native import Native
@@ -70,6 +71,12 @@ class History(NamedTuple):
         ids = token_ids.torch[: len(logits), : self.length]
         return penalized(logits, ids, self.length // 2, self.penalties)
 
+    def in_vllm(self, token_ids: Shared, vocab: int, each: int = 1) -> peers.Step | None:
+        if self.penalties == NEUTRAL:  # the engines skip those on the host
+            return None
+        ids = token_ids.torch[:, : self.length]
+        return peers.vllm_penalties(ids, self.length // 2, vocab, self.penalties, each)
+
 
 def within_plain(factor: float, slack: float) -> list[Target]:
     text = f"{factor:g}x plain + {slack:g}"
@@ -92,8 +99,7 @@ def grammar(batch: int, vocab: int, tokens: int) -> tuple[torch.Tensor, Shared]:
     scores = torch.rand(batch, vocab, device="cuda")
     chosen = scores.topk(tokens, sorted=False).indices
     allowed = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, chosen, True)
-    bits = allowed.view(batch, -1, 32).long() << torch.arange(32, device="cuda")
-    return allowed, Shared(bits.sum(2).int())
+    return allowed, Shared(peers.as_bitmask(allowed))
 
 
 class Step:
@@ -107,6 +113,7 @@ class Step:
             "offset": column(batch, *range(batch)).paddle,
         }
         self.plain = self.sampler(self.columns(PLAIN), {})
+        self.plain_routes = self.routes(PLAIN)
 
     def columns(self, filters: Filters) -> dict[str, Shared]:
         return {name: column(self.batch, *cycle) for name, cycle in filters.items()}
@@ -116,20 +123,34 @@ class Step:
         options = {**tensors, **self.streams, **options}
         return lambda i: paddle_fused.sample(xs[i].paddle, **options)
 
+    def routes(self, filters: Filters, penalize: peers.Step | None = None) -> peers.Peers:
+        """They are spared min-p."""
+
+        def option(cycle: list[Any]) -> Any:
+            return cycle[0] if len(cycle) == 1 else column(self.batch, *cycle).torch[:, 0]
+
+        top_k = (
+            option([k or self.vocab for k in filters["top_k"]]) if any(filters["top_k"]) else None
+        )
+        top_p = option([max(p, 1e-6) for p in filters["top_p"]])
+        return peers.from_logits(self.xs, option(filters["temperature"]), top_k, top_p, penalize)
+
 
 step_of = lru_cache(maxsize=1)(Step)
 
 
 def penalty_options(
-    step: Step, history: History, token_ids: Shared, token_lens: bool, like_fastdeploy: bool
+    vocab: int, history: History, token_ids: Shared, token_lens: bool, like_fastdeploy: bool
 ) -> dict[str, Any]:
+    batch = len(token_ids.torch)
+
     def each(value: float) -> Any:
-        return column(step.batch, value).paddle
+        return column(batch, value).paddle
 
     options: dict[str, Any] = {}
     fields = {"token_lens": each(history.length)} if token_lens else {}
     if like_fastdeploy:
-        options["banned_ids"], options["banned_lens"] = empty_ban_lists(step.batch, step.vocab)
+        options["banned_ids"], options["banned_lens"] = empty_ban_lists(batch, vocab)
         fields["min_new_tokens"], fields["steps"] = each(1), each(history.length // 2)
         fields["eos_ids"] = Shared(torch.tensor(EOS_IDS)).paddle
     options["penalties"] = paddle_fused.Penalties(
@@ -153,11 +174,11 @@ def sample_case(
 ) -> Case:
     step = step_of(kind, batch)
     columns, raw = step.columns(filters), step.xs[0].torch[:CHECKED_ROWS]
-    edited = raw.double()
+    edited, penalize = raw.double(), None
     if history:
         token_ids = history.token_ids(batch, step.vocab)
-        options |= penalty_options(step, history, token_ids, token_lens, like_fastdeploy)
-        edited = history.applied(raw, token_ids)
+        options |= penalty_options(step.vocab, history, token_ids, token_lens, like_fastdeploy)
+        edited, penalize = history.applied(raw, token_ids), history.in_vllm(token_ids, step.vocab)
     if allowed_tokens:
         allowed, bitmask = grammar(batch, step.vocab, allowed_tokens)
         options["token_bitmask"] = bitmask.paddle
@@ -174,8 +195,15 @@ def sample_case(
         elif "num_logprobs" in options:
             check_raw_logprobs(sampled, raw, options["num_logprobs"])
 
+    routes = (
+        step.routes(filters, penalize) if penalize or filters is not PLAIN else step.plain_routes
+    )
+    if allowed_tokens or "logprobs_mode" in options:
+        routes = {}
+    elif "num_logprobs" in options:
+        routes = peers.with_logprobs(routes, step.xs, options["num_logprobs"])
     baseline = None if is_plain else step.plain
-    return Case(table, name, size_of(step.xs), 0, ours, check, {}, targets, baseline)
+    return Case(table, name, size_of(step.xs), 0, ours, check, routes, targets, baseline)
 
 
 def penalty_op_case(table: str, name: str, batch: int, history: History) -> Case:

@@ -1,4 +1,4 @@
-"""`verify` beside `sample` on the same rows, and beside vLLM's rejection sampler."""
+"""`verify` beside `sample` on the same rows, and beside vLLM's and SGLang's verifiers."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 
 import paddle_fused
 
+from . import sampling_peers
 from .harness import (
     Case,
     Contender,
@@ -19,14 +20,14 @@ from .harness import (
     Target,
     as_torch,
     defer,
-    faster_than_peer,
     optional,
     within_peer,
 )
 from .logit_sets import logit_sets, size_of
 from .native import Native
-from .rows import SECOND_MODEL
+from .rows import SECOND_MODEL, VOCAB
 from .sampling_checks import CHECKED_ROWS, check_support
+from .server import LONG_BUFFER, NEUTRAL, History, penalty_options
 
 BATCHES, DRAFTS = [1, 8, 64, 256], [3, 7]
 TOP_P = {"top_p": 0.9}
@@ -80,6 +81,36 @@ def vllm(step: Step, top_p: float = 1.0, temperature: float = 1.0) -> dict[str, 
     return {"vLLM": call}
 
 
+def sglang(
+    step: Step, top_p: float | None = None, temperature: float = 1.0
+) -> dict[str, Contender]:
+    """The fastest ways to a token for every row, and then SGLang's walk along the drafts."""
+    tree: Any = optional("sglang.kernels.ops.speculative.tree")
+    if not tree:
+        return {}
+    shape = step.batch, step.count + 1
+    places = torch.arange(shape[0] * shape[1], device="cuda").view(shape)
+    children = (places % shape[1] + 1).where(places % shape[1] < step.count, -1)
+    links = places, children, torch.full_like(places, -1)
+    candidates = [torch.nn.functional.pad(drafts.torch, (1, 0)) for drafts in step.drafts]
+
+    def walking(draw: Contender) -> Contender:
+        def call(i: int) -> Any:
+            sizes = [places.numel()], shape, [step.batch]
+            outputs = [places.new_empty(size, dtype=torch.int32) for size in sizes]
+            tree.verify_tree_greedy(*outputs, candidates[i], *links, draw(i).long().view(shape))
+            return outputs
+
+        return call
+
+    draws = (
+        sampling_peers.from_logits(step.rows, temperature, top_p=top_p)
+        if temperature
+        else sampling_peers.greedy(step.rows)
+    )
+    return {name: walking(draw) for name, draw in draws.items() if name.startswith("SGLang")}
+
+
 def verify_case(
     table: str,
     name: str,
@@ -90,6 +121,7 @@ def verify_case(
     targets: list[Target],
     packed: bool = False,
     with_probs: bool = False,
+    with_buffers: bool = False,
 ) -> Case:
     step = step_of(kind, batch, count)
 
@@ -97,7 +129,7 @@ def verify_case(
         """A server packs its rows, and passes each option as a tensor."""
         if not packed:
             return {**filters, "seed": 1}
-        columns = {**filters, "temperature": 1.0, "offset": 0}
+        columns = {"temperature": 1.0, **filters, "offset": 0}
         tensors = {key: torch.full([size, 1], value) for key, value in columns.items()}
         tensors["seed"] = torch.arange(size)
         return {key: Shared(values).paddle for key, values in tensors.items()}
@@ -107,6 +139,10 @@ def verify_case(
         by_request["row_starts"] = step.starts.paddle
         by_request["stop_ids"] = Shared(torch.tensor([2, 7])).paddle
         by_request["max_tokens"] = Shared(torch.full([batch], 100)).paddle
+    if with_buffers:
+        history = History(NEUTRAL, 2048, LONG_BUFFER)
+        token_ids = history.token_ids(batch, VOCAB)
+        by_request |= penalty_options(VOCAB, history, token_ids, True, like_fastdeploy=True)
 
     def ours(i: int) -> Any:
         return paddle_fused.verify(
@@ -128,25 +164,31 @@ def verify_case(
     def sample(i: int) -> Any:
         return paddle_fused.sample(step.rows[i].paddle, **by_row)
 
-    peers = {} if with_probs else vllm(step, **filters)
+    peers = {} if with_probs else vllm(step, **filters) | sglang(step, **filters)
     return Case(table, name, size_of(step.rows), 0, ours, check, peers, targets, sample)
 
 
 def cases(native: Native) -> Iterator[Deferred]:
     matched, weighed = within_sample(1.1, 3), within_sample(1.5, 8)
-    forms: dict[str, tuple[Any, ...]] = {
-        "top-p": (TOP_P, [matched, faster_than_peer(5)]),
-        "top-p, packed with per-request tensors": (TOP_P, [matched, faster_than_peer(5)], True),
-        "greedy": (GREEDY, [matched, within_peer("vLLM", 1.03)]),
-        "top-p, with draft_probs": (TOP_P, [weighed], False, True),
-        "no filter, with draft_probs": ({}, [weighed], False, True),
-        "top-k and top-p, with draft_probs": ({**TOP_P, "top_k": 50}, [weighed], False, True),
+    beats_vllm, packed, with_probs = (
+        within_peer("vLLM", 0.2),
+        {"packed": True},
+        {"with_probs": True},
+    )
+    forms: dict[str, tuple[dict[str, Any], list[Target], dict[str, bool]]] = {
+        "top-p": (TOP_P, [matched, beats_vllm], {}),
+        "top-p, packed with per-request tensors": (TOP_P, [matched, beats_vllm], packed),
+        "top-p, packed with FastDeploy's buffers": (TOP_P, [], {**packed, "with_buffers": True}),
+        "greedy": (GREEDY, [matched, within_peer("vLLM", 1.03)], {}),
+        "top-p, with draft_probs": (TOP_P, [weighed], with_probs),
+        "no filter, with draft_probs": ({}, [weighed], with_probs),
+        "top-k and top-p, with draft_probs": ({**TOP_P, "top_k": 50}, [weighed], with_probs),
     }
     for count, batch, form in product(DRAFTS, BATCHES, forms):
-        filters, targets, *rest = forms[form]
+        filters, targets, layout = forms[form]
         name, targets = f"{count} drafts, batch {batch}", targets if count == 3 else []
         yield defer(
-            verify_case, f"verify: {form}", name, "real", batch, count, filters, targets, *rest
+            verify_case, f"verify: {form}", name, "real", batch, count, filters, targets, **layout
         )
     for kind, batch in product((SECOND_MODEL, "flat"), BATCHES):
         table, name = f"verify: top-p, with draft_probs, {kind} rows", f"3 drafts, batch {batch}"
