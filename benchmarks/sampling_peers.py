@@ -172,11 +172,23 @@ def as_bitmask(flags: torch.Tensor) -> torch.Tensor:
 
 def with_logprobs(peers: Peers, xs: Sequence[Shared], count: int) -> Peers:
     vllm: Any = optional("vllm.v1.worker.gpu.sample.logprob")
+    flashinfer: Any = optional("flashinfer.topk")
 
-    def reporting(peer: Contender) -> Contender:
-        return lambda i: vllm.compute_topk_scores(xs[i].torch, count, peer(i).long())
+    def without_ranks(logits: torch.Tensor, count: int, drawn: torch.Tensor) -> torch.Tensor:
+        best = flashinfer.top_k(logits, count, sorted=True)[1]
+        return vllm.compute_token_logprobs(logits, torch.cat([drawn[:, None], best], 1))
 
-    return {f"{name}, vLLM logprobs": reporting(peer) for name, peer in peers.items() if vllm}
+    def reporting(peer: Contender, report: Any) -> Contender:
+        return lambda i: report(xs[i].torch, count, peer(i).long())
+
+    reports = {"vLLM logprobs": vllm.compute_topk_scores} if vllm else {}
+    if vllm and flashinfer:
+        reports["FlashInfer top-k, vLLM logprobs"] = without_ranks
+    return {
+        f"{name}, {way}": reporting(peer, report)
+        for name, peer in peers.items()
+        for way, report in reports.items()
+    }
 
 
 def top_p_from_probs(xs: Sequence[Shared], top_p: float) -> Peers:
