@@ -129,9 +129,8 @@ class Step:
         def option(cycle: list[Any]) -> Any:
             return cycle[0] if len(cycle) == 1 else column(self.batch, *cycle).torch[:, 0]
 
-        top_k = (
-            option([k or self.vocab for k in filters["top_k"]]) if any(filters["top_k"]) else None
-        )
+        ks = filters["top_k"][: self.batch]
+        top_k = option([k or self.vocab for k in ks]) if any(ks) else None
         top_p = option([max(p, 1e-6) for p in filters["top_p"]])
         return peers.from_logits(self.xs, option(filters["temperature"]), top_k, top_p, penalize)
 

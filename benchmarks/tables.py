@@ -26,16 +26,18 @@ SHOWN = {
     "Grouped route, DeepSeek-V3": "`route`, DeepSeek-V3",
     "sort_by_expert, 8 of 256 experts, blocks of 64": "`sort_by_expert`",
     "dispatch, masked": "`dispatch`, masked",
+    "dispatch, dropless": "`dispatch`, dropless",
     "dispatch, aligned to 128": "`dispatch`, quantised rows aligned to 128",
     "combine": "`combine`",
     "moe_expert_dispatch": "`moe_expert_dispatch`, with routing",
+    "moe_expert_reduce": "`moe_expert_reduce`",
     "Masked SwiGLU": "Masked SwiGLU",
     "Masked SwiGLU with FP8, float scales": "Masked SwiGLU with FP8",
     "quantize: fp8_token": "`quantize`, FP8 per token",
     "swiglu_quantize: nvfp4": "`swiglu_quantize`, NVFP4",
 }
 # These count in the ranges, but would only repeat their neighbours in the tables.
-REPETITIVE = re.compile(r"^7 drafts|^(ERNIE-21B|gpt-oss-120b), \d+ tokens")
+REPETITIVE = re.compile(r"^7 drafts|^(ERNIE-21B|gpt-oss-120b), \d+ tokens|tokens, skewed")
 NOISE = 1.02
 HEADER = ["Case", "Ours", "Stream", "Fastest peer", "Speed-up", "Spaced"]
 
