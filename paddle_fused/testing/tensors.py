@@ -41,7 +41,7 @@ def to_numpy(tensor: paddle.Tensor) -> NDArray[Any]:
     """Floats come back as float64, FP8 as its uint8 bytes, and everything else as it is."""
     array = np.asarray(tensor.numpy())
     if array.dtype == np.uint16:
-        array = np.asarray(array.astype(np.uint32) << 16).view(np.float32)
+        array = np.asarray(array.astype(np.uint32) << 16, np.uint32).view(np.float32)
     if array.dtype == np.int8 and "FLOAT8" in str(tensor.dtype).upper():
         return array.view(np.uint8)
     with np.errstate(invalid="ignore"):
