@@ -77,6 +77,8 @@ def verify(
     for name in options:
         if name not in _OPTIONS_OF_SAMPLE:
             raise TypeError(f"verify: got an unexpected keyword argument '{name}'")
+    # Paddle 3.0's SOT fails on a `get` of a missing key that has no default.
+    seed, num_logprobs = options.get("seed", None), options.get("num_logprobs", None)
     arguments = {
         "logits": logits,
         "draft_ids": draft_ids,
@@ -86,9 +88,9 @@ def verify(
         "max_tokens": max_tokens,
         "penalize_prompt": penalize_prompt,
         "penalize_drafts": penalize_drafts,
-        "nonce": nonce(options.get("seed")),
+        "nonce": nonce(seed),
         **options,
     }
     _add_edits("verify", arguments, penalties, logit_bias)
     outputs = run("verify", arguments)
-    return Verified(*(outputs[:3] if options.get("num_logprobs") is None else outputs))
+    return Verified(*(outputs[:3] if num_logprobs is None else outputs))
