@@ -29,7 +29,7 @@ def microseconds(call: Callable[[], Any], seconds: float = 0.3) -> float:
     """The best time of an eager call. A GPU gets a queue of them, to spread the cost of waiting."""
     calls, wait = (20, paddle.device.synchronize) if is_on_gpu() else (1, lambda: None)
     best, deadline = math.inf, time.perf_counter() + seconds
-    while time.perf_counter() < deadline:
+    while best == math.inf or time.perf_counter() < deadline:
         wait()
         start = time.perf_counter()
         for _ in range(calls):

@@ -11,6 +11,7 @@ from processes import python_path, run
 import paddle_fused
 from paddle_fused import __main__ as demo
 from paddle_fused._library import library
+from paddle_fused._timing import microseconds
 from paddle_fused.testing import to_tensor
 
 
@@ -49,3 +50,9 @@ def test_a_wrong_op_fails_it(name, fault, small, monkeypatch, capsys):
     monkeypatch.setattr(paddle_fused, name, lambda *args, **named: fault(op, *args, **named))
     assert demo.main() == 1
     assert re.findall(r"(\w+), .*\n  WRONG", capsys.readouterr().out) == [name]
+
+
+def test_a_call_is_timed_even_if_the_time_is_up_before_it_starts():
+    calls = []
+    assert np.isfinite(microseconds(lambda: calls.append(None), seconds=0))
+    assert calls
