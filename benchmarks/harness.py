@@ -35,6 +35,7 @@ SPACER_BYTES = 4096
 
 Times = dict[str, float]
 Contender = Callable[[int], Any]  # takes the number of an input set
+Peers = dict[str, Contender]
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Case:
     write_bytes: int
     ours: Contender
     check: Callable[[], None]
-    peers: dict[str, Contender] = field(default_factory=dict)
+    peers: Peers = field(default_factory=dict)
     targets: list[Target] = field(default_factory=list)
     baseline: Contender | None = None  # another call of ours that a target refers to
     restore: Callable[[], None] = lambda: None  # undoes what earlier calls did to the inputs

@@ -141,7 +141,7 @@ def quantized_case(tokens: int, format: str, layout: str) -> Case:
     peers = {}
     if format == "fp8_block":
         values, scales = ([as_torch(part).contiguous() for part in parts] for parts in zip(*rows))
-        peers = moe_peers.aligned_dispatch(values, scales, ids.torch, experts, column_major=True)
+        peers = moe_peers.aligned_dispatch(values, scales, ids.torch, experts)
     return Case(table, name, size, top_k * size, ours, check, peers, [NEAR_STREAM])
 
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from .harness import Contender, Shared, optional
+from .harness import Peers, Shared, optional
 
-Peers = dict[str, Contender]
 _KERNELS = "sglang.kernels.ops.moe.ep_moe_kernels"
 
 
@@ -71,7 +70,6 @@ def aligned_dispatch(
     scales: Sequence[torch.Tensor] | None,
     ids: torch.Tensor,
     experts: int,
-    column_major: bool = False,
 ) -> Peers:
     """It is given the counts, and its atomics order the rows differently at each call."""
     sglang: Any = optional(_KERNELS)
@@ -92,7 +90,7 @@ def aligned_dispatch(
         sglang.ep_scatter(
             xs[i], scale, ids, padded, counts, starts, out, out_scale, row_experts, slots
         )
-        return out, sglang.tma_align_input_scale(out_scale) if column_major else out_scale, slots
+        return out, sglang.tma_align_input_scale(out_scale) if scales else None, slots
 
     return {"SGLang": call} if sglang else {}
 

@@ -43,10 +43,10 @@ def plot(results: dict[str, Any], path: Path) -> None:
         figure.suptitle(f"Time of a call on an {results['card']}; shorter is better")
         for axes, (table, start) in zip(figure.subplots(3, 2).flat, PANELS.items()):
             cases = [case for case in results["cases"] if case["table"] == table and case["peers"]]
-            names = [
+            drawn = [
                 c for c in cases if c["case"].startswith(start) and ", skewed" not in c["case"]
             ]
             axes.set_title(SHOWN[table].replace("`", ""))
-            _draw(axes, names)
+            _draw(axes, drawn)
         figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
         figure.savefig(path, metadata={"Date": None})

@@ -16,6 +16,7 @@ from . import sampling_peers as peers
 from .harness import (
     Case,
     Deferred,
+    Peers,
     Shared,
     Target,
     as_torch,
@@ -72,7 +73,7 @@ def drawing_case(
     kind: str,
     batch: int,
     draw: Callable[[Any, Any, Any], Any],
-    routes: Callable[[list[Shared]], peers.Peers],
+    routes: Callable[[list[Shared]], Peers],
     speed_up: float,
 ) -> Case:
     """`draw` takes probabilities, p and k, and gives ids."""

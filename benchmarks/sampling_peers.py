@@ -7,9 +7,8 @@ from typing import Any, Union
 
 import torch
 
-from .harness import Contender, Shared, optional
+from .harness import Contender, Peers, Shared, optional
 
-Peers = dict[str, Contender]
 Option = Union[float, torch.Tensor]  # a number if all rows agree, which FlashInfer likes best
 Step = Callable[[torch.Tensor], torch.Tensor]
 Route = Callable[[torch.Tensor, int], torch.Tensor]  # takes a seed too, and gives ids
@@ -142,9 +141,9 @@ def from_logits(
 
 
 def vllm_penalties(
-    history: torch.Tensor, prompt_len: int, vocab: int, values: Sequence[float], each: int = 1
+    history: torch.Tensor, prompt_len: int, vocab: int, values: Sequence[float]
 ) -> Step | None:
-    """vLLM keeps a histogram of each request, whose upkeep is not timed. Each has `each` rows."""
+    """vLLM keeps a histogram of each request, whose upkeep is not timed."""
     vllm: Any = optional("vllm.v1.worker.gpu.sample.penalties")
     if not vllm:
         return None
@@ -153,9 +152,9 @@ def vllm_penalties(
         return ids.new_zeros(len(ids), vocab).scatter_add_(1, ids, torch.ones_like(ids)).int()
 
     in_prompt, generated = as_bitmask(counts(history[:, :prompt_len]) > 0), history[:, prompt_len:]
-    rows = torch.arange(len(history) * each, device="cuda", dtype=torch.int32)
+    rows = torch.arange(len(history), device="cuda", dtype=torch.int32)
     numbers = [_per_row(value, len(history)) for value in values]
-    state = rows // each, rows, rows % each, *numbers, in_prompt, counts(generated)
+    state = rows, rows, torch.zeros_like(rows), *numbers, in_prompt, counts(generated)
 
     def penalize(logits: torch.Tensor) -> torch.Tensor:
         copy = logits.to(torch.float32, copy=True)

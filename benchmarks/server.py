@@ -16,7 +16,17 @@ import paddle_fused
 from paddle_fused import fastdeploy
 
 from . import sampling_peers as peers
-from .harness import Case, Contender, Deferred, Shared, Target, as_torch, defer, within_stream
+from .harness import (
+    Case,
+    Contender,
+    Deferred,
+    Peers,
+    Shared,
+    Target,
+    as_torch,
+    defer,
+    within_stream,
+)
 from .logit_sets import logit_sets, size_of
 from .native import Native
 from .rows import SECOND_MODEL, VOCAB
@@ -71,11 +81,11 @@ class History(NamedTuple):
         ids = token_ids.torch[: len(logits), : self.length]
         return penalized(logits, ids, self.length // 2, self.penalties)
 
-    def in_vllm(self, token_ids: Shared, vocab: int, each: int = 1) -> peers.Step | None:
+    def in_vllm(self, token_ids: Shared, vocab: int) -> peers.Step | None:
         if self.penalties == NEUTRAL:  # the engines skip those on the host
             return None
         ids = token_ids.torch[:, : self.length]
-        return peers.vllm_penalties(ids, self.length // 2, vocab, self.penalties, each)
+        return peers.vllm_penalties(ids, self.length // 2, vocab, self.penalties)
 
 
 def within_plain(factor: float, slack: float) -> list[Target]:
@@ -123,7 +133,7 @@ class Step:
         options = {**tensors, **self.streams, **options}
         return lambda i: paddle_fused.sample(xs[i].paddle, **options)
 
-    def routes(self, filters: Filters, penalize: peers.Step | None = None) -> peers.Peers:
+    def routes(self, filters: Filters, penalize: peers.Step | None = None) -> Peers:
         """They are spared min-p."""
 
         def option(cycle: list[Any]) -> Any:

@@ -16,6 +16,7 @@ from .harness import (
     Case,
     Contender,
     Deferred,
+    Peers,
     Shared,
     Target,
     as_torch,
@@ -59,7 +60,7 @@ class Step:
 step_of = lru_cache(maxsize=1)(Step)
 
 
-def vllm(step: Step, top_p: float = 1.0, temperature: float = 1.0) -> dict[str, Contender]:
+def vllm(step: Step, top_p: float = 1.0, temperature: float = 1.0) -> Peers:
     sampler: Any = optional("vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils")
     filters: Any = optional("vllm.v1.sample.ops.topk_topp_triton")
     if not sampler:
@@ -81,9 +82,7 @@ def vllm(step: Step, top_p: float = 1.0, temperature: float = 1.0) -> dict[str, 
     return {"vLLM": call}
 
 
-def sglang(
-    step: Step, top_p: float | None = None, temperature: float = 1.0
-) -> dict[str, Contender]:
+def sglang(step: Step, top_p: float | None = None, temperature: float = 1.0) -> Peers:
     """The fastest ways to a token for every row, and then SGLang's walk along the drafts."""
     tree: Any = optional("sglang.kernels.ops.speculative.tree")
     if not tree:
