@@ -1,0 +1,34 @@
+"""Lets an unbuilt, unmodified FastDeploy tree run on Paddle's CPU build, as if on one GPU.
+
+Nothing happens until a module is imported, so a process that imports none of them pays nothing.
+"""
+
+import sys
+from functools import partial
+from importlib import import_module
+
+from . import absent, machine
+from .hooks import Hooks
+
+
+def install(tree):
+    made = {
+        "fastdeploy.model_executor.ops.gpu.fastdeploy_ops": later("ops", "load", tree),
+        "pynvml": machine.nvml,
+        "triton": later("triton_kernels", "triton"),
+    }
+    patches = {
+        "paddle": later("paddle_gpu", "patch"),
+        "paddle.distributed.launch.context.device": machine.launch_without_devices,
+        "fastdeploy.platforms": machine.answer_as_cuda,
+        "fastdeploy.spec_decode.mtp": machine.keep_hidden_states_in_float32,
+        "fastdeploy.utils": partial(machine.give_version, tree),
+        "fastdeploy.worker.gpu_worker": machine.accept_the_cpu,
+        "xgrammar.kernels.apply_token_bitmask_inplace_cpu": machine.allow_spare_masks,
+    }
+    sys.meta_path.insert(0, Hooks(made, patches, absent.PACKAGES))
+
+
+def later(module, function, *arguments):
+    """A function of a module of ours that imports Paddle, and so must wait until it is called."""
+    return lambda *more: getattr(import_module(f"{__name__}.{module}"), function)(*arguments, *more)
