@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
+FASTDEPLOY_VENV ?= build/fastdeploy-venv
 MAX_TOKENS ?= 128
 export PATH := $(PATH):$(abspath $(VENV))/bin
 
-SOURCES := $(shell find custom_ops paddle_fused -name '*.py' -o -name '*.h' -o -name '*.cc' -o -name '*.cu*')
+SOURCES := $(shell find custom_ops paddle_fused -name '*.py' -o -name '*.json' -o -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 CXX_FILES := $(shell find custom_ops paddle_fused tests tools benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 PYTEST := $(VENV)/bin/pytest -q -n 2
 
-.PHONY: run test test-slow test-emulator generate lint format check-cuda check-hip
+.PHONY: run test test-slow test-fastdeploy test-emulator generate lint format check-cuda check-hip
 
 run: $(VENV)/installed
 	cd $(VENV) && bin/python -m paddle_fused
@@ -20,6 +21,12 @@ test-slow: $(VENV)/installed
 	$(VENV)/bin/pip install -q -r requirements/generate.txt -r requirements/slow.txt
 	$(VENV)/bin/pip uninstall -q -y paddlecodec
 	$(VENV)/bin/pytest -q -m slow
+
+# A real tree of FastDeploy on the CPU. It can reach only loopback, and all its processes end with it.
+test-fastdeploy:
+	@test -f "$(FASTDEPLOY)/setup.py" || { echo "Set FASTDEPLOY=path/to/checkout"; exit 2; }
+	$(MAKE) VENV=$(FASTDEPLOY_VENV) $(FASTDEPLOY_VENV)/installed $(FASTDEPLOY_VENV)/server-packages
+	tools/with_fastdeploy "$(FASTDEPLOY)" $(FASTDEPLOY_VENV)/bin/pytest -q -m "fastdeploy or real_fastdeploy"
 
 generate: $(VENV)/installed $(VENV)/example-packages
 	$(VENV)/bin/python examples/generate.py $(if $(PROMPT),--prompt "$(PROMPT)") --max-tokens $(MAX_TOKENS)
@@ -57,6 +64,11 @@ $(VENV)/linters: $(VENV)/ready requirements/lint.txt
 
 $(VENV)/example-packages: $(VENV)/ready requirements/generate.txt
 	$(VENV)/bin/pip install -q -r requirements/generate.txt
+	touch $@
+
+$(VENV)/server-packages: $(VENV)/ready requirements/fastdeploy.txt requirements/fastdeploy-bare.txt
+	$(VENV)/bin/pip install -q -r requirements/fastdeploy.txt
+	$(VENV)/bin/pip install -q --no-deps -r requirements/fastdeploy-bare.txt
 	touch $@
 
 $(VENV)/installed: $(VENV)/ready $(SOURCES) paddle_fused_plugin.py setup_ops.py pyproject.toml tools/recipe.py tools/exports.map

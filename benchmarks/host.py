@@ -144,14 +144,14 @@ def cases(on_gpu: bool) -> dict[str, Case]:
 def three_ways(public: Call) -> list[Call]:
     """The call itself, and the op that it runs by each entry."""
     from paddle_fused import _paddle
-    from paddle_fused._library import library
+    from paddle_fused._library import eager_name, library
 
     with mock.patch.object(_paddle, "_call_directly", wraps=library.call) as spy:
         public()
     op, arguments = spy.call_args.args
     direct, dispatch = library.call, paddle.base.core.eager._run_custom_op
     inputs, option_tensors, options = library.pack(op, arguments)
-    dispatched = (f"static_op_pf_{op}", *inputs, option_tensors or None, options)
+    dispatched = (eager_name(op), *inputs, option_tensors or None, options)
     return [public, lambda: direct(op, arguments), lambda: dispatch(*dispatched)]
 
 

@@ -143,7 +143,7 @@ def probability_cases(kind: str, batch: int) -> Iterator[Deferred]:
     yield drawing("rejection_top_p_sampling", fastdeploy.rejection_top_p_sampling, joint, 1)
     yield drawing(
         "top_k_top_p_sampling",
-        lambda *inputs: fastdeploy.top_k_top_p_sampling(*inputs)[1],
+        lambda *inputs: fastdeploy.top_k_top_p_sampling(*inputs, top_k_list=[TOP_K])[1],
         routes,
         1,
     )

@@ -13,12 +13,13 @@ from paddle_fused import fastdeploy
 from paddle_fused.testing import to_tensor
 
 TEMPERATURE = TOP_P = 0.8
+_TESTS = Path(__file__).parent.parent / "tests"
 _SAMPLE = "fastdeploy.model_executor.layers.sample"
 
 
 def swapped_sampler(slots: int, vocab: int, max_length: int) -> tuple[Any, Any]:
     """The sampler and its metadata. Penalties are neutral, over up to 2,048 ids."""
-    sys.path.append(str(Path(__file__).parent.parent / "tests/stand_in"))
+    sys.path += [str(_TESTS), str(_TESTS / "upstream/stand_in")]
     fastdeploy.install(["sampler"])
 
     def each(value: float) -> Any:

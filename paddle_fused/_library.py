@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 import re
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import paddle
-from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
+from paddle.base.framework import OpProtoHolder, get_all_op_protos
 
 _REBUILD = (
     "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the paddle_fused checkout"
@@ -20,6 +21,12 @@ def _running_paddle() -> str:
     kind = "cuda" if paddle.is_compiled_with_cuda() else "cpu"
     backend = "rocm" if paddle.is_compiled_with_rocm() else kind
     return f"{paddle.__version__}+{backend}.{paddle.version.commit[:12]}"
+
+
+def _tell_paddles_python() -> None:
+    """Or the next library to load would take our ops for its own."""
+    known = OpProtoHolder.instance().op_proto_map
+    known.update((op.type, op) for op in get_all_op_protos() if "_op_pf_" in op.type)
 
 
 def _load() -> Any:
@@ -41,8 +48,20 @@ def _load() -> Any:
         )
 
     module = importlib.import_module(spec.name)
-    load_op_meta_info_and_register_op(spec.origin)
+    _tell_paddles_python()
     return module
 
 
 library = _load()
+
+
+@functools.cache
+def eager_name(op: str) -> str:
+    """Puts an op into Paddle's eager table, and gives its name there.
+
+    Every eager call of any library's custom op copies that table, so only autograd asks for this.
+    """
+    name = library.declare_for_autograd(op)
+    paddle.base.core.load_op_meta_info_and_register_op(library.__file__)
+    _tell_paddles_python()
+    return name

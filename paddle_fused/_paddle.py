@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import paddle
 from paddle.base.layer_helper import LayerHelper
 
-from ._library import library
+from ._library import eager_name, library
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -148,7 +148,7 @@ def _update_tracked(function: str, op: str, arguments: dict[str, Any]) -> Sequen
 
 def _run_with_autograd(op: str, inputs: list[Any], options: str) -> list[Any]:
     try:
-        return list(paddle.base.core.eager._run_custom_op(f"static_op_pf_{op}", *inputs, options))
+        return list(paddle.base.core.eager._run_custom_op(eager_name(op), *inputs, options))
     except (ValueError, TypeError) as error:
         raise type(error)(_PADDLES_WRAPPING.sub("", str(error))) from None
 

@@ -1,5 +1,7 @@
 """Runs each test on every place that this build and machine offer."""
 
+import logging
+
 import paddle
 import pytest
 from backend import EMULATED, HAS_GPU
@@ -30,6 +32,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if EMULATED and (item.get_closest_marker("large") or item.get_closest_marker("host")):
             item.add_marker(pytest.mark.skip(reason="not for the emulator"))
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """`caplog` for our logger, which does not pass its records on to the root."""
+    monkeypatch.setattr(logging.getLogger("paddle_fused"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture(autouse=True)

@@ -241,8 +241,6 @@ FUNCTIONAL = [
     Example(fd.per_token_quant, normal(B, 640, **FP16), 128, True, variant="ue8m0"),
     Example(fd.moe_topk_select, normal(B, 16), None, 3, True, False),
     Example(fd.get_moe_scores, normal(B, 16), 4, 2, 3, 2.5, normal(1, 16), True),
-    Example(fd.prefill_permute_to_masked_gemm, integers(0, 256, 128, 4, dtype="uint8"),
-            uniform(128, 2), integers(0, 1, 128, 1), 1, 128, True, variant="interleaved"),
     Example(fd.depermute_prefill_combine, normal(B, 4, 8, **BF16),
             integers(-1, 4, 5, 2, dtype="int32"), uniform(5, 2), 5),
     Example(fd.grouped_topk, normal(B, 16, **BF16), normal(16), 4, 2, 3, True, 2.5),
@@ -267,14 +265,15 @@ FUNCTIONAL = [
     Example(fd.rejection_top_p_sampling, PROBS, REAL, TOP_K, 5),
     Example(fd.top_k_renorm_probs, PROBS, TOP_K),
     Example(fd.min_p_sampling, PROBS, uniform(B, 1, high=0.3), [0.1]),
-    Example(fd.top_k_top_p_sampling, PROBS, REAL, TOP_K, topp_seed=SEEDS),
+    Example(fd.top_k_top_p_sampling, PROBS, REAL, TOP_K, [1], topp_seed=SEEDS),
     Example(fd.compute_logprobs, LOGITS, METADATA),
 ]
 
 IN_PLACE = [
     Example(fd.noaux_tc, uniform(B, 16), uniform(B, 16), 4, 2, 3, True, 2.5),
     Example(fd.get_token_penalty_multi_scores, IDS, LOGITS, *[REAL] * 4, IDS, *[LENGTH] * 4, EOS),
-    Example(fd.apply_penalty_multi_scores, IDS, LOGITS, *[REAL] * 4, EOS, LENGTH, LENGTH, EOS),
+    Example(fd.apply_penalty_multi_scores, IDS, IDS, LENGTH, LOGITS, *[REAL] * 4, EOS, LENGTH,
+            LENGTH, EOS),
     Example(fd.speculate_get_token_penalty_multi_scores, IDS, LENGTH, LOGITS, *[REAL] * 4, IDS,
             *[LENGTH] * 3, EOS, LENGTH, integers(-1, 2, B), LENGTH, 100),
     Example(fd.apply_token_mask, LOGITS, BITMASK),

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "binding/meta_info.h"
 #include "binding/paddle.h"
 #include "binding/register.h"
 #include "common/cpu.h"
@@ -136,6 +137,14 @@ PyObject* connect(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
+PyObject* declare(PyObject*, PyObject* name) {
+  const char* text = PyUnicode_AsUTF8(name);
+  const auto found = registered_ops().find(text ? text : "");
+  if (found == registered_ops().end() || found->second->is_gradient)
+    return PyErr_Format(PyExc_TypeError, "takes the name of an op");
+  return PyUnicode_FromString(declare_for_autograd(*found->second).c_str());
+}
+
 PyObject* to_list(const std::vector<std::string>& names) {
   PyObject* list = PyList_New(names.size());
   for (size_t i = 0; list && i < names.size(); ++i)
@@ -167,6 +176,7 @@ PyMethodDef methods[] = {
     {"pack", as_method(on_op<pack>), METH_FASTCALL,
      "pack(op, arguments) -> (inputs, option tensors, options as text)"},
     {"connect", connect, METH_VARARGS, "connect(graph_types, is_grad_enabled, copy_view)"},
+    {"declare_for_autograd", declare, METH_O, "declare_for_autograd(op) -> its name in eager mode"},
     {},
 };
 
@@ -178,6 +188,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", kBuildStamp, -1, methods,
 PyMODINIT_FUNC PyInit__C() {
   PyObject* module = PyModule_Create(&pf::python::definition);
   if (!module) return nullptr;
+  [[maybe_unused]] static const bool is_registered = (pf::register_for_graphs(), true);
 #ifdef PF_WITH_KERNELS
   PyModule_AddStringConstant(module, "kernels", pf::device::name());
 #else

@@ -83,6 +83,11 @@ void enlist(Op& op, std::string_view name, bool is_gradient) {
   if (is_gradient) registered_ops().at(name)->has_gradient = true;
 }
 
+Callbacks& callbacks_of(const Op& op) {
+  static std::unordered_map<const Op*, Callbacks> callbacks;
+  return callbacks[&op];
+}
+
 void run_for_paddle(const Op& op, paddle::CustomOpKernelContext& context) {
   std::vector<paddle::Tensor> outputs = with_paddle_errors(op, [&] {
     Arguments args(op.function);
@@ -140,23 +145,6 @@ std::vector<paddle::DataType> infer_dtypes(const Op& op, PerInput<paddle::DataTy
   for (const OutputSpec& spec : infer(op, dtypes, attributes, to_array))
     inferred.push_back(to_paddle(spec.dtype));
   return inferred;
-}
-
-void refuse_next_derivative(const Op& op, paddle::KernelFunc refuse) {
-  std::vector<std::string> inputs, outputs;
-  for (const std::string& output : op.outputs) inputs.push_back(paddle::Grad(output));
-  for (const std::string& input : op.inputs) {
-    if (input != kOptionTensors) outputs.push_back(paddle::Grad(input));
-  }
-  if (!op.is_gradient) {
-    inputs.resize(1);
-    outputs.resize(1);
-  }
-  paddle::OpMetaInfoBuilder builder("static_op_pf_" + std::string(without(op.name, "_grad")),
-                                    op.is_gradient ? 2 : 1);
-  builder.Inputs(std::vector(inputs)).Outputs(std::vector(outputs)).Attrs({kOptions});
-  if (!op.is_gradient) builder.SetInplaceMap({{inputs[0], outputs[0]}});
-  builder.SetKernelFn(refuse);
 }
 
 void throw_for_next_derivative(const Op& op) {

@@ -33,65 +33,67 @@ void run_for_paddle(const Op& op, paddle::CustomOpKernelContext& context);
 std::vector<Dims> infer_shapes(const Op& op, PerInput<Dims> shapes, const Attributes& attributes);
 std::vector<paddle::DataType> infer_dtypes(const Op& op, PerInput<paddle::DataType> dtypes,
                                            const Attributes& attributes);
-
-// Without an op for the next derivative, Paddle would silently take that for 0, or 1 after an
-// update in place. This registers one that fails.
-void refuse_next_derivative(const Op& op, paddle::KernelFunc refuse);
 [[noreturn]] void throw_for_next_derivative(const Op& op);
 
-// Paddle's builder, for functions that take their arguments by name. Paddle passes a function no
-// state, so each op has a type of its own.
+// An op's functions, as Paddle calls them.
+struct Callbacks {
+  paddle::KernelFunc run = nullptr, refuse_next_derivative = nullptr;
+  paddle::InferShapeFunc infer_shapes = nullptr;
+  paddle::InferDtypeFunc infer_dtypes = nullptr;
+};
+
+Callbacks& callbacks_of(const Op& op);
+
+// Like Paddle's builder, for functions that take their arguments by name. Paddle passes a function
+// no state, so each op has a type of its own. meta_info.h says when Paddle learns of it.
 template <class Tag>
 class OpBuilder {
  public:
   using Names = std::vector<std::string>;
 
-  OpBuilder(paddle::OpMetaInfoBuilder& builder, std::string_view name, bool is_gradient)
-      : builder_(builder) {
-    enlist(op(), name, is_gradient);
-  }
+  OpBuilder(std::string_view name, bool is_gradient) { enlist(op(), name, is_gradient); }
 
   OpBuilder& Inputs(const Names& names) {
-    builder_.Inputs(Names(op().inputs = names));
+    op().inputs = names;
     return *this;
   }
 
   OpBuilder& Outputs(const Names& names) {
-    builder_.Outputs(Names(op().outputs = names));
+    op().outputs = names;
     return *this;
   }
 
   OpBuilder& Attrs(const Names& names) {
-    builder_.Attrs(Names(op().attributes = names));
+    op().attributes = names;
     return *this;
   }
 
   // Only the first input may be updated, and it is the first output.
-  OpBuilder& SetInplaceMap(std::unordered_map<std::string, std::string> map) {
-    op().updates_input = true;
-    builder_.SetInplaceMap(std::move(map));
+  OpBuilder& SetInplaceMap(const std::unordered_map<std::string, std::string>& map) {
+    op().updates_input = map.at(op().inputs[0]) == op().outputs[0];
     return *this;
   }
 
   OpBuilder& SetKernelFn(KernelFunction run) {
     op().run = run;
-    builder_.SetKernelFn([](auto* context) { run_for_paddle(op(), *context); });
+    callbacks_of(op()).run = [](auto* context) { run_for_paddle(op(), *context); };
+    callbacks_of(op()).refuse_next_derivative = [](auto*) { throw_for_next_derivative(op()); };
     return *this;
   }
 
   OpBuilder& SetInferShapeFn(InferFunction infer) {
     op().infer = infer;
-    builder_.SetInferShapeFn([](const auto& plain, const auto& lists, const auto& attributes) {
-      return infer_shapes(op(), {plain, lists}, attributes);
-    });
+    callbacks_of(op()).infer_shapes = [](const auto& plain, const auto& lists, const auto& attrs) {
+      return infer_shapes(op(), {plain, lists}, attrs);
+    };
     return *this;
   }
 
   OpBuilder& SetInferDtypeFn(InferFunction infer) {
     op().infer = infer;
-    builder_.SetInferDtypeFn([](const auto& plain, const auto& lists, const auto& attributes) {
-      return infer_dtypes(op(), {plain, lists}, attributes);
-    });
+    callbacks_of(op()).infer_dtypes = [](const auto& plain, const auto& lists, const auto& attrs) {
+      return infer_dtypes(op(), {plain, lists}, attrs);
+    };
     return *this;
   }
 
@@ -103,20 +105,11 @@ class OpBuilder {
     return SetInferShapeFn(nullptr).SetInferDtypeFn(nullptr);
   }
 
-  // Ends the chain. A further builder for the same op moves what this one points to.
-  operator const Op*() const {
-    if (!op().adapt && (op().is_gradient || op().updates_input))
-      refuse_next_derivative(op(), [](auto*) { throw_for_next_derivative(op()); });
-    return &op();
-  }
-
  private:
   static Op& op() {
     static Op declared;
     return declared;
   }
-
-  paddle::OpMetaInfoBuilder& builder_;
 };
 
 }  // namespace detail
@@ -124,14 +117,11 @@ class OpBuilder {
 
 // FastDeploy's spelling and prefix. Our names go on with "pf_", so that we can load beside it:
 // Paddle aborts when a name is registered twice.
-#define PD_BUILD_STATIC_OP(name)                               \
-  PD_BUILD_OP(static_op_##name);                               \
-  [[maybe_unused]] static const ::pf::Op* const built_##name = \
-      ::pf::detail::OpBuilder<struct name##_>(__op_meta_info_static_op_##name##__, #name, false)
+#define PD_BUILD_STATIC_OP(name)                    \
+  [[maybe_unused]] static const auto built_##name = \
+      ::pf::detail::OpBuilder<struct name##_>(#name, false)
 
 // A gradient must declare all the attributes of its op, since Paddle passes that many.
-#define PD_BUILD_STATIC_GRAD_OP(name)                                                              \
-  PD_BUILD_GRAD_OP(static_op_##name);                                                              \
-  [[maybe_unused]] static const ::pf::Op* const built_##name##_grad =                              \
-      ::pf::detail::OpBuilder<struct name##_grad>(__grad_op_meta_info_static_op_##name##__, #name, \
-                                                  true)
+#define PD_BUILD_STATIC_GRAD_OP(name)                      \
+  [[maybe_unused]] static const auto built_##name##_grad = \
+      ::pf::detail::OpBuilder<struct name##_grad>(#name, true)

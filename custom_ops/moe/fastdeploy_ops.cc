@@ -18,6 +18,7 @@ RowCoding read_coding(const Arguments& args) {
       args.choice<RowCoding>("moe_quant_type", {{"w16a16", RowCoding::kCopied},
                                                 {"weight_only_int8", RowCoding::kCopied},
                                                 {"weight_only_int4", RowCoding::kCopied},
+                                                {"w4w2", RowCoding::kCopied},
                                                 {"w4a8", RowCoding::kInt8ByExpert},
                                                 {"w4afp8", RowCoding::kFp8ByExpert}});
   if (coding == RowCoding::kFp8ByExpert && !args.has("in_scale")) return RowCoding::kFp8ByToken;
@@ -34,8 +35,8 @@ OutputSpec coded_rows(const Array& x, RowCoding coding, int64_t rows) {
                                                : DType::kFp8};
 }
 
-OutputSpec dequant_scales(RowCoding coding, int64_t num_slots) {
-  return {{coding == RowCoding::kFp8ByToken ? num_slots : 1}, DType::kFloat};
+OutputSpec dequant_scales(RowCoding coding, int64_t rows) {
+  return {{coding == RowCoding::kFp8ByToken ? rows : 1}, DType::kFloat};
 }
 
 DispatchParams read_coded_dispatch(const Call& call, RowCoding coding, const Placement& placement) {
@@ -173,7 +174,7 @@ OutputSpecs infer_ep_dispatch(const Arguments& args) {
   const RowCoding coding = read_coding(args);
   OutputSpecs specs{coded_rows(args["input"], coding, rows)};
   describe_ep_tables(args, rows, DType::kInt64, specs);
-  specs.push_back(dequant_scales(coding, args["topk_ids"].shape.numel()));
+  specs.push_back(dequant_scales(coding, rows));
   return specs;
 }
 
@@ -181,9 +182,6 @@ void run_ep_dispatch(Call& call) {
   const RowCoding coding = read_coding(call);
   DispatchParams params =
       read_coded_dispatch(call, coding, read_given_rooms(call, call.integer("num_rows")));
-  call.require(
-      coding != RowCoding::kFp8ByToken || params.placement.num_rows <= params.placement.num_slots(),
-      "num_rows must be at most the number of ids, got ", params.placement.num_rows);
   const std::vector<Array> outputs = call.allocate_outputs();
   params.placement.rooms = upload_rooms(call, params.placement.num_experts);
   point_ep_tables_at(&outputs[1], params.placement);

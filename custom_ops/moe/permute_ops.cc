@@ -72,8 +72,8 @@ OutputSpecs infer_labelled_dispatch(const Arguments& args) {
   return specs;
 }
 
-Placement read_aligned_placement(const Call& call) {
-  Placement placement = read_placement(call, call["expert_ids"], call.integer("num_experts"));
+Placement read_aligned_placement(const Call& call, const Array& ids) {
+  Placement placement = read_placement(call, ids, call.integer("num_experts"));
   placement.first_expert = call.integer("first_expert");
   call.require(placement.first_expert >= 0, "first_expert must not be negative, got ",
                placement.first_expert);
@@ -121,7 +121,7 @@ template <bool kLabelsRows>
 void run_dispatch(Call& call) {
   const Array &x = call["x"], &scale = call.view("x_scale");
   require_rank(call, x, 2);
-  DispatchParams params = read_dispatch(call, x, read_aligned_placement(call));
+  DispatchParams params = read_dispatch(call, x, read_aligned_placement(call, call["expert_ids"]));
   Placement& placement = params.placement;
   read_room(call, placement);
   call.require(scale || !call.has("scale_layout"), "scale_layout needs x_scale");
@@ -160,7 +160,9 @@ OutputSpecs infer_sort(const Arguments& args) {
 }
 
 void run_sort(Call& call) {
-  Placement placement = read_aligned_placement(call);
+  Array ids = call["expert_ids"];
+  if (is_fastdeploys(call) && ids.shape.rank() != 2) ids.shape = {ids.shape.numel(), 1};
+  Placement placement = read_aligned_placement(call, ids);
   if (is_fastdeploys(call)) {
     placement.first_expert = placement.of_rows.first_label = -1;
     ++placement.num_experts;

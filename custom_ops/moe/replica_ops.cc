@@ -52,7 +52,10 @@ void run_counted(Call& call) {
   ReplicaParams params = read_replicas(call);
   const Array &loads = call["loads"], &lengths = call["lengths"];
   require_dtype(call, loads, DType::kInt32);
-  for (const Array* table : {&loads, &lengths}) require_shape(call, *table, {params.num_experts});
+  for (const Array* table : {&loads, &lengths}) {
+    if (!(table->shape == Shape{params.num_experts, 1}))
+      require_shape(call, *table, {params.num_experts});
+  }
   params.lengths = integers(call, lengths);
   params.loads = loads.as<int32_t>();
   params.adds_to_loads = true;

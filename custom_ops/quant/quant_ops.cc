@@ -175,18 +175,15 @@ void run_quantize(Call& call) {
   call.launch(params);
 }
 
-// FastDeploy divides, and does not multiply, in rows of any other width.
+// As upstream, it takes the leading axes for rows, and the buffers for flat memory.
 void run_into_buffers(Call& call) {
   const Array &out = call["out"], &input = call["input"], &scales = call.updated("scales");
-  require_rank(call, input, 2);
   require_dtype(call, out, PF_PADDLE_MAJOR < 3 ? DType::kUint8 : DType::kFp8);
   require_dtype(call, scales, DType::kFloat);
-  call.require(out.shape.with(0, input.shape[0]) == input.shape && out.shape[0] >= input.shape[0] &&
-                   scales.shape.numel() >= input.shape[0],
+  call.require(out.shape[-1] == input.shape[-1] && out.shape.numel() >= input.shape.numel() &&
+                   scales.shape.numel() >= input.shape.leading().numel(),
                "out and scales must have a row for each of input, got shapes ", out.shape, " and ",
                scales.shape);
-  call.require(input.shape[1] % 8 == 0,
-               "the rows of input must hold a multiple of 8 values, got shape ", input.shape);
   GatedParams params = read_token_quantizer(call, "input", out.data, scales.data);
   if (const float most = call.real("scale_ub"); most > 0) params.quantizer.most_range = most;
   call.launch(params);

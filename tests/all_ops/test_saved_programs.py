@@ -9,6 +9,7 @@ from make_fixtures import FIXTURES, signatures
 from op_table import read
 
 import paddle_fused as pf
+from paddle_fused._library import eager_name
 from paddle_fused._paddle import OPS
 from paddle_fused.testing import to_numpy, to_tensor
 
@@ -87,7 +88,7 @@ def test_a_released_op_has_the_gradient_of_todays(op, arguments, today):
     arguments = [as_tensor(value) for value in arguments]
     tensors = [value for value in arguments if isinstance(value, paddle.Tensor)]
     trained = [tensor for tensor in tensors if not tensor.stop_gradient]
-    released = paddle.base.core.eager._run_custom_op(f"static_op_pf_{op}", *arguments)[0]
+    released = paddle.base.core.eager._run_custom_op(eager_name(op), *arguments)[0]
     d_out = to_tensor(np.arange(np.prod(released.shape)).reshape(released.shape))
     results = [[out, *paddle.grad(out, trained, d_out)] for out in (released, today(*tensors))]
     for got, expected in zip(*results):

@@ -126,23 +126,27 @@ def test_the_fused_op_equals_the_two_masked_ops(width, blocks, words, ue8m0):
     activated = ops.group_swiglu_with_masked(x, count_tensor)
     expected = quant.quantize_fp8(to_numpy(activated), counts, ue8m0=ue8m0)
     options = dict(block_size=128, use_ue8m0=ue8m0)
-    for outputs in (
-        ops.masked_per_token_quant(input=activated, recv_expert_count=count_tensor, **options),
-        ops.fused_mask_swiglu_fp8_quant(input=x, token_nums_per_expert=count_tensor, **options),
-    ):
+    results = [
+        ops.fused_mask_swiglu_fp8_quant(input=x, token_nums_per_expert=count_tensor, **options)
+    ]
+    if not ue8m0:
+        results.append(ops.masked_per_token_quant(activated, count_tensor, block_size=128))
+    for outputs in results:
         assert_quantized(outputs, expected, activation.live_rows(counts, 5))
         assert outputs[1].strides == ([8 * words, 1, 8] if ue8m0 else [5 * blocks, 1, 5])
 
 
 @pytest.mark.parametrize("name", QUANTIZERS)
 class TestEveryQuantizer:
-    def test_older_calls_get_a_list_with_float_scales(self, name):
+    def test_calls_without_the_flag_get_a_list_with_float_scales(self, name):
         outputs = quantize_block(name, 896)
         assert isinstance(outputs, list) and dtype_name(outputs[1]) == "float32"
         assert [to_numpy(tensor).flat[0] for tensor in outputs] == [0x7E, 2]
 
     @pytest.mark.parametrize("value, dense, masked", [(0, -20, -33), (448, 1, 0), (440, 0, 0)])
     def test_only_dense_ops_add_the_ue8m0_offset(self, name, value, dense, masked):
+        if name == "masked_per_token_quant":
+            pytest.skip("only 2.4 has it, with float scales")
         _, scale = quantize_block(name, value, use_ue8m0=True)
         assert to_numpy(scale).flat[0] == 127 + (masked if "mask" in name else dense)
 

@@ -1,10 +1,11 @@
-"""The dispatch and combine drop-ins, against the stand-in's NumPy ops."""
+"""The dispatch and combine drop-ins, against the originals in NumPy."""
 
 import numpy as np
 import pytest
 from inputs import normal, stored, zeros
 from numpy.testing import assert_allclose, assert_array_equal
-from stand_ins import calls, imported
+from upstream import layers
+from upstream.fastdeploys import calls, imported, stand_in
 
 from paddle_fused import fastdeploy as fd
 from paddle_fused import quantize
@@ -13,13 +14,13 @@ from paddle_fused.testing._compare import assert_rounded
 
 # tokens, top_k, experts
 SIZES = [(1, 2, 3), (5, 8, 256), (70, 3, 7), (19, 4, 600), (700, 6, 64)]
-CODINGS = [("w16a16", False), ("w4a8", True), ("w4afp8", True), ("w4afp8", False)]
+CODINGS = [("w16a16", False), ("w4w2", False), ("w4a8", True), ("w4afp8", True), ("w4afp8", False)]
 each_size = pytest.mark.parametrize("tokens, top_k, experts", SIZES)
 
 
 @pytest.fixture
 def theirs():
-    with imported() as modules:
+    with stand_in() as modules:
         yield modules.ops
 
 
@@ -214,6 +215,35 @@ def test_tritons_preprocessing(theirs, tokens, top_k, experts, block):
     assert_array_equal(slots, np.append(their_slots[in_slot_order], their_slots[total:]))
 
 
+@pytest.mark.parametrize("shape", [(7,), (0,), (2, 3, 2)])
+def test_tritons_preprocessing_takes_ids_of_any_shape(shape):
+    ids = np.random.default_rng(0).integers(-1, 4, shape)
+    got, expected = (
+        fd.tritonmoe_preprocess(to_tensor(each, "int64"), 4, 8)
+        for each in (ids, ids.reshape(-1, 1))
+    )
+    for one, other in zip(got, expected):
+        assert_alike(one, other)
+
+
+def test_dynamic_fp8_has_a_range_for_each_row_however_many_there_are():
+    x, ids = to_tensor([[1] * 8, [-3] * 8], "bfloat16"), to_tensor([[0, -1], [1, 0]], "int64")
+    for counts in [2, 1], [2, 4]:
+        got = fd.ep_moe_expert_dispatch(x, ids, zeros(2, 2), None, counts, sum(counts), "w4afp8")
+        assert list(got[7].shape) == [sum(counts)] and got[7].tolist()[:3] == [1, 3, 3]
+
+
+def test_the_tables_of_redundant_experts_may_be_columns():
+    tables = {
+        "expert_id_to_ep_rank_array": to_tensor([[5], [6], [7]], "int32"),
+        "expert_in_rank_num_list": to_tensor([[1]] * 3, "int32"),
+        "tokens_per_expert_stats_list": to_tensor([[10]] * 3, "int32"),
+    }
+    ids = fd.get_moe_scores(to_tensor([[0, 1, 2]]), 1, 1, 2, 1.0, zeros(3), True, **tables)[2]
+    assert ids.tolist() == [[7, 6]]
+    assert tables["tokens_per_expert_stats_list"].tolist() == [[10], [11], [11]]
+
+
 def replica_tables(experts):
     table = np.c_[np.arange(experts)[::-1], experts + np.arange(experts)]
     return {
@@ -269,19 +299,15 @@ def test_only_grouped_topk_clears_a_hopeless_row():
         assert scores.tolist() == [[score] * 4]
 
 
-@pytest.mark.parametrize("revision", [3, 4, 5])
+@pytest.mark.fastdeploy
 @pytest.mark.parametrize("is_deepseek", [False, True])
-def test_a_swapped_cutlass_layer_unpacks_as_its_revision_does(revision, is_deepseek):
+def test_a_swapped_cutlass_layer_gives_its_rows_back(is_deepseek):
     x, gating = rows(5, 16), rows(5, 8, dtype="float32")
     bias = to_tensor(np.linspace(0, 0.1, 8)) if is_deepseek else None
-    ids, weights = to_tensor([[0, 1]] * 5, "int64"), to_tensor(np.full((5, 2), 0.5))
-    with imported(revision) as modules, fd.install():
-        layer = modules.cutlass.CutlassMoEMethod()
-        factor = 2.5 if is_deepseek else 1
-        assert_rounded(layer.apply_tp(x, gating, bias), factor * to_numpy(x), "bfloat16", 1e-5)
+    with imported() as modules, fd.install():
+        out = layers.cutlass_tp(modules, x, gating, bias)
         assert not calls()
-        assert_alike(layer.apply_ep_prefill(x, ids, weights, [5, 5]), x)
-        assert calls() == ({"ep_moe_expert_dispatch": 1} if revision == 3 else {})
+    assert_rounded(out, (2.5 if is_deepseek else 1) * to_numpy(x), "bfloat16", 1e-5)
 
 
 def bad_calls():
@@ -328,9 +354,6 @@ def bad_calls():
         ),
         "each count must be": lambda: fd.ep_moe_expert_dispatch(
             x, ids, weights, None, [-1], 0, "w16a16"
-        ),
-        "at most the number of ids": lambda: fd.ep_moe_expert_dispatch(
-            x, ids, weights, None, [5], 5, "w4afp8"
         ),
         "topk_weights must have shape": lambda: fd.ep_moe_expert_dispatch(
             x, ids, gating, None, [4], 4, "w16a16"

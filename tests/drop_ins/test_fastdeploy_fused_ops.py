@@ -7,7 +7,7 @@ import paddle
 import pytest
 from inputs import blocks_of_all_sizes, each_dtype, offset_view, stored, uniform, zeros
 from numpy.testing import assert_array_equal
-from stand_ins import imported
+from upstream.fastdeploys import stand_in
 
 from paddle_fused import fastdeploy as fd
 from paddle_fused.testing import round_to, to_numpy, to_tensor
@@ -75,17 +75,30 @@ def test_blockwise_fp8_has_a_floor_and_survives_the_smallest_values():
 
 
 @each_dtype
-@pytest.mark.parametrize("shape", [(1, 8), (5, 7168), (70, 40)])
+@pytest.mark.parametrize("shape", [(1, 8), (5, 7168), (70, 40), (2, 3, 16)])
 @pytest.mark.parametrize("scale_ub", [0.0, -1.0, 2.0])
 def test_the_per_token_op_fills_its_buffers_and_no_more(dtype, shape, scale_ub):
     x, results = to_tensor(uniform(shape, dtype), dtype), []
-    with imported() as modules:
+    with stand_in() as modules:
         for ops in fd, modules.ops:
-            out, scales = stored(np.full((shape[0] + 1, shape[1]), 7), "fp8"), zeros(shape[0], 1)
+            out = stored(np.full((shape[0] + 1, *shape[1:]), 7), "fp8")
+            scales = zeros(*shape[:-1], 1)
             assert ops.dynamic_per_token_scaled_fp8_quant(out, x, scales, scale_ub) is None
             results.append([to_numpy(out), to_numpy(scales)])
     for got, expected in zip(*results):
         assert_array_equal(got, expected)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(4,), (1, 1), (3, 4), (5, 1027), (16,)])
+def test_the_per_token_op_takes_one_axis_and_any_width(dtype, shape):
+    x = uniform(shape, dtype)
+    rows = np.float32(x.reshape(-1, shape[-1]))
+    out, scales = stored(np.zeros(shape), "fp8"), zeros(len(rows))
+    fd.dynamic_per_token_scaled_fp8_quant(out, to_tensor(x, dtype), scales, 0.0)
+    expected = abs(rows).max(axis=1, keepdims=True) / np.float32(448)
+    assert_array_equal(to_numpy(scales), expected[:, 0])
+    assert_array_equal(to_numpy(out), encode_fp8(rows * (1 / expected)).reshape(shape))
 
 
 @pytest.mark.host
@@ -114,7 +127,7 @@ def test_what_we_do_not_serve_is_refused():
         "1x128": lambda: fd.fp8_quant_blockwise(x, quant_method="128x128"),
         "float16 or bfloat16": lambda: fd.fp8_quant_blockwise(zeros(2, 8)),
         "must have 2 axes": lambda: fd.fp8_quant_blockwise(zeros(8, dtype="float16")),
-        "multiples of 8": lambda: per_token(out, zeros(2, 4), zeros(2, 1), 0.0),
+        "must have a row": lambda: per_token(out, zeros(2, 4), zeros(2, 1), 0.0),
         "a row for each": lambda: per_token(out, x, zeros(1, 1), 0.0),
         "out must be": lambda: per_token(x, x, zeros(2, 1), 0.0),
     }.items():

@@ -22,10 +22,9 @@ inf, nan = np.inf, np.nan
 
 NUMBERS = "repetition frequency presence temperature"
 FORMS = {
-    "newest": f"all_ids logits {NUMBERS} bad bad_len prompt_len step min_len eos",
-    "13": f"generated prompt prompt_len logits {NUMBERS} bad bad_len step min_len eos",
-    "12": f"generated prompt prompt_len logits {NUMBERS} bad step min_len eos",
-    "10": f"generated logits {NUMBERS} bad step min_len eos",
+    "2.6": f"all_ids logits {NUMBERS} bad bad_len prompt_len step min_len eos",
+    "2.5": f"generated prompt prompt_len logits {NUMBERS} bad bad_len step min_len eos",
+    "2.4": f"generated prompt prompt_len logits {NUMBERS} bad step min_len eos",
 }
 every_form = pytest.mark.parametrize("form", FORMS)
 
@@ -65,13 +64,13 @@ def random_request(rows, vocab, length=30):
 
 def penalty_arguments(form, logits, buffers, dtype="float32"):
     all_ids = np.full((len(buffers["prompt"]), 0), -1)
-    if form == "newest":
+    if form == "2.6":
         parts = zip(buffers["prompt"], buffers["prompt_len"].ravel(), buffers["generated"])
         all_ids = np.array([np.r_[ids[:n], new, [-1] * (len(ids) - n)] for ids, n, new in parts])
     given = {**buffers, "all_ids": all_ids.astype(buffers["generated"].dtype), "logits": logits}
-    if form in ("12", "10"):
+    if form == "2.4":
         given["bad"] = buffers["bad"][0]
-    if form != "newest":
+    if form != "2.6":
         given.update({name: to_tensor(given[name], dtype) for name in NUMBERS.split()[:3]})
     return [on_device(given[name]) for name in FORMS[form].split()]
 
@@ -95,11 +94,11 @@ def penalized(form, logits, buffers, dtype):
             if own.step < own.min_len:
                 row[counts(buffers["eos"]) > 0] = -1e4 if dtype == "float16" else -1e10
             generated = counts(own.generated)
-            seen = generated + counts(own.prompt[: 0 if form == "10" else own.prompt_len[0]]) > 0
+            seen = generated + counts(own.prompt[: own.prompt_len[0]]) > 0
             row[seen] *= np.where(row[seen] < 0, own.repetition, 1 / own.repetition)
             row -= generated * own.frequency + (generated > 0) * own.presence
         row /= own.temperature if own.temperature > 0 else 1
-        bad = buffers["bad"][0] if form in ("12", "10") else own.bad[: max(own.bad_len[0], 0)]
+        bad = buffers["bad"][0] if form == "2.4" else own.bad[: max(own.bad_len[0], 0)]
         row[counts(bad) > 0] = -1e10
     return round_to(np.where(np.greater(logits, -inf), table, logits), dtype)
 
@@ -111,7 +110,7 @@ def check_penalties(form, logits, buffers, dtype="float32"):
     np.testing.assert_allclose(got, expected, 2**-22 if dtype == "float32" else 0)
 
 
-@pytest.mark.parametrize("form", ["newest", "13", "12"])
+@pytest.mark.parametrize("form", ["2.6", "2.5", "2.4"])
 @pytest.mark.parametrize("function", [get_token_penalty_multi_scores, apply_penalty_multi_scores])
 def test_penalties_count_the_right_tokens_of_each_row(function, form):
     history = dict(prompt=[[0, 0, 1, -1], [3, 0, 0, 0]], generated=[[2, -1, 2], [-1] * 3])
@@ -165,10 +164,10 @@ def test_penalties_with_int32_ids_and_lengths(form):
 @pytest.mark.parametrize(("batch", "vocab"), [(0, 100), (1030, 5), (1, 2049 * 128)])
 def test_penalties_at_any_size(batch, vocab):
     logits = make_rows(["peaked"] * batch, vocab).reshape(batch, vocab)
-    check_penalties("newest", logits, random_request(batch + 1, vocab, 4))
+    check_penalties("2.6", logits, random_request(batch + 1, vocab, 4))
 
 
-@pytest.mark.parametrize("form", ["newest", "13"])
+@pytest.mark.parametrize("form", ["2.6", "2.5"])
 @pytest.mark.parametrize("step", [0, 7, 2999])
 def test_a_history_that_goes_on_past_its_step_counts_whole(form, step):
     generated = np.r_[np.arange(3000), [-1] * 2000][None]
@@ -178,7 +177,7 @@ def test_a_history_that_goes_on_past_its_step_counts_whole(form, step):
 
 def test_a_bad_token_list_as_wide_as_the_vocabulary():
     buffers = request(2, bad=np.tile(np.arange(300)[::-1], (2, 1)), bad_len=[[299], [1]])
-    check_penalties("newest", make_rows(["peaked"] * 2, 300), buffers)
+    check_penalties("2.6", make_rows(["peaked"] * 2, 300), buffers)
 
 
 @pytest.mark.parametrize(
@@ -195,13 +194,13 @@ def test_bad_penalty_arguments_raise_and_leave_the_logits(name, value, message):
     logits = to_tensor([[1, 2]] * 2)
     buffers = request(2, **{"temperature": [2.0] * 2, name: value})
     with pytest.raises((ValueError, TypeError), match=f"multi_scores: {message}"):
-        get_token_penalty_multi_scores(*penalty_arguments("newest", logits, buffers))
+        get_token_penalty_multi_scores(*penalty_arguments("2.6", logits, buffers))
     assert to_numpy(logits).tolist() == [[1, 2]] * 2
 
 
 def test_an_unknown_penalty_signature_raises():
-    arguments = penalty_arguments("newest", to_tensor([[1, 2]]), request(1))
-    with pytest.raises(TypeError, match="10, 12 or 13 tensors, got 11"):
+    arguments = penalty_arguments("2.6", to_tensor([[1, 2]]), request(1))
+    with pytest.raises(TypeError, match="12 or 13 tensors, got 11"):
         get_token_penalty_multi_scores(*arguments[:11])
     with pytest.raises(TypeError, match="eos_token_id must be a paddle.Tensor, got list"):
         get_token_penalty_multi_scores(*arguments[:11], [0])
@@ -278,7 +277,7 @@ def test_a_bad_token_mask_raises_and_leaves_the_logits(mask, indices, message):
 
 IN_PLACE = {
     "get_token_penalty_multi_scores": lambda logits: get_token_penalty_multi_scores(
-        *penalty_arguments("newest", logits, request(3, temperature=[2.0] * 3))
+        *penalty_arguments("2.6", logits, request(3, temperature=[2.0] * 3))
     ),
     "apply_token_mask": lambda logits: apply_token_mask(logits, np.zeros((3, 1), np.int32)),
     "gather_logprobs": lambda logits: gather_logprobs(logits, 1, to_tensor([0] * 3, "int64")),
@@ -332,4 +331,4 @@ def test_the_newest_wrapper_takes_a_thirteenth_argument(pre_token_ids):
         return apply_penalty_multi_scores(*tensors, on_device(pre_token_ids))
 
     buffers = request(1, generated=[[1]], repetition=[[2.0]])
-    assert penalize("newest", [[4, 4]], buffers, function=wrapper).tolist() == [[4, 2]]
+    assert penalize("2.6", [[4, 4]], buffers, function=wrapper).tolist() == [[4, 2]]

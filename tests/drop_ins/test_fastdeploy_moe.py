@@ -94,12 +94,6 @@ def test_noaux_tc_counts_infinity_as_the_worst_score(n_group):
     assert to_numpy(result[2]).tolist() == [[1, 2]]
 
 
-def test_noaux_tc_renormalises_in_its_six_argument_form():
-    scores = to_tensor([[0.125, 0.375, 0.0625, 0.25]])
-    result = noaux_tc(scores, scores, 2, 1, 2, 2.0)
-    assert_same_triple(result, [[[0.5, 1.5, 0, 0]], [[1.5, 0.5]], [[1, 0]]])
-
-
 @pytest.mark.parametrize("experts, n_group, topk_group, top_k", GROUPINGS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_get_moe_scores_is_sigmoid_then_noaux_tc(experts, n_group, topk_group, top_k, dtype):
@@ -118,14 +112,15 @@ def test_get_moe_scores_is_sigmoid_then_noaux_tc(experts, n_group, topk_group, t
     assert_array_equal(to_numpy(tensor), logits)
 
 
-def test_get_moe_scores_accepts_no_groups_and_unset_later_options():
-    result = get_moe_scores(to_tensor([[-1, 0]]), 0, -1, 1, 3.0, zeros(2), False, None, more=1)
+def test_get_moe_scores_accepts_no_groups():
+    result = get_moe_scores(to_tensor([[-1, 0]]), 0, -1, 1, 3.0, zeros(2))
     assert_same_triple(result, [[[0, 1.5]], [[1.5]], [[1]]])
 
 
 def test_routing_no_tokens_gives_empty_results():
     empty = zeros(0, 8)
-    for result in noaux_tc(empty, empty, 2, 1, 3, 1.0), get_moe_scores(empty, 2, 1, 3, 1.0, None):
+    results = noaux_tc(empty, empty, 2, 1, 3, True, 1.0), get_moe_scores(empty, 2, 1, 3, 1.0, None)
+    for result in results:
         assert [tensor.shape for tensor in result] == [[0, 8], [0, 3], [0, 3]]
 
 
@@ -154,20 +149,13 @@ def test_permute_has_upstreams_layout_and_drops_what_does_not_fit(
     assert_live_rows_equal(scales, expected.x_scale, expected.slots)
 
 
-def test_permute_interleaves_fp4_scales():
-    rng = np.random.default_rng(0)
-    x, scale, ids = np.ones((300, 16)), normal(rng, 300, 3), rng.integers(-1, 2, (300, 2))
-    _, scales, _, _ = prefill_permute_to_masked_gemm(
-        to_tensor(x, "uint8"), to_tensor(scale), to_tensor(ids, "int64"), 2, 256, True
+def test_permute_takes_the_empty_scale_of_the_nvfp4_layer():
+    x, ids = np.arange(12).reshape(3, 4), np.array([[1, 0], [1, -1], [-1, -1]])
+    rows, scales, slots, counts = prefill_permute_to_masked_gemm(
+        to_tensor(x, "bfloat16"), zeros(0), to_tensor(ids, "int64"), 2, 5
     )
-    assert scales.shape == [2, 256, 3] and scales.is_contiguous()
-    expected = reference.dispatch(x, ids, 2, 256, x_scale=scale)
-    words = to_numpy(scales).reshape(2, 2, 3, 32, 4)
-    assert expected.counts.min() > 128
-    for expert, count in enumerate(expected.counts):
-        row = np.arange(count)
-        actual = words[expert, row // 128, :, row % 32, row % 128 // 32]
-        assert_array_equal(actual, expected.x_scale[expert, :count])
+    assert (slots.tolist(), counts.tolist()) == ([[5, 0], [6, -1], [-1, -1]], [[1], [2]])
+    assert to_numpy(rows)[1, :2].tolist() == x[:2].tolist() and list(scales.shape) == [2, 5, 0]
 
 
 @pytest.mark.parametrize("top_k", [4, 6, 8, 11])
@@ -194,18 +182,10 @@ def noaux(*options, width=8, dtype="float32"):
 
 BAD_CALLS = [
     (ValueError, "moe_topk must be in", lambda: moe_topk_select(zeros(2, 8), None, 9, True, False)),
-    (ValueError, "scores_with_bias must have shape", lambda: noaux(1, 1, 2, 1.0, width=4)),
+    (ValueError, "scores_with_bias must have shape", lambda: noaux(1, 1, 2, True, 1.0, width=4)),
     (ValueError, "n_group must divide", lambda: noaux(3, 1, 2, True, 1.0)),
-    (TypeError, "routed_scaling_factor is missing", lambda: noaux(1, 1, 2, True)),
-    (TYPE_ERRORS, "scores must be float32", lambda: noaux(1, 1, 2, 1.0, dtype="float16")),
-    (
-        ValueError,
-        "later options",
-        lambda: get_moe_scores(zeros(2, 8), 1, 1, 2, 1.0, None, True, zeros(8)),
-    ),
+    (TYPE_ERRORS, "scores must be float32", lambda: noaux(1, 1, 2, True, 1.0, dtype="float16")),
     (ValueError, "max_token_num must not be negative", lambda: permute("uint8", 2, -1)),
-    (ValueError, "multiple of 128", lambda: permute("uint8", 2, 100, True)),
-    (ValueError, "need x as uint8", lambda: permute("bfloat16", 2, 128, True)),
     (
         ValueError,
         "indice_map must have 3 rows",

@@ -41,6 +41,10 @@ def rejection(*arguments, **options):
     return None, rejection_top_p_sampling(*arguments, **options)
 
 
+def with_top_k(*arguments, **options):
+    return top_k_top_p_sampling(*arguments, top_k_list=[1], **options)
+
+
 def renormed(probs, top_k):
     rows = np.array(probs, np.float64)
     for row, k in zip(rows, top_k):
@@ -214,14 +218,14 @@ def test_every_class_renormalises_by_top_k_first(name, use_class):
         expected = rejection_probs(left, ps, [0] * 4)
     else:
         expected = top_p_sampling_probs(left, ps, mode="whole" if "non" in name else "truncated")
-    assert_drawn_from(draw_ids(top_k_top_p_sampling, probs, ps, ks), expected)
+    assert_drawn_from(draw_ids(with_top_k, probs, ps, ks), expected)
 
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_only_the_rejection_class_has_a_joint_order(name, use_class):
     use_class(name)
     for order in ["top_k_first", "joint"]:
-        ids = draw_ids(top_k_top_p_sampling, [FALLING], [0.5], [2], count=40, order=order)
+        ids = draw_ids(with_top_k, [FALLING], [0.5], [2], count=40, order=order)
         assert supports(ids) == [{0, 1} if (name, order) == ("rejection", "joint") else {0}]
 
 
@@ -229,19 +233,20 @@ def test_only_the_rejection_class_has_a_joint_order(name, use_class):
 @pytest.mark.parametrize("order", ["top_k_first", "joint"])
 def test_k_of_1_is_greedy_and_a_larger_k_keeps_ties(name, order, use_class):
     use_class(name)
-    ids = draw_ids(top_k_top_p_sampling, [TIED] * 2, [1.0] * 2, [1, 2], count=40, order=order)
+    ids = draw_ids(with_top_k, [TIED] * 2, [1.0] * 2, [1, 2], count=40, order=order)
     assert supports(ids) == [{1}, {1, 2, 3}]
 
 
 @pytest.mark.parametrize("name", CLASSES)
-def test_top_k_is_skipped_only_when_the_host_list_says_so(name, use_class):
+def test_top_k_follows_the_host_list_and_without_one_is_only_for_rejection(name, use_class):
     use_class(name)
     probs, ps, ks = on_device((np.full((24, 2), 0.5), [1.0] * 24, [1] * 24))
 
     def drawn(*top_k):
         return set(to_numpy(top_k_top_p_sampling(probs, ps, *top_k, seed=0)[1]).ravel())
 
-    assert drawn(ks) == drawn(ks, []) == drawn(ks, [0, 1]) == {0}
+    assert drawn(ks, [0, 1]) == {0}
+    assert drawn(ks) == drawn(ks, []) == ({0} if name.lower() == "rejection" else {0, 1})
     assert drawn(ks, [0, -1]) == drawn(None, None) == drawn(None, [1]) == {0, 1}
 
 
@@ -267,7 +272,7 @@ def test_the_wrapper_draws_as_top_k_renorm_and_then_paddles_op(name, k, use_clas
     probs = make_probs(["flat"] * 24, 140)
     floor = np.sort(renormed(probs, [k] * 24))[:, -4:-2].mean(axis=1)
     probs, ps, ks, floor = on_device((probs, [0.9] * 24, [k] * 24, floor))
-    scores, ids = top_k_top_p_sampling(probs, ps, ks, None, floor, None, 5, 3)
+    scores, ids = top_k_top_p_sampling(probs, ps, ks, [k], floor, None, 5, 3)
     mode = "non-truncated" if "non" in name else "truncated"
     left = top_k_renorm_probs(probs, ks)
     expected = top_p_sampling_probs(to_numpy(left), 0.9, to_numpy(floor), mode)

@@ -1,10 +1,10 @@
-"""The ops of FastDeploy's speculative step, against the stand-in's NumPy ops."""
+"""The ops of FastDeploy's speculative step, against the originals in NumPy."""
 
 import numpy as np
 import pytest
 from inputs import each_dtype, zeros
 from numpy.testing import assert_allclose, assert_array_equal
-from stand_ins import imported
+from upstream.fastdeploys import calls, stand_in
 
 from paddle_fused import fastdeploy as fd
 from paddle_fused.testing import round_to, to_numpy, to_tensor
@@ -12,12 +12,7 @@ from paddle_fused.testing import round_to, to_numpy, to_tensor
 SLOTS, MAX_LEN = 7, 64
 ROW_COUNTS = np.array([3, 0, 1, 4, 2])
 OWNERS = np.repeat(np.arange(len(ROW_COUNTS)), ROW_COUNTS)
-
-
-@pytest.fixture
-def theirs():
-    with imported() as modules:
-        yield modules.ops
+RELEASE_OF = {14: "2.4", 15: "2.5", 16: "2.6"}  # by the number of the penalty op's arguments
 
 
 def layout(is_old):
@@ -57,11 +52,13 @@ def penalty_arguments(form, vocab, row_map=None):
 
 @pytest.mark.parametrize("form", [14, 15, 16])
 @pytest.mark.parametrize("vocab", [30, 1001, 4096])
-def test_each_form_of_the_penalty_op_edits_in_place(theirs, form, vocab):
+def test_each_form_of_the_penalty_op_edits_in_place(form, vocab):
     arguments, logits = penalty_arguments(form, vocab)
     assert len(arguments) == form
     assert fd.speculate_get_token_penalty_multi_scores(*arguments) is logits
-    expected = theirs.speculate_get_token_penalty_multi_scores(*penalty_arguments(form, vocab)[0])
+    arguments, expected = penalty_arguments(form, vocab)
+    with stand_in(RELEASE_OF[form]) as modules:
+        modules.ops.speculate_get_token_penalty_multi_scores(*arguments)
     assert_allclose(to_numpy(logits), to_numpy(expected), rtol=1e-6, atol=1e-6)
 
 
@@ -77,14 +74,31 @@ def test_rows_of_no_request_are_untouched(form):
 @each_dtype
 @pytest.mark.parametrize("is_old", [False, True])
 @pytest.mark.parametrize("count, vocab", [(1, 30), (5, 1001), (100, 4096)])
-def test_top_p_candidates(theirs, dtype, is_old, count, vocab):
+def test_top_p_candidates(dtype, is_old, count, vocab):
     rng = np.random.default_rng(count)
     probs = to_tensor(0.01 + rng.dirichlet([3 / vocab] * vocab, len(OWNERS)), dtype)
     top_p = to_tensor([0.7, 0.5, -1, 0.99, 1, 0, 0], dtype)
     arguments = probs, top_p, layout(is_old)[0], count, MAX_LEN
-    for got, expected in zip(fd.top_p_candidates(*arguments), theirs.top_p_candidates(*arguments)):
-        assert got.dtype == expected.dtype
-        assert_array_equal(to_numpy(got), to_numpy(expected))
+    with stand_in("2.4" if is_old else "2.6") as modules:
+        theirs = modules.ops.top_p_candidates(*arguments)
+    for told in {}, {"maps_by_padding": is_old}:
+        for got, expected in zip(fd.top_p_candidates(*arguments, **told), theirs):
+            assert got.dtype == expected.dtype
+            assert_array_equal(to_numpy(got), to_numpy(expected))
+
+
+def test_a_padding_row_has_no_candidates():
+    probs, owners = to_tensor([[0.25, 0.75]] * 2), to_tensor([0, -1], "int32")
+    outputs = fd.top_p_candidates(probs, to_tensor([0.5]), owners, 2, MAX_LEN)
+    assert [each.tolist() for each in outputs] == [[[0.75, 0], [0, 0]], [[1, 0], [0, 0]], [1, 0]]
+
+
+@pytest.mark.parametrize("release, row_map", [("2.4", [0, 2]), ("2.6", [0, 1])])
+def test_the_swap_knows_the_layout_where_the_values_cannot_tell(release, row_map):
+    probs, owners = to_tensor([[0.25, 0.75]] * 2), to_tensor(row_map, "int32")
+    with stand_in(release) as modules, fd.install():
+        lens = modules.ops.top_p_candidates(probs, to_tensor([0.5, 0.9, 0.5]), owners, 2, 3)[2]
+        assert lens.tolist() == [1, 2] and not calls()
 
 
 def test_candidates_of_flat_short_and_signed_rows():

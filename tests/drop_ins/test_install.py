@@ -1,55 +1,52 @@
-"""`fastdeploy.install` and the C++ entry, against Paddle and the stand-in for FastDeploy."""
+"""`fastdeploy.install`, against Paddle and the stand-in for FastDeploy."""
 
 import importlib
 import importlib.util
 import inspect
 import pickle
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import numpy as np
 import paddle
 import pytest
 from paddle.incubate.nn import functional as incubate
-from processes import python_path, run
-from stand_ins import STAND_IN, calls, imported
+from upstream import fastdeploys, layers
+from upstream.declarations import recorded
+from upstream.fastdeploys import calls, stand_in_only
 
-import paddle_fused
 from paddle_fused import fastdeploy as ours
 from paddle_fused.testing import to_numpy, to_tensor
 
 pytestmark = [
     pytest.mark.host,
+    stand_in_only,
     pytest.mark.paddle_kernels,
     pytest.mark.filterwarnings("ignore:(?s).*swiglu.*is deprecated"),
 ]
 
 OPS = "fastdeploy.model_executor.ops.gpu"
 LAYERS = "fastdeploy.model_executor.layers"
-MOE, BACKEND = f"{LAYERS}.moe.moe", f"{LAYERS}.moe.fused_moe_deepgemm_backend"
+MOE = f"{LAYERS}.moe.moe"
 WRAPPERS, SAMPLER = f"{LAYERS}.sample.ops", f"{LAYERS}.sample.sampler"
-MODULES = [OPS, MOE, BACKEND, WRAPPERS, SAMPLER]
+MODULES = [OPS, MOE, WRAPPERS, SAMPLER]
 SWIGLU_OF_1_AND_2 = 1.462117
 
 load = importlib.import_module
 
 
-@pytest.fixture(scope="module")
-def op_library(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stand_in")
-    command = STAND_IN / "setup_ops.py", "build_ext", "--build-lib", folder / "lib"
-    run(sys.executable, *command, cwd=folder, PYTHONPATH=python_path())
-    (library,) = folder.glob("lib/**/*.so")
-    return library
+@pytest.fixture
+def stand_in():
+    with fastdeploys.stand_in():
+        yield
 
 
 @pytest.fixture
-def stand_in(op_library, monkeypatch):
-    """Makes the stand-in importable, with none of its modules imported yet."""
-    monkeypatch.setenv("STAND_IN_LIBRARY", str(op_library))
-    with imported():
+def on_dcu():
+    with fastdeploys.stand_in(on_dcu=True):
         yield
 
 
@@ -87,13 +84,17 @@ def is_ours(function):
 
 def run_layer():
     x = to_tensor([[1] * 4 + [2] * 4, [1] * 4 + [4] * 4])
-    return to_numpy(load(BACKEND).apply(x, to_tensor([[0, 1], [1, 0]]), to_tensor([0, 0])))
+    return to_numpy(
+        layers.deepgemm_masked(
+            fastdeploys.Modules(), x, to_tensor([[0, 1], [1, 0]]), to_tensor([0, 0])
+        )
+    )
 
 
 def run_sampler():
     probs, sampler = to_tensor([[0.3, 0.3, 0.4]] * 20), load(SAMPLER)
     kept = sampler.min_p_sampling(probs, to_tensor([0.9] * 20), None)
-    return to_numpy(sampler.draw(kept, to_tensor([1] * 20))[1])
+    return to_numpy(sampler.top_k_top_p_sampling(kept, to_tensor([1] * 20))[1])
 
 
 def test_the_server_runs_on_our_kernels_until_undo(installation):
@@ -101,29 +102,25 @@ def test_the_server_runs_on_our_kernels_until_undo(installation):
         expected = np.outer([1, 2], [SWIGLU_OF_1_AND_2] * 4)
         np.testing.assert_allclose(run_layer(), expected, rtol=1e-6)
         assert run_sampler().tolist() == [[2]] * 20
-        assert len(calls()) == (0 if is_swapped else 7)
+        assert len(calls()) == (0 if is_swapped else 6)
         installation.undo()
 
 
 def test_every_copy_is_ours_and_nothing_else_is(installation):
-    kept = {
-        name for name, value in vars(load(OPS)).items() if callable(value) and not is_ours(value)
-    }
-    assert {name.removeprefix("static_op_") for name in kept} == {
-        *("moe_expert_ffn", "noaux_tc_redundant", "build_sampling_params", "verify_draft_tokens")
-    }
+    ops = {name: getattr(load(OPS), name) for name in recorded("2.6", OPS)}
+    kept = {name for name, op in ops.items() if not is_ours(op)}
+    assert kept == {"noaux_tc_redundant", "build_sampling_params", "verify_draft_tokens"}
     for path, function in functions().items():
         name = path.rpartition(".")[2].removeprefix("static_op_").removesuffix("_func")
         assert is_ours(function) or function not in installation.replaced.values(), path
-        if is_ours(function) and name not in ("draw", "count_tokens_per_expert"):
+        if is_ours(function) and name != "count_tokens_per_expert":
             assert inspect.unwrap(function) is getattr(ours, name), path
 
 
 def test_undo_leaves_nothing_of_ours(installation):
     installation.undo()
     assert not any(map(is_ours, functions().values()))
-    assert not hasattr(load(OPS), "swigluoai")
-    assert load(MOE).noaux_tc is load(OPS).noaux_tc is load(OPS).static_op_noaux_tc
+    assert load(MOE).noaux_tc is load(OPS).noaux_tc
     assert not any(is_ours(type(load(name).__loader__)) for name in MODULES)
     assert not any(is_ours(type(finder)) for finder in sys.meta_path)
 
@@ -139,7 +136,6 @@ def test_install_returns_exactly_what_it_replaced(stand_in):
     assert len(methods) == 4
     theirs = {path: old for path, old in reported.items() if path.startswith("fastdeploy.")}
     assert {path: theirs[path] for path in theirs.keys() - methods} == changed
-    assert reported[f"{OPS}.swigluoai"] is None
     assert reported["paddle.tensor.top_p_sampling"] is paddle.tensor.top_p_sampling
     assert functions() == before
 
@@ -148,8 +144,8 @@ def test_install_imports_nothing_and_its_report_grows(stand_in):
     with ours.install() as installation:
         assert "fastdeploy" not in sys.modules
         assert is_ours(load(OPS).noaux_tc)
-        assert installation.replaced[f"{OPS}.noaux_tc"].__module__ == f"{OPS}._routing"
-    assert not is_ours(load(SAMPLER).draw)
+        assert installation.replaced[f"{OPS}.noaux_tc"].__module__ == "upstream.library"
+    assert not is_ours(load(SAMPLER).top_k_top_p_sampling)
 
 
 def test_a_second_install_is_the_first_and_an_old_undo_is_harmless():
@@ -179,12 +175,12 @@ def test_an_unknown_part_is_refused(parts):
 
 
 def test_a_fault_during_a_later_import_unswaps_all_and_spares_the_import(
-    stand_in, monkeypatch, caplog
+    stand_in, monkeypatch, log
 ):
     with ours.install(), monkeypatch.context() as patch:
-        patch.setattr(ours._install, "make_replacement", None)
+        patch.setattr(ours.swap.installation, "make_replacement", None)
         assert not is_ours(load(OPS).noaux_tc) and not is_installed()
-    assert "nothing is swapped" in caplog.text
+    assert "nothing is swapped" in log.text
 
 
 def is_installed():
@@ -282,7 +278,7 @@ def test_a_swapped_function_pickles_as_what_it_replaced(installation):
     assert pickle.loads(pickled) is paddle.tensor.top_p_sampling
 
 
-def test_undo_spares_a_users_own_import_and_later_patch(stand_in, monkeypatch):
+def test_undo_spares_a_users_own_import_and_later_patch(on_dcu, monkeypatch):
     user = ModuleType("user")
     monkeypatch.setitem(sys.modules, "user", user)
     with ours.install():
@@ -324,54 +320,21 @@ def test_a_missing_module_is_still_reported_as_missing(stand_in, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options, named, is_upstreams",
+    "variable, module, name, arguments",
     [
-        ((), {}, True),  # the revision's own default
-        ((False,), {}, False),
-        ((), {"renormalize": False, "topk_reduce_func": sum, "use_fused_cast": True}, False),
-        ((False, None, None, None, 1, sum), {}, True),
-        ((False,), {"an_unknown_option": [0, 1]}, True),
+        ("FD_USE_PHI_MOE_TOPK", MOE, "get_moe_scores", ([[0, -1]], 1, 1, 1, 3.0, [0, 0], True)),
+        ("FD_DETERMINISTIC_MODE", WRAPPERS, "top_k_top_p_sampling", ([[0.5, 0.5]], [1])),
     ],
 )
-def test_routing_that_depends_on_the_revision_is_left_to_it(stand_in, options, named, is_upstreams):
-    arguments = to_tensor([[0, -1]]), 1, 1, 1, 1.0, to_tensor([0, 0])
-    with ours.install():
-        routing = load(MOE).get_moe_scores(*arguments, *options, **named)
-    assert to_numpy(routing[1]).item() == 0.5 and calls()["get_moe_scores"] == is_upstreams
-
-
-def test_routing_that_finishes_in_python_is_left_to_upstream(stand_in, monkeypatch):
-    monkeypatch.setenv("FD_USE_PHI_MOE_TOPK", "1")
-    with ours.install():
-        routing = load(MOE).get_moe_scores(
-            to_tensor([[0, -1]]), 1, 1, 1, 3.0, to_tensor([0, 0]), True
-        )
-    assert to_numpy(routing[1]).item() == 0.5 and calls() == {"get_moe_scores": 1}
-
-
-def declare_noaux_tc(monkeypatch, *inputs):
-    """A process can register an op only once, so this edits Paddle's record of it."""
-    load(OPS)
-    records = paddle.base.framework.OpProtoHolder.instance().op_proto_map
-    record = SimpleNamespace(inputs=[SimpleNamespace(name=name) for name in inputs])
-    if inputs:
-        monkeypatch.setitem(records, "static_op_noaux_tc", record)
-    else:
-        monkeypatch.delitem(records, "static_op_noaux_tc")
-
-
-@pytest.mark.parametrize("inputs", [("gating_output", "e_score_correction_bias"), ()], ids=len)
-@pytest.mark.parametrize("tokens", [0, 1, 3])
-@pytest.mark.parametrize("bias_shape", [(4,), (1, 4)], ids=str)
-def test_noaux_tc_of_logits_and_a_bias_is_upstreams(
-    stand_in, monkeypatch, inputs, tokens, bias_shape
+def test_a_variable_leaves_upstreams_python_in_charge(
+    stand_in, monkeypatch, log, variable, module, name, arguments
 ):
-    declare_noaux_tc(monkeypatch, *inputs)
-    logits, bias = to_tensor(np.full((tokens, 4), 3)), to_tensor(np.zeros(bias_shape))
-    monkeypatch.setattr(load(OPS), "noaux_tc", lambda *arguments: "upstream's")
+    tensors = [to_tensor(each) if isinstance(each, list) else each for each in arguments]
     with ours.install():
-        assert load(OPS).noaux_tc(logits, bias, 1, 1, 2, True, 1.0) == "upstream's"
-    assert (to_numpy(logits) == 3).all()
+        for value in "0", "1":
+            monkeypatch.setenv(variable, value)
+            getattr(load(module), name)(*tensors)
+            assert (f"{name} goes to the original: {variable}" in log.text) == (value == "1")
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
@@ -385,7 +348,7 @@ def test_noaux_tc_of_scores_is_ours(stand_in, tokens):
 @pytest.mark.parametrize(
     "op, options",
     [
-        ("per_token_quant", (128, False, "an argument of a later revision")),
+        ("per_token_quant", (128, False, "an argument of a later release")),
         ("per_token_quant", (64,)),
         ("get_token_penalty_multi_scores", (None,) * 13),
     ],
@@ -396,7 +359,17 @@ def test_a_call_that_we_refuse_goes_to_upstream(stand_in, monkeypatch, op, optio
         assert getattr(load(OPS), op)(to_tensor([[1, 2]]), *options) == "upstream's"
 
 
-def test_an_op_that_upstream_lacks_reports_our_refusal(stand_in):
+def test_a_build_that_lacks_an_op_of_its_release_gains_it_until_undo(on_dcu, log):
+    with ours.install() as installation:
+        assert is_ours(load(OPS).noaux_tc) and is_ours(load(MOE).get_moe_scores)
+        assert installation.replaced[f"{OPS}.noaux_tc"] is None
+        assert not hasattr(load(OPS), "masked_per_token_quant")  # only 2.4 has that
+    assert not hasattr(load(OPS), "noaux_tc")
+    assert re.search(r"added in \S+gpu: group_swiglu_with_masked", log.text)
+    assert re.search(r"did not find in \S+gpu: count_tokens", log.text)
+
+
+def test_an_op_that_upstream_lacks_reports_our_refusal(on_dcu):
     with ours.install(), pytest.raises(ValueError, match="even length"):
         load(OPS).swigluoai(to_tensor([[1, 2, 3]]), 1.0, 7.0, "interleave")
 
@@ -412,7 +385,7 @@ def test_a_number_that_changes_under_sot_keeps_our_op(stand_in):
 
 
 @pytest.mark.parametrize("pre_token_ids", [None, [[0]]], ids=str)
-def test_the_newest_penalty_wrapper_reaches_our_op(installation, pre_token_ids):
+def test_the_penalty_wrapper_reaches_our_op(installation, pre_token_ids):
     floats = map(to_tensor, ([[4, 4, 4]], [2], [0], [0], [1]))
     history, bad, *numbers = (
         to_tensor(v, "int64") for v in ([[1]], [[-1]], [1], [0], [1], [0], [2])
@@ -434,12 +407,12 @@ def test_dcu_keeps_the_last_token_of_the_nucleus_whole(
     draws = 4000
     probs, top_p = to_tensor([[0.75, 0.2, 0.03, 0.02]] * draws), to_tensor([0.8] * draws)
     with ours.install():
-        ids = to_numpy(load(SAMPLER).draw(probs, top_p, seed=1)[1])
+        ids = to_numpy(load(SAMPLER).top_k_top_p_sampling(probs, top_p, seed=1)[1])
     assert ids.max() == 1
     assert abs(ids.mean() - share) < 5 * (share * (1 - share) / draws) ** 0.5
 
 
-def test_penalties_may_be_passed_by_the_revisions_keywords(stand_in):
+def test_penalties_may_be_passed_by_keyword(stand_in):
     floats = map(to_tensor, ([[4, 4, 4]], [2], [0], [0], [1]))
     *numbers, eos = (to_tensor([value], "int64") for value in (-1, 1, 0, 1, 0, 2))
     arguments = to_tensor([[1]], "int64"), *floats, *numbers
@@ -491,60 +464,3 @@ def test_paddles_swiglu_keeps_its_forms_and_gradient(module, dtype):
     results = [to_numpy(each).item() for each in (halves, two, *paddle.grad(two, [x, y]))]
     expected = [SWIGLU_OF_1_AND_2, SWIGLU_OF_1_AND_2, 1.855341, 0.731059]
     np.testing.assert_allclose(results, expected, rtol=max(np.finfo(dtype).eps, 1e-6))
-
-
-@pytest.mark.parametrize("dtype, counts_dtype", [("bfloat16", "int64"), ("float32", "int32")])
-def test_the_cpp_entry_equals_the_python_op(stand_in, dtype, counts_dtype):
-    x = to_tensor(np.random.default_rng(0).normal(size=(3, 4, 22)), dtype)
-    counts = to_tensor([[4], [0], [2]], counts_dtype)
-    got = load(OPS).moe_expert_ffn(x, counts, "")
-    assert got.dtype == x.dtype and got.shape == [3, 4, 11]
-    live = np.arange(4) < to_numpy(counts)
-    expected = paddle_fused.group_swiglu_with_masked(x, counts)
-    np.testing.assert_array_equal(to_numpy(got)[live], to_numpy(expected)[live])
-
-
-@pytest.mark.parametrize(
-    "shape, dtype, fault, error, message",
-    [
-        ([2, 3, 5], "float32", "", ValueError, "even"),
-        ([3, 3, 4], "float32", "", ValueError, "token_nums_per_expert"),
-        ([2, 4], "float32", "", ValueError, r"\[2, 4\]"),
-        ([2, 3, 4], "int32", "", TypeError, "int32"),
-        ([2, 3, 4], "float32", "strided", ValueError, "contiguous"),
-        ([2, 3, 4], "float32", "undefined", ValueError, "holds no data"),
-        ([2, 3, 4], "float32", "no memory", ValueError, "holds no data"),
-    ],
-)
-def test_the_cpp_entry_refuses_bad_input(stand_in, shape, dtype, fault, error, message):
-    with pytest.raises(error, match=message):
-        load(OPS).moe_expert_ffn(
-            to_tensor(np.ones(shape), dtype), to_tensor([1, 1], "int32"), fault
-        )
-
-
-# Every test above loads our library first. Here it comes in as a dependency of the other.
-THEIR_LIBRARY_FIRST = f"""
-import sys, paddle
-import {OPS} as ops
-x, counts = paddle.to_tensor([[[1.0, 2.0]]]), paddle.to_tensor([1])
-results = [ops.moe_expert_ffn(x, counts, "")]
-assert "paddle_fused" not in sys.modules
-
-import paddle_fused.fastdeploy
-paddle_fused.fastdeploy.install()
-results.append(ops.group_swiglu_with_masked(x, counts))
-
-x.stop_gradient = False
-results.append(paddle.grad(ops.group_swiglu_with_masked(x, counts), x)[0][0, 0, 0])
-paddle.enable_static()
-static = paddle_fused.swiglu(paddle.static.data("x", [2]))
-results += paddle.static.Executor("cpu").run(feed=dict(x=x.numpy()[0, 0]), fetch_list=[static])
-print("results:", *(format(result.item(), ".5f") for result in results))
-"""
-
-
-def test_their_library_may_be_loaded_first(stand_in, tmp_path):
-    command = sys.executable, "-c", THEIR_LIBRARY_FIRST
-    output = run(*command, cwd=tmp_path, PYTHONPATH=python_path(STAND_IN))
-    assert "results: 1.46212 1.46212 1.85534 1.46212" in output

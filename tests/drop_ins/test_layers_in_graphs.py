@@ -4,13 +4,15 @@ SOT has a process of its own, since Paddle can load no op library after a Python
 """
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
 import pytest
 from op_table import assert_same, captured, read
 from processes import python_path, run
-from stand_ins import calls, imported
+from upstream import layers
+from upstream.fastdeploys import calls, stand_in
 
 from paddle_fused import fastdeploy
 from paddle_fused.testing import to_tensor
@@ -30,16 +32,16 @@ def replica_tables():
 
 @pytest.mark.gpu
 def test_the_layers_replay_in_a_cuda_graph():
-    with imported() as modules, fastdeploy.install():
-        layer, (x, gating), bias = modules.cutlass.CutlassMoEMethod(), inputs(0), to_tensor([0] * 8)
+    with stand_in() as modules, fastdeploy.install():
+        (x, gating), bias = inputs(0), to_tensor([0] * 8)
         ids, weights = to_tensor([[0, 1]] * 5, "int64"), to_tensor(np.full((5, 2), 0.25))
 
         def step():
-            tp = layer.apply_tp(x, gating), layer.apply_tp(x, gating, bias)
+            tp = layers.cutlass_tp(modules, x, gating), layers.cutlass_tp(modules, x, gating, bias)
             return (
                 *tp,
-                layer.apply_ep_prefill(x, ids, weights, [5, 5]),
-                *modules.triton.prepare(x, gating),
+                layers.cutlass_ep(modules.ops, x, ids, weights, [5, 5]),
+                *layers.triton_inputs(modules.ops, x, gating),
             )
 
         step()
@@ -58,8 +60,7 @@ def test_a_backbone_of_every_layer_is_one_program(tmp_path):
     assert "one program" in run(sys.executable, __file__, cwd=tmp_path, **environment)
 
 
-def main():
-    from fastdeploy.model_executor import models
+def main(modules):
     from paddle.jit.sot import symbolic_translate
     from paddle.jit.sot.symbolic.compile_cache import CompileSIRCache
 
@@ -73,14 +74,18 @@ def main():
         assert scales.strides == [2, 1]
         return (rows.astype("float32") * scales.repeat_interleave(128, 1)).astype("bfloat16")
 
-    layer, bias = models.cutlass.CutlassMoEMethod(), to_tensor(np.linspace(0, 0.1, 8))
+    modules, bias = (
+        SimpleNamespace(ops=modules.ops, moe=modules.moe),
+        to_tensor(np.linspace(0, 0.1, 8)),
+    )
     ids, weights = to_tensor([[0, 1]] * 5, "int64"), to_tensor(np.full((5, 2), 0.5))
 
     def backbone(x, gating, replicas, lengths, loads):
-        x = layer.apply_tp(layer.apply_tp(x, gating), gating, bias)
-        x = layer.apply_ep_prefill(x, ids, weights, [5, 5])
-        x = models.deepgemm.apply_tp(x, gating, replicas, lengths, loads, gemm)
-        return [models.activation.silu_and_mul(x), *models.triton.prepare(x, gating)]
+        x = layers.cutlass_tp(modules, layers.cutlass_tp(modules, x, gating), gating, bias)
+        x = layers.cutlass_ep(modules.ops, x, ids, weights, [5, 5])
+        x = layers.deepgemm_tp(modules.ops, x, gating, replicas, lengths, loads, gemm)
+        hidden = paddle.incubate.nn.functional.fused_bias_act(x, act_method="swiglu")
+        return [hidden, *layers.triton_inputs(modules.ops, x, gating)]
 
     compiled = symbolic_translate(backbone, training=False)
     tables, eager_tables = replica_tables(), replica_tables()
@@ -93,5 +98,5 @@ def main():
 
 
 if __name__ == "__main__":
-    with imported(), fastdeploy.install():
-        main()
+    with stand_in() as stand_ins, fastdeploy.install():
+        main(stand_ins)

@@ -1,7 +1,6 @@
 """The swapped `Sampler`: a server's decode steps, with and without the swap."""
 
 import contextlib
-import logging
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,14 +8,26 @@ import paddle
 import pytest
 from backend import EMULATED
 from numpy.testing import assert_allclose, assert_array_equal
-from stand_ins import calls, imported
+from upstream.fastdeploys import RELEASE, calls, count_calls, imported
+from upstream.runner import Request, Runner, plain_sampler
 
 from paddle_fused import fastdeploy
+from paddle_fused.fastdeploy.releases import RELEASES
+from paddle_fused.fastdeploy.swap.sampler_step import plan_step
 from paddle_fused.testing import to_numpy, to_tensor
 
-SERVERS = [(revision, platform) for revision in (3, 4, 5) for platform in ("cuda", "dcu")]
+pytestmark = pytest.mark.fastdeploy
+
 FALLBACKS = "Sampler.forward_cuda"
 STEPS = 40 if EMULATED else 200
+
+
+@contextlib.contextmanager
+def server(on_dcu=False):
+    """Counts the steps that reach the original."""
+    with imported(on_dcu) as modules, pytest.MonkeyPatch.context() as patch:
+        count_calls(patch, modules.sampler.Sampler, "forward_cuda")
+        yield modules
 
 
 class AddsBias:
@@ -38,33 +49,33 @@ def bfloat16_by_default():
         paddle.set_default_dtype("float32")
 
 
-def greedy_request(modules, rng, has_options):
-    request = modules.runner.Request(rng.integers(190, size=rng.integers(1, 30)).tolist())
+def greedy_request(rng, has_options):
+    request = Request(rng.integers(190, size=rng.integers(1, 30)).tolist())
     request.top_k, request.top_p, request.temperature = 1, 1e-5, rng.choice([0.7, 1, 1.3])
     request.min_dec_lens, request.min_p = rng.choice([1, 6]), rng.choice([0, 0.1])
     if rng.random() < 0.5:
         request.repetition_penalties, request.frequency_penalties = 1.3, 0.25
         request.presence_penalties = -0.5
-    if rng.random() < 0.5 and modules.setting.REVISION > 3:  # S3 bans row 0's list in every row
+    if rng.random() < 0.5 and RELEASE.passes_bad_word_lengths:  # or row 0's list is every row's
         request.bad_words = rng.integers(190, size=rng.integers(1, 90)).tolist()
     if has_options:
         request.temp_scaled_logprobs, request.top_p_normalized_logprobs = rng.random(2) < 0.2
     return request
 
 
-def decode(modules, mode, reports):
+def decode(modules, mode, release=RELEASE, sampler=None):
     """Requests arrive, leave and resume, some under a grammar. Outputs are read a step late."""
-    rng, runner = np.random.default_rng(0), modules.runner.Runner()
-    sampler, outputs = modules.sampler.Sampler(logprobs_mode=mode), []
+    rng, runner = np.random.default_rng(0), Runner(modules, release=release)
+    sampler, outputs = sampler or plain_sampler(modules, logprobs_mode=mode), []
     is_raw = mode.startswith("raw")
     for step in range(STEPS):
         for slot in np.flatnonzero(runner["stop_flags"])[: int(rng.random() < 0.3 or step == 0)]:
-            runner.admit(slot, greedy_request(modules, rng, is_raw), rng.choice([0, 0, 4]))
+            runner.admit(slot, greedy_request(rng, is_raw), rng.choice([0, 0, 4]))
             sampler.guided_decoding.allowed.pop(slot, None)
             if rng.random() < 0.3:
                 sampler.guided_decoding.allowed[slot] = rng.integers(190, size=40)
         changes = {"logits_processors": [AddsBias()] if step % 3 == 0 else []}
-        changes["max_num_logprobs"] = [None, 0, 5, 3][step % 4] if reports else None
+        changes["max_num_logprobs"] = [None, 0, 5, 3][step % 4]
         if not is_raw:
             changes["temp_scaled_logprobs"] = changes["top_p_normalized_logprobs"] = None
         busy = ~runner["stop_flags"][: runner.batch_size()]
@@ -83,35 +94,54 @@ def assert_same_step(busy, got, expected):
         return
     assert not any(part.place.is_gpu_place() for part in got.logprobs_tensors)
     (ids, values, ranks), (their_ids, their_values, their_ranks) = (
-        [to_numpy(part)[busy] for part in output.logprobs_tensors.slice_rows(0, len(busy))]
-        for output in (got, expected)
+        [to_numpy(part)[busy] for part in output.logprobs_tensors] for output in (got, expected)
     )
     assert_allclose(values.clip(-1e9), their_values.clip(-1e9), rtol=1e-5, atol=1e-5)
     assert_array_equal(ids[values > -1e9], their_ids[values > -1e9])
     assert_array_equal(ranks, their_ranks)
 
 
-@pytest.mark.parametrize("revision, platform", SERVERS)
+@pytest.mark.parametrize("on_dcu", [False, True], ids=["cuda", "dcu"])
 @pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
-def test_greedy_tokens_and_logprobs_agree_and_no_step_falls_back(revision, platform, mode):
-    reports = (revision, platform) != (3, "dcu")
-    with imported(revision, platform) as modules, bfloat16_by_default():
-        expected = decode(modules, mode, reports)
+def test_greedy_tokens_and_logprobs_agree_and_no_step_falls_back(on_dcu, mode):
+    with server(on_dcu) as modules, bfloat16_by_default():
+        expected = decode(modules, mode)
         calls().clear()
         with fastdeploy.install():
-            got = decode(modules, mode, reports)
+            got = decode(modules, mode)
         assert calls() == {"apply_token_mask": STEPS}
     assert max(busy.sum() for busy, _ in got) > 2
     for (busy, ours), (_, theirs) in zip(got, expected):
         assert_same_step(busy, ours, theirs)
 
 
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_the_buffers_of_every_release_give_the_same_steps(release):
+    """The stand-in's sampler reads those of 2.6, and ours is told the release."""
+    if not RELEASE.joins_history:
+        pytest.skip("this tree's metadata has no field for the later buffers")
+
+    class Planned:
+        def __init__(self, sampler):
+            self.sampler, self.guided_decoding = sampler, sampler.guided_decoding
+
+        def __call__(self, *arguments):
+            return plan_step(release, self.sampler, *arguments)()
+
+    with server() as modules:
+        expected = decode(modules, "raw_logprobs")
+        with fastdeploy.install():
+            got = decode(modules, "raw_logprobs", release, Planned(plain_sampler(modules)))
+    for (busy, ours), (_, theirs) in zip(got, expected):
+        assert_same_step(busy, ours, theirs)
+
+
 @pytest.mark.paddle_kernels  # which copy the logits ahead of a processor
 def test_raw_logits_are_served_too():
-    with imported() as modules:
-        expected = decode(modules, "raw_logits", True)
+    with server() as modules:
+        expected = decode(modules, "raw_logits")
         with fastdeploy.install():
-            got = decode(modules, "raw_logits", True)
+            got = decode(modules, "raw_logits")
         assert calls()[FALLBACKS] == STEPS
     for (busy, ours), (_, theirs) in zip(got, expected):
         assert_same_step(busy, ours, theirs)
@@ -134,36 +164,33 @@ def test_sampled_tokens_follow_the_same_distribution(
     monkeypatch.setenv("FD_SAMPLING_CLASS", sampling_class)
     draws, probs = 400 if EMULATED else 3000, np.array([0.5, 0.3, 0.15, 0.05])
     shares = np.array(shares or probs**2 / (probs**2).sum())
-    with imported(5, platform) as modules:
-        runner = modules.runner.Runner(draws)
+    with server(platform == "dcu") as modules:
+        runner = Runner(modules, draws)
         for slot in range(draws):
-            runner.admit(slot, modules.runner.Request([9], min_dec_lens=0, seed=slot, **options))
+            runner.admit(slot, Request([9], min_dec_lens=0, seed=slot, **options))
         logits = np.full((draws, 16), -np.inf)
         logits[:, 10:14] = np.log(probs)
         for swap in contextlib.nullcontext, fastdeploy.install:
             with swap():
-                ids = modules.sampler.Sampler()(
-                    to_tensor(logits), runner.metadata()
-                ).sampled_token_ids
+                ids = plain_sampler(modules)(to_tensor(logits), runner.metadata()).sampled_token_ids
             seen = np.bincount(to_numpy(ids).ravel() - 10, minlength=4) / draws
             assert (abs(seen - shares) <= 5 * np.sqrt(shares * (1 - shares) / draws)).all(), swap
         assert calls()[FALLBACKS] == 1
 
 
 def one_request(modules, **options):
-    runner = modules.runner.Runner()
-    runner.admit(0, modules.runner.Request([5], top_k=1, top_p=1e-5, **options))
+    runner = Runner(modules)
+    runner.admit(0, Request([5], top_k=1, top_p=1e-5, **options))
     return runner
 
 
-@pytest.mark.parametrize("revision", [3, 5])
-def test_each_row_has_its_own_bad_words_and_no_stale_ones(revision):
-    with imported(revision) as modules, fastdeploy.install():
-        runner = modules.runner.Runner()
+def test_each_row_has_its_own_bad_words_and_no_stale_ones():
+    with server() as modules, fastdeploy.install():
+        runner = Runner(modules)
         for slot, words in (0, [0, 1, 3]), (1, [0, 1, 3]), (1, [0]):
-            runner.admit(slot, modules.runner.Request([5], top_k=1, bad_words=words))
+            runner.admit(slot, Request([5], top_k=1, bad_words=words))
         logits = to_tensor(np.tile(-np.arange(8.0), (2, 1)))
-        assert modules.sampler.Sampler()(logits, runner.metadata()).sampled_token_ids.tolist() == [
+        assert plain_sampler(modules)(logits, runner.metadata()).sampled_token_ids.tolist() == [
             [4],
             [1],
         ]
@@ -171,31 +198,25 @@ def test_each_row_has_its_own_bad_words_and_no_stale_ones(revision):
 
 @pytest.mark.parametrize("options", [{"min_dec_lens": 5}, {"min_dec_lens": 0, "bad_words": [7]}])
 def test_a_grammar_that_allows_only_a_held_eos_or_a_bad_word_still_gets_it(options):
-    with imported() as modules, fastdeploy.install():
-        sampler = modules.sampler.Sampler()
+    with server() as modules, fastdeploy.install():
+        sampler = plain_sampler(modules)
         sampler.guided_decoding.allowed[0] = [7]
         assert one_request(modules, **options).step(sampler).sampled_token_ids.tolist() == [[7]]
-
-
-def config(**model):
-    return SimpleNamespace(
-        model_config=SimpleNamespace(**{"logprobs_mode": "raw_logprobs", **model})
-    )
 
 
 @pytest.mark.parametrize(
     "reason, setup",
     [
-        ("enable_early_stop", {"changes": {"enable_early_stop": True}}),
-        ("keep_sampling_mask", {"changes": {"keep_sampling_mask": True}}),
-        ("sets a_later_field", {"field": "a_later_field"}),
-        ("entropy is on", {"config": config(enable_entropy=True)}),
-        ("needs the penalised logits", {"config": config(logprobs_mode="processed_logits")}),
+        ("enable_early_stop", {"fields": {"enable_early_stop": True}}),
+        ("keep_sampling_mask", {"fields": {"keep_sampling_mask": True}}),
+        ("sets a_later_field", {"fields": {"a_later_field": 1}}),
+        ("entropy is on", {"model": {"enable_entropy": True}}),
+        ("needs the penalised logits", {"model": {"logprobs_mode": "processed_logits"}}),
         (
             "needs the penalised logits",
             {
-                "config": config(logprobs_mode="processed_logprobs"),
-                "changes": {"temp_scaled_logprobs_flag": True},
+                "model": {"logprobs_mode": "processed_logprobs"},
+                "fields": {"temp_scaled_logprobs_flag": True},
             },
         ),
         ("triton or air", {"variable": ("FD_SAMPLING_CLASS", "air")}),
@@ -203,32 +224,29 @@ def config(**model):
         ("FD_DETERMINISTIC_LOG_MODE", {"variable": ("FD_DETERMINISTIC_LOG_MODE", "1")}),
         ("profile run", {"profiling": True}),
         ("logits must be float32", {"dtype": "float16"}),
-        ("top_k must be int32 or int64", {"float_top_k": True}),
+        ("has no", {"fields": {"token_ids_all": None, "prompt_ids": None}}),
+        ("KeyError('seq_lens_this_time')", {"fields": {"top_p_normalized_logprobs_flag": True}}),
     ],
 )
-def test_a_step_falls_back_before_anything_changes_and_says_why_once(
-    monkeypatch, caplog, reason, setup
-):
-    caplog.set_level(logging.INFO, "paddle_fused")
-    with imported() as modules, fastdeploy.install():
-        monkeypatch.setenv(*setup.get("variable", ("FD_SAMPLING_CLASS", "base")))
-        modules.sampler.FD_SAMPLING_CLASS = setup.get("at_import", "base")
-        modules.profiling.PROFILING = setup.get("profiling", False)
-        sampler = modules.sampler.Sampler(setup.get("config"))
-        changes = {
-            "max_num_logprobs": 1,
-            "logits_processors": [Counts()],
-            **setup.get("changes", {}),
-        }
-        if "float_top_k" in setup:
-            changes.update(top_k=to_tensor([1] * 6), top_k_list=[0])
-        metadata = one_request(modules).metadata(**changes)
-        vars(metadata)[setup.get("field", "stop_flags")] = 1
-        for _ in range(2):
-            logits = to_tensor([[0, 1, 9, 3, 0, 0, 0, 0]], setup.get("dtype", "float32"))
-            assert sampler(logits, metadata).sampled_token_ids.tolist() == [[3]]
-        assert calls() == {FALLBACKS: 2, "apply_token_mask": 2, "processor": 2}  # and our ops
-    (message,) = (line for line in caplog.messages if "goes to the original" in line)
+def test_a_step_falls_back_before_anything_changes_and_says_why_once(log, reason, setup):
+    def original(self, logits, sampling_metadata, p_done_idxs=()):
+        return logits.tolist()
+
+    with imported() as modules, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(modules.sampler.Sampler, "forward_cuda", original)
+        patch.setenv(*setup.get("variable", ("FD_SAMPLING_CLASS", "base")))
+        patch.setattr(modules.sampler, "FD_SAMPLING_CLASS", setup.get("at_import", "base"), False)
+        patch.setattr(modules.profiling, "in_profile_run_mode", lambda: "profiling" in setup)
+        metadata = one_request(modules).metadata(max_num_logprobs=1, logits_processors=[Counts()])
+        vars(metadata).update(setup.get("fields", {}))
+        del metadata.share_inputs["seq_lens_this_time"]
+        with fastdeploy.install():
+            sampler = plain_sampler(modules, **setup.get("model", {}))
+            for _ in range(2):
+                logits = to_tensor([[0, 1, 9, 3, 0, 0, 0, 0]], setup.get("dtype", "float32"))
+                assert sampler(logits, metadata) == [[0, 1, 9, 3, 0, 0, 0, 0]]
+        assert not calls()
+    (message,) = (line for line in log.messages if "goes to the original" in line)
     assert message.startswith(FALLBACKS) and reason in message
 
 
@@ -240,23 +258,18 @@ class Counts:
 
 def test_a_processors_own_error_is_not_taken_for_a_refusal():
     failing = SimpleNamespace(apply=lambda logits: int("a processor's fault"))
-    with imported() as modules, fastdeploy.install():
+    with server() as modules, fastdeploy.install():
         with pytest.raises(ValueError, match="a processor's fault"):
-            one_request(modules).step(modules.sampler.Sampler(), logits_processors=[failing])
+            one_request(modules).step(plain_sampler(modules), logits_processors=[failing])
         assert calls() == {"apply_token_mask": 1}
 
 
-def test_the_oldest_revision_still_refuses_logprobs_on_dcu():
-    with imported(3, "dcu") as modules, fastdeploy.install(), pytest.raises(NotImplementedError):
-        one_request(modules).step(modules.sampler.Sampler(), max_num_logprobs=1)
-
-
 def test_a_sampler_keeps_what_it_bound_until_undo():
-    with imported() as modules:
-        early, runner = modules.sampler.Sampler(), one_request(modules, min_dec_lens=9)
+    with server() as modules:
+        early, runner = plain_sampler(modules), one_request(modules, min_dec_lens=9)
         original = modules.sampler.Sampler.forward_cuda
         with fastdeploy.install():
-            late = modules.sampler.Sampler()
+            late = plain_sampler(modules)
             runner.step(late)
             assert calls()[FALLBACKS] == 0
             runner.step(early)

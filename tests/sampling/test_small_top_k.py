@@ -50,6 +50,8 @@ def test_probabilities_keep_every_tie_with_the_kth():
     probs[0, 5::TILE] = 0.005
     probs[0, 900] = 0.4
     x, ps = to_tensor(np.repeat(probs, 100, axis=0)), to_tensor([1.0] * 100)
-    ids = to_numpy(fastdeploy.top_k_top_p_sampling(x, ps, to_tensor([3] * 100, "int64"), seed=1)[1])
+    ids = to_numpy(
+        fastdeploy.top_k_top_p_sampling(x, ps, to_tensor([3] * 100, "int64"), [3], seed=1)[1]
+    )
     assert (probs[0, ids] >= 0.004).all()
     assert ids.max() > TILES * TILE / 2

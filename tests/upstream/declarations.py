@@ -1,10 +1,11 @@
-"""Reads from a FastDeploy tree what its ops and functions take and return.
+"""Reads from a FastDeploy tree, or from our record of one, what its functions take and return.
 
 An op has a pybind function for eager mode, a registered chain for graphs, or both:
 
     bound        the pybind function's parameters, with `?` after an optional one
     keywords     whether they may be passed by name
     returns      "list", "tensor" or "nothing"
+    results      how long that list is
     registered   the chain's inputs, and then its attributes
     outputs      how many outputs the chain declares
 
@@ -12,8 +13,11 @@ A Python function has only `parameters`.
 """
 
 import ast
+import json
 import re
 from pathlib import Path
+
+RECORD = Path(__file__).parents[2] / "paddle_fused/fastdeploy/signatures.json"
 
 _RETURNS = {"void": "nothing", "paddle::Tensor": "tensor", "std::vector<paddle::Tensor>": "list"}
 
@@ -27,16 +31,26 @@ def _names(chain, clause):
     return re.findall(r'"\s*(\w+)', found[1]) if found else []
 
 
-def _chains(folder):
-    for path in sorted(folder.rglob("*.c[cu]")):
-        for name, chain in re.findall(r"(?s)PD_BUILD_STATIC_OP\((\w+)\)(.*?);", _code(path)):
+def _chains(sources):
+    for code in sources:
+        for name, chain in re.findall(r"(?s)PD_BUILD_STATIC_OP\((\w+)\)(.*?);", code):
             parameters = _names(chain, "Inputs") + _names(chain, "Attrs")
             outputs = len(_names(chain, "Outputs"))
             yield name, {"registered": " ".join(parameters), "outputs": outputs}
 
 
-def _bindings(path):
-    code = _code(path)
+def _list_lengths(sources):
+    """How many tensors each C++ function puts in the last list that it returns."""
+    definition = r"(?sm)^std::vector<paddle::Tensor>\s+(\w+)\([^;{]*\{(.*?)^\}"
+    return {
+        function: len(lists[-1].split(","))
+        for code in sources
+        for function, body in re.findall(definition, code)
+        if (lists := re.findall(r"return \{([\w\s,]+)\};", body))
+    }
+
+
+def _bindings(code, lengths):
     for name, function, options in re.findall(r'(?s)m\.def\(\s*"(\w+)",\s*&(\w+)(.*?)\);', code):
         prototype = re.search(rf"([\w:<>]+)\s+{function}\(([^;{{]*?)\)\s*[;{{]", code)
         if not prototype:
@@ -50,6 +64,7 @@ def _bindings(path):
                 "bound": " ".join(named or declared),
                 "keywords": bool(keywords),
                 "returns": _RETURNS.get(prototype[1], "tensor"),
+                **({"results": lengths[function]} if function in lengths else {}),
             },
         )
 
@@ -57,7 +72,9 @@ def _bindings(path):
 def read_ops(tree):
     """The declaration of every op of the GPU build, by name."""
     folder, ops = Path(tree, "custom_ops/gpu_ops"), {}
-    for name, part in (*_bindings(folder / "cpp_extensions.cc"), *_chains(folder)):
+    sources = [_code(path) for path in sorted(folder.rglob("*.c[cu]"))]
+    bindings = _bindings(_code(folder / "cpp_extensions.cc"), _list_lengths(sources))
+    for name, part in (*bindings, *_chains(sources)):
         ops.setdefault(name, {}).update(part)
     return ops
 
@@ -75,3 +92,13 @@ def read_function(tree, module, name):
 def read_version(tree):
     """The version that a build of this tree would report."""
     return re.search(r'"FASTDEPLOY_VERSION", "(.+?)"', Path(tree, "setup.py").read_text())[1]
+
+
+def recorded(release, module):
+    """By name. It reads the file, since a FastDeploy must not import paddle_fused by itself."""
+    return {
+        name: declaration
+        for name, variants in json.loads(RECORD.read_text())[module].items()
+        for releases, declaration in variants.items()
+        if release in releases.split()
+    }

@@ -56,8 +56,7 @@ def _runner(name, declaration, implementation):
         count(name)
         values = {key: x for key, x in zip(names, bound.args) if takes_all or key in wanted}
         result = implementation(**values)
-        outputs = list(result) if isinstance(result, (list, tuple)) else [result]
-        return outputs[: declaration.get("outputs")]
+        return list(result) if isinstance(result, (list, tuple)) else [result]
 
     return run
 
@@ -69,7 +68,11 @@ def _pybind_function(name, declaration, run):
         outputs = run(signature, arguments, named)
         if declaration["returns"] == "nothing":
             return None
-        return outputs if declaration["returns"] == "list" else outputs[0]
+        return (
+            outputs[: declaration.get("results")]
+            if declaration["returns"] == "list"
+            else outputs[0]
+        )
 
     shown = (
         word if declaration["keywords"] else f"arg{at}"
@@ -89,7 +92,7 @@ def _registered_function(name, declaration, run):
     OpProtoHolder.instance().op_proto_map[proto.type] = proto
 
     def function(*arguments, **named):
-        outputs = run(function.__signature__, arguments, named)
+        outputs = run(function.__signature__, arguments, named)[: declaration["outputs"]]
         return outputs[0] if len(outputs) == 1 else outputs
 
     function.__name__ = proto.type

@@ -43,7 +43,8 @@ struct RowSlotsParams {
   }
 };
 
-// Cuts each row's best tokens, which are in order, after the one that reaches its top-p.
+// Cuts each row's best tokens, which are in order, after the one that reaches its top-p. A row of
+// no request has none.
 struct CandidateCutParams {
   int64_t num_rows = 0;
   int width = 0;
@@ -62,11 +63,12 @@ struct CandidateCutParams {
       const int64_t at = row * width + i;
       const float score = Reals{scores.data, scores.dtype}[at];
       const bool exists = score > kSmallestNormal;
-      if (length || !exists) {
+      const bool is_past = length || request < 0;
+      if (is_past || !exists) {
         scores.set(at, 0);
-        ids[at] = length ? 0 : -1;
+        ids[at] = is_past ? 0 : -1;
       }
-      if (!length && (sum += exists ? score : 0) >= wanted) length = i + 1;
+      if (!is_past && (sum += exists ? score : 0) >= wanted) length = i + 1;
     });
     lengths[row] = !length && wanted == 1 ? width : length;
   }

@@ -13,11 +13,9 @@ RowSlotsParams read_owners(const Call& call, Scores& scores) {
                "seq_lens_this_time must hold 1 to 2^20 requests, got ", scores.num_requests);
   call.require<TypeError>(call.has("starts"), "starts must be a paddle.Tensor, got None");
   scores.slots.per_request = RowSlotsParams::kPerRequest;
-  RowSlotsParams owners{.num_rows = scores.num_rows,
-                        .map = read_row_map(call, scores.num_rows, scores.num_requests),
-                        .starts = per_row_integers(call, scores, "starts")};
-  owners.map.least_old = call.flag("old_layout") ? 0 : INT64_MAX;
-  return owners;
+  return {.num_rows = scores.num_rows,
+          .map = read_row_map(call, scores.num_rows, scores.num_requests),
+          .starts = per_row_integers(call, scores, "starts")};
 }
 
 void run_penalties(Call& call) {

@@ -44,6 +44,7 @@ RowMap read_row_map(const Call& call, int64_t num_rows, int64_t num_requests) {
   call.require(0 < max_length && max_length <= INT32_MAX, "max_seq_len must be in [1, 2^31), got ",
                max_length);
   return {.entries = integers(call, per_row_tensor(call, num_rows, "row_map")),
+          .least_old = call.flag("old_layout") ? 0 : INT64_MAX,
           .max_length = max_length,
           .num_requests = num_requests};
 }

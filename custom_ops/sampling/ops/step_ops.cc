@@ -88,7 +88,7 @@ void run_speculative_step(Call& call) {
 
   VerifyParams params{.draw = {.scores = read_logits(call, "logits")}};
   Scores& scores = params.draw.scores;
-  scores.num_requests = call.integer("batch_size");
+  scores.num_requests = per_row_tensor(call, 0, "seq_lens_this_time").shape[0];
   call.require(
       0 <= scores.num_requests && scores.num_requests <= slots && scores.num_rows <= slots * each,
       "the batch must fit accept_tokens, of shape ", accepted.shape);
@@ -130,10 +130,14 @@ void run_candidates(Call& call) {
                          .map = read_row_map(call, scores.num_rows, top_p.shape[0]),
                          .top_p = reals(call, top_p)};
 
-  // An old entry is 0, or else nearly max_seq_len at the least.
-  cut.map.least_old = top_p.shape[0];
-  call.require(cut.map.max_length > top_p.shape[0] + min<int64_t>(scores.num_rows, 16),
-               "max_seq_len is too small to tell the layout of row_map, got ", cut.map.max_length);
+  // Unless the caller knows, the values tell: an old entry is 0, or nearly max_seq_len at the
+  // least.
+  if (!call.has("old_layout")) {
+    cut.map.least_old = top_p.shape[0];
+    call.require(cut.map.max_length > top_p.shape[0] + min<int64_t>(scores.num_rows, 16),
+                 "max_seq_len is too small to tell the layout of row_map, got ",
+                 cut.map.max_length);
+  }
 
   const std::vector<Array> outputs = call.allocate_outputs();
   best.top_stride = best.num_top = count;

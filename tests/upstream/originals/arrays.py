@@ -48,7 +48,7 @@ def overwrite(tensor, values):
 
 
 def softmax(x):
-    terms = np.exp(x - x.max(-1, keepdims=True))
+    terms = np.exp(x - x.max(-1, keepdims=True, initial=-np.inf))
     return terms / terms.sum(-1, keepdims=True)
 
 

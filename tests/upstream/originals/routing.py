@@ -19,7 +19,7 @@ def choose(scores, bias, top_k):
 
 
 def _in_groups(scores, biased, n_group, topk_group, top_k, renormalize, factor):
-    groups = biased.reshape(len(biased), n_group, -1)
+    groups = biased.reshape(len(biased), n_group, biased.shape[1] // n_group)
     ranks = np.argsort(best_first(np.sort(groups)[..., -2:].sum(-1)))
     ids = best_first(np.where(ranks[..., None] < topk_group, groups, -np.inf).reshape(biased.shape))
     weights = np.take_along_axis(scores, ids[:, :top_k], 1)

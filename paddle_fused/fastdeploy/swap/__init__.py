@@ -1,0 +1,1 @@
+"""Puts our ops where FastDeploy and Paddle look theirs up."""

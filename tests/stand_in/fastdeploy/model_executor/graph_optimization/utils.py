@@ -1,5 +1,0 @@
-PROFILING = False
-
-
-def in_profile_run_mode():
-    return PROFILING

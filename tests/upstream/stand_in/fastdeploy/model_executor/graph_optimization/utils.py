@@ -1,0 +1,2 @@
+def in_profile_run_mode():
+    return False
