@@ -34,8 +34,7 @@ COMMON = {
     "rope_theta": 10000,
     "max_position_embeddings": 256,
     "tie_word_embeddings": False,
-    "dtype": "float32",
-    "transformers_version": "4.57.0",  # tells FastDeploy that the layout is Hugging Face's
+    "torch_dtype": "float32",
     "bos_token_id": 1,
     "eos_token_id": END,
     "pad_token_id": 0,

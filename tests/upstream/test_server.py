@@ -29,6 +29,13 @@ class Setup(NamedTuple):
     logprobs: bool = True
     grammar: bool = False
 
+    @property
+    def variables(self):
+        if self.family == "deepseek":
+            return {"FD_ATTENTION_BACKEND": "MLA_ATTN", "FD_DISABLE_CHUNKED_PREFILL": "1"}
+        # Verifying against a draw is the default since 2.6. Before, it is among top-p candidates.
+        return {"SPECULATE_VERIFY_USE_TARGET_SAMPLING": "1"} if self.logprobs else {}
+
     def __str__(self):
         extras = self.speculation, "logprobs" * self.logprobs, "grammar" * self.grammar
         return "-".join(filter(None, [self.family, *extras]))
@@ -44,7 +51,8 @@ SETUPS = [
     Setup("ernie", "mtp"),
 ]
 
-GREEDY = {"prompt": "Hello", "temperature": 0, "max_tokens": 32}
+# Before 2.6, a temperature of 0 alone still draws.
+GREEDY = {"prompt": "Hello", "temperature": 0, "top_p": 0, "max_tokens": 32}
 SAMPLED = {**GREEDY, "temperature": 1, "top_p": 1, "seed": 7}
 BANNED = string.ascii_uppercase[10:20]
 PATTERN = "[A-F]{4}[0-7]{3}"
@@ -101,9 +109,8 @@ def run_server(tree, folder, model, setup, switch):
         if setup.speculation == "mtp":
             config.update(model=str(model), num_model_steps=3)
         options["speculative-config"] = json.dumps(config)
-    backend = {"FD_ATTENTION_BACKEND": "MLA_ATTN"} if setup.family == "deepseek" else {}
 
-    with Server(tree, folder, options, {**backend, **switch}) as server:
+    with Server(tree, folder, options, {**setup.variables, **switch}) as server:
         starting = server.worker_log()
         answers = {name: server.complete(requests[name]) for name in requests}
         with ThreadPoolExecutor(len(TOGETHER)) as pool:
@@ -117,8 +124,24 @@ def tree():
 
 
 @pytest.fixture(scope="module")
-def before_2_6(tree):
-    return read_version(tree).startswith(("2.4", "2.5"))
+def release(tree):
+    return tuple(map(int, read_version(tree).split(".")[:2]))
+
+
+@pytest.fixture
+def needs(setup, release):
+    """Skips a test of an option that this server's speculative step ignores."""
+    ignored = {"min_p"} if setup.speculation else set()
+    if setup.speculation and release < (2, 6) and not setup.logprobs:
+        ignored |= {"seed", "top_k"}
+    if setup.speculation and release == (2, 5):
+        ignored |= {"top_k"}
+
+    def needs(option):
+        if option in ignored:
+            pytest.skip(f"FastDeploy's speculative step ignores {option} here")
+
+    return needs
 
 
 @pytest.fixture(scope="module")
@@ -150,8 +173,8 @@ def setups(wanted=lambda setup: True):
 
 
 def possible(logprobs):
-    """Banned tokens tie for the last places, so any of them may be listed."""
-    return {token: logprob for token, logprob in logprobs.items() if logprob > -1e9}
+    """Banned tokens tie for the last places. On the CPU, Paddle's log-softmax lifts them to -64."""
+    return {token: logprob for token, logprob in logprobs.items() if logprob > -64}
 
 
 def assert_alike(ours, theirs):
@@ -163,7 +186,6 @@ def assert_alike(ours, theirs):
         assert ours["tokens"] == theirs["tokens"]
         assert ours["token_logprobs"] == alike(theirs["token_logprobs"])
         for mine, other in zip(ours["top_logprobs"], theirs["top_logprobs"]):
-            assert sorted(mine.values()) == alike(sorted(other.values()))
             assert possible(mine) == alike(possible(other))
 
 
@@ -223,9 +245,8 @@ def filters_passed(answer):
 
 @pytest.mark.parametrize("name", FILTERS)
 @setups(lambda setup: setup.logprobs)
-def test_draws_stay_within_a_filter(off, on, setup, name, before_2_6):
-    if setup.speculation and (name == "min_p" or (name == "top_k" and before_2_6)):
-        pytest.skip(f"this release's speculative step ignores {name}")
+def test_draws_stay_within_a_filter(off, on, needs, name):
+    needs(name)
     for run in off, on:
         assert all(passed[name] for passed in filters_passed(run.answers[name]))
         assert not all(passed[name] for passed in filters_passed(run.answers["unfiltered"]))
@@ -233,17 +254,15 @@ def test_draws_stay_within_a_filter(off, on, setup, name, before_2_6):
 
 
 @setups()
-def test_a_seed_repeats_its_draws(off, on, setup, before_2_6):
-    if setup.speculation and before_2_6:
-        pytest.skip("this release's speculative step ignores the seed")
+def test_a_seed_repeats_its_draws(off, on, needs):
+    needs("seed")
     for run in off, on:
         assert run.text("unfiltered") == run.text("same_seed") != run.text("another_seed")
 
 
 @setups()
-def test_a_top_k_of_one_is_greedy(off, on, setup, before_2_6):
-    if setup.speculation and before_2_6:
-        pytest.skip("this release's speculative step ignores top_k")
+def test_a_top_k_of_one_is_greedy(off, on, needs):
+    needs("top_k")
     for run in off, on:
         assert run.text("only_the_best") == run.text("plain") != run.text("unfiltered")
 
@@ -263,7 +282,7 @@ def test_without_the_switch_the_originals_serve(off, setup):
 
 
 @setups()
-def test_with_the_switch_our_ops_serve_every_step(on, setup, before_2_6):
+def test_with_the_switch_our_ops_serve_every_step(on, setup, release):
     log = on.starting + on.serving
     served = set(re.findall(r"INFO: (\S+) runs on our kernels", log))
     assert {"moe_expert_dispatch", "moe_expert_reduce", "fused_bias_act"} <= served
@@ -272,7 +291,7 @@ def test_with_the_switch_our_ops_serve_every_step(on, setup, before_2_6):
 
     step = "Speculative" * bool(setup.speculation) + "Sampler.forward_cuda"
     fallbacks = set(re.findall(r"INFO: (\S+) goes to the original: (?!this is the profile)", log))
-    if setup.speculation and before_2_6:
+    if setup.speculation and release < (2, 6):
         assert {"speculate_get_token_penalty_multi_scores", "top_p_candidates"} <= served
         assert not fallbacks and not on.originals()
     elif setup.speculation and setup.logprobs:

@@ -14,12 +14,14 @@ from .hooks import Hooks
 def install(tree):
     made = {
         "fastdeploy.model_executor.ops.gpu.fastdeploy_ops": later("ops", "load", tree),
+        "paddleformers.trl.llm_utils": machine.moved_llm_utils,
         "pynvml": machine.nvml,
         "triton": later("triton_kernels", "triton"),
     }
     patches = {
         "paddle": later("paddle_gpu", "patch"),
         "paddle.distributed.launch.context.device": machine.launch_without_devices,
+        "fastdeploy.config": machine.follow_the_checkpoints_dtype,
         "fastdeploy.platforms": machine.answer_as_cuda,
         "fastdeploy.spec_decode.mtp": machine.keep_hidden_states_in_float32,
         "fastdeploy.utils": partial(machine.give_version, tree),

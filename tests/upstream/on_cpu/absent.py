@@ -15,6 +15,7 @@ PACKAGES = (
     "moviepy",
     "omegaconf",
     "p2pstore",
+    "paddleformers.trl",
     "sklearn",
     "triton",
     "fastdeploy.model_executor.ops.gpu.deep_gemm",

@@ -92,6 +92,8 @@ def multi_head_latent_attention(a):
     q = a.query.reshape(len(a.query), -1, width)
     out = np.zeros_like(q[..., : a.nope_size])
     for slot, rows, at in requests(a, a.seq_lens_decoder):
+        if at[0] == 0:  # a prompt, which FlashAttention serves
+            continue
         seen = a.key_cache[cells(a.key_cache, a.block_tables[slot], np.arange(at[-1] + 1))]
         out[rows] = attend(q[rows], seen, seen[..., : a.nope_size], a.softmax_scale)
     return out.reshape(len(out), -1)

@@ -169,6 +169,16 @@ def recover_decode_task(a):
 
 
 @op
+def step_paddle(a):
+    """Before 2.6 the profile run frees its blocks, to a list that the default scheduler ignores."""
+
+
+@op
+def speculate_step_paddle(a):
+    """The same, with speculation."""
+
+
+@op
 def custom_numpy_to_tensor(a):
     a.tensor.flat[: a.numpy_array.size] = a.numpy_array.ravel()
     return a.tensor

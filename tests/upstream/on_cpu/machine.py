@@ -13,6 +13,15 @@ def nvml():
     return module
 
 
+def moved_llm_utils():
+    """2.4 imports this from where an older PaddleFormers had it."""
+    from paddleformers.cli.utils.llm_utils import get_eos_token_id
+
+    module = ModuleType("llm_utils")
+    module.get_eos_token_id = get_eos_token_id
+    return module
+
+
 def launch_without_devices(device):
     """The engine passes `--devices 0` to Paddle's launcher, which finds no such card."""
     device.Device.get_selected_devices = lambda self, devices="": []
@@ -42,8 +51,19 @@ def accept_the_cpu(gpu_worker):
     worker.init_device = pretend(worker.init_device)
 
 
+def follow_the_checkpoints_dtype(config):
+    """A checkpoint in Hugging Face's layout would run in bfloat16, which the CPU build lacks."""
+    read = config.ModelConfig.read_model_config
+
+    def read_model_config(self):
+        read(self)
+        self.dtype = getattr(self, "torch_dtype", self.dtype)
+
+    config.ModelConfig.read_model_config = read_model_config
+
+
 def keep_hidden_states_in_float32(mtp):
-    """Their buffer is bfloat16 for every model, and Paddle's CPU build has few kernels for that."""
+    """The MTP model's buffer for them is bfloat16 for every model."""
     initialise = mtp.MTPProposer.__init__
 
     def __init__(self, *args, **kwargs):

@@ -12,7 +12,7 @@ from upstream.library import traced
 
 from .attention import attend
 
-CARD = SimpleNamespace(name="CPU", major=8, minor=0, multi_processor_count=1, total_memory=0)
+CARD = SimpleNamespace(name="CPU", major=9, minor=0, multi_processor_count=1, total_memory=0)
 
 
 class Event:
@@ -67,7 +67,7 @@ def patch(_):
     replace(fused, fused_bias_act)
     replace(sys.modules["paddle.tensor"], top_p_sampling)  # `paddle.tensor` is only a proxy
     replace(sys.modules["paddle.nn.functional.flash_attention"], flash_attn_unpadded)
-    paddle.version.cuda_archs = lambda: [CARD.major * 10]
+    paddle.version.cuda_archs = lambda: [80]  # so that FlashAttention 3 is not chosen
 
     device, cuda = paddle.device, paddle.device.cuda
     set_device = device.set_device

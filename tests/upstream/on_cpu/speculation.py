@@ -1,5 +1,7 @@
 """The target model's books in a speculative step: its rows, and the tokens that it accepts."""
 
+import os
+
 import numpy as np
 
 from . import batch
@@ -122,9 +124,17 @@ def speculate_get_output_padding_offset(a):
     return np.repeat(removed, a.seq_lens_output), removed
 
 
+def candidates(a, row):
+    """The tokens that may come at this row, with their probabilities."""
+    if os.environ.get("SPECULATE_VERIFY_USE_TARGET_SAMPLING") == "1":
+        return a.sampled_token_ids[row : row + 1], [1]
+    count = a.actual_candidate_len[row]  # 0 if they all fall short of top-p
+    return a.verify_tokens[row, :count], a.verify_scores[row, :count]
+
+
 @op
 def speculate_verify(a):
-    """Accepts drafts while they are among the top-p candidates, and then draws one of those.
+    """Accepts drafts while they are candidates, and then draws a candidate, or takes the best.
 
     The kernel also forgives a runner-up before a window of best tokens, which is left out.
     """
@@ -134,13 +144,13 @@ def speculate_verify(a):
         row, tokens = first_rows(a)[slot], []
         if a.seq_lens_encoder[slot] == 0 and not a.benchmark_mode:
             for draft in a.draft_tokens[slot, 1 : a.seq_lens_this_time[slot]]:
-                candidates = a.verify_tokens[row, : a.actual_candidate_len[row]]
-                if draft not in candidates and not a.accept_all_drafts:
+                if draft not in candidates(a, row)[0] and not a.accept_all_drafts:
                     break
                 tokens.append(draft)
                 row += 1
-        mass = np.cumsum(a.verify_scores[row, : a.actual_candidate_len[row]])
-        tokens.append(a.verify_tokens[row, np.argmax(mass >= np.random.random() * a.topp[slot])])
+        ids, scores = candidates(a, row)
+        reached = ids[np.cumsum(scores) >= np.random.random() * a.topp[slot]]
+        tokens.append(reached[0] if len(reached) else a.verify_tokens[row, 0])
         count = a.accept_num[slot] = count_steps(a, slot, tokens)
         a.accept_tokens[slot, :count] = tokens[:count]
 
