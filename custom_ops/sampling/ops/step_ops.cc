@@ -130,14 +130,12 @@ void run_candidates(Call& call) {
                          .map = read_row_map(call, scores.num_rows, top_p.shape[0]),
                          .top_p = reals(call, top_p)};
 
-  // Unless the caller knows, the values tell: an old entry is 0, or nearly max_seq_len at the
-  // least.
-  if (!call.has("old_layout")) {
-    cut.map.least_old = top_p.shape[0];
-    call.require(cut.map.max_length > top_p.shape[0] + min<int64_t>(scores.num_rows, 16),
-                 "max_seq_len is too small to tell the layout of row_map, got ",
-                 cut.map.max_length);
-  }
+  // An entry past the last request can only be a padding offset, which upstream's own test passes
+  // to every release. Such an offset is 0, or else nearly max_seq_len at the least.
+  cut.map.least_old = min(cut.map.least_old, top_p.shape[0]);
+  call.require(call.has("old_layout") ||
+                   cut.map.max_length > top_p.shape[0] + min<int64_t>(scores.num_rows, 16),
+               "max_seq_len is too small to tell the layout of row_map, got ", cut.map.max_length);
 
   const std::vector<Array> outputs = call.allocate_outputs();
   best.top_stride = best.num_top = count;

@@ -49,7 +49,7 @@ def _replicas(ids, table, lengths, stats):
 
 def _softmax_choice(gating_logits, bias, top_k, renormalize, shift=0):
     """`shift` is added to the bias, but not taken off the weights again."""
-    scores = softmax(read(gating_logits)) + shift
+    scores = softmax(read(gating_logits).reshape(-1, gating_logits.shape[-1])) + shift
     weights, ids = choose(scores, bias, top_k)
     weights /= weights.sum(1, keepdims=True) if renormalize else 1
     return [make(ids, "int64"), make(weights, "float32")]
