@@ -240,6 +240,19 @@ class MoELayer(paddle.nn.Layer):
             return out
         return out.reshape(x.shape if paddle.in_dynamic_mode() else paddle.shape(x))
 
+    if hasattr(paddle.nn.Layer, "sharded_state_dict"):  # trainers take the name to mean support
+
+        def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
+            """For `paddle.distributed.save_state_dict` and `load_state_dict`. It places this
+            rank's experts among all of them, so that any number of ranks can load them."""
+            state = super().sharded_state_dict(structured_name_prefix)
+            if self._group is not None:
+                for name in "up_gate_weight", "down_weight":
+                    key = structured_name_prefix + name
+                    weight = state[key].local_tensor
+                    state[key] = paddle.distributed.shard_weight(key, weight, 0, self._group)
+            return state
+
     def _reads_unused_rows(self) -> bool:
         """Unwritten rows may hold NaN, which a weight gradient or Paddle's check would meet."""
         return (

@@ -1,5 +1,6 @@
 """`MoELayer` over two processes on gloo. Run as a script, this file is one of the ranks."""
 
+import contextlib
 import os
 import pickle
 import socket
@@ -74,34 +75,53 @@ def clipped_step(group):
     return {name: to_numpy(weight) for name, weight in layer.named_parameters()}
 
 
-def free_endpoints():
-    with socket.socket() as first, socket.socket() as second:
-        for listener in first, second:
+def free_endpoints(count):
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for listener in listeners:
             listener.bind(("127.0.0.1", 0))
-        return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in (first, second)]
+        return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder, endpoints, processes = tmp_path_factory.mktemp("ranks"), free_endpoints(), []
+def run_ranks(script, count, folder, *arguments):
+    """What each process of a script that calls `be_a_rank` found."""
+    endpoints, processes = free_endpoints(count), []
     try:
         for rank, endpoint in enumerate(endpoints):
             environment = dict(
                 os.environ,
                 PADDLE_DISTRI_BACKEND="gloo",
                 PADDLE_TRAINER_ID=str(rank),
-                PADDLE_TRAINERS_NUM="2",
+                PADDLE_TRAINERS_NUM=str(count),
                 PADDLE_CURRENT_ENDPOINT=endpoint,
                 PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
                 GLOO_SOCKET_IFNAME="lo",
             )
-            command = [sys.executable, __file__, str(folder / str(rank))]
+            command = [sys.executable, script, folder / str(rank), *arguments]
             processes.append(subprocess.Popen(command, env=environment))
-        assert [process.wait(timeout=180) for process in processes] == [0, 0]
+        assert [process.wait(timeout=180) for process in processes] == [0] * count
     finally:
         for process in processes:
             process.kill()
-    return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(2)]
+    return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
+
+
+def be_a_rank(work):
+    paddle.set_device("cpu")
+    results = work(paddle.distributed.init_parallel_env(), *sys.argv[2:])
+    with open(sys.argv[1], "wb") as file:
+        pickle.dump(results, file)
+    paddle.distributed.barrier()  # rank 0 hosts the store, so it must not leave first
+
+
+def every_step(group):
+    results = {name: step(group, **case) for name, case in CASES.items()}
+    return dict(results, clipped=clipped_step(group))
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    return run_ranks(__file__, 2, tmp_path_factory.mktemp("ranks"))
 
 
 def assert_ranks_equal(first, second, expected):
@@ -131,9 +151,4 @@ def test_a_clipped_update_of_two_ranks_equals_that_of_one_process(ranks):
 
 
 if __name__ == "__main__":
-    paddle.set_device("cpu")
-    world = paddle.distributed.init_parallel_env()
-    with open(sys.argv[1], "wb") as file:
-        results = {name: step(world, **case) for name, case in CASES.items()}
-        pickle.dump(dict(results, clipped=clipped_step(world)), file)
-    paddle.distributed.barrier()  # rank 0 hosts the store, so it must not leave first
+    be_a_rank(every_step)
