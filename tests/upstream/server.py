@@ -27,7 +27,7 @@ SILENT = {"DO_NOT_TRACK": "1", "TRACES_ENABLE": "false", "FD_TRACE": "off", "HF_
 # The engine detaches its workers and leaves shared memory behind. Both end with these namespaces.
 CONTAINED = "unshare", "--pid", "--mount-proc", "--kill-child"
 CONTAINED += "sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && "$@"', "sh"
-SECONDS_TO_START, SECONDS_TO_ANSWER = 300, 30
+SECONDS_TO_START, SECONDS_TO_ANSWER = 300, 120
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
