@@ -10,14 +10,14 @@ namespace {
 
 template <RowKind kKind>
 PF_KERNEL(kMaxRowThreads, 1)
-accept_kernel(const VerifyParams params, const uint32_t cluster_bits) {
+accept_kernel(const VerifyParams params, const uint32_t log2_cluster_size) {
   const DrawParams& draw = params.draw;
   const Scores& scores = draw.scores;
-  const RowPlace place = RowPlace::in_clusters(cluster_bits);
-  AcceptingRow<kKind> row(scores, place);
+  const BlockCoord coord = BlockCoord::in_clusters(log2_cluster_size);
+  AcceptingRow<kKind> row(scores, coord);
 
   // All but the summaries was ready before the scan kernel let this one start.
-  const Slot slot = scores.slots[place.row];
+  const Slot slot = scores.slots[coord.row];
   if (!slot) return await_previous_kernel();
   Request request;
   Random random;
@@ -28,12 +28,12 @@ accept_kernel(const VerifyParams params, const uint32_t cluster_bits) {
     proposal = params.proposal_at(slot);
   });
   request.scale.linear = false;  // to say so saves code
-  row.loader().set_edited(kKind != RowKind::kPlain && is_edited(scores, place.row));
+  row.loader().set_edited(kKind != RowKind::kPlain && is_edited(scores, coord.row));
   await_previous_kernel();
 
   if (random.unseeded && scores.scratch.replay)
-    random.offset = replay_of(scores.scratch, place.row);
-  accept_row(row, draw, place.row, request, random, proposal);
+    random.offset = replay_of(scores.scratch, coord.row);
+  accept_row(row, draw, coord.row, request, random, proposal);
 }
 
 }  // namespace
@@ -43,8 +43,8 @@ void accept_rows(const VerifyParams& params, Stream stream) {
   const Scores& scores = draw.scores;
   const bool fits_shared = !scores.scratch.tile_states;
   const auto kernel = fits_shared && is_plain(scores) ? accept_kernel<RowKind::kPlain>
-                                                      : accept_kernel<RowKind::kAny>;
-  LaunchShape shape = SelectingRow<RowKind::kAny>::launch_shape(scores, scores.num_rows);
+                                                      : accept_kernel<RowKind::kGeneral>;
+  LaunchShape shape = SelectingRow<RowKind::kGeneral>::launch_shape(scores, scores.num_rows);
   shape.cluster = cluster_for_rows(kernel, shape, draw);
   shape.blocks *= shape.cluster;
 

@@ -1,33 +1,40 @@
-// Draws each row's token, and chooses the kernels of a call. Every route gives the same tokens.
+// Draws each row's token, and chooses the kernels of a call. Every route gives the same tokens,
+// because a tile is always summed in one order (tile.cuh) and sums across tiles are integers. So
+// the block size, the cluster size and whether the scan is fused into the draw are chosen for speed
+// alone. sample_row.h has the steps of a draw, and tile_row.cuh is the guide to the row that they
+// run on.
 #define PF_LONG_KERNELS
 
 #include "sampling/core/sample_row.h"
 #include "sampling/gpu/edit_list.cuh"
+#include "sampling/gpu/fused_scan.cuh"
 #include "sampling/gpu/launchers.h"
 #include "sampling/gpu/replay.cuh"
-#include "sampling/gpu/row_scan.cuh"
 #include "sampling/gpu/select.cuh"
 
 namespace pf {
 namespace {
 
 struct Plan {
-  uint32_t cluster_bits = 0;
+  uint32_t log2_cluster_size = 0;
   Slicing slicing;  // empty if a scan kernel has run
   EditList::Space space;
 };
 
+// The kernel for edited rows spills a few registers. On an H100, a form without the spills gains at
+// most 3% at small batches, and loses up to 28% at 256 rows.
 template <RowKind kKind>
 PF_KERNEL(kMaxRowThreads, 1)
 draw_kernel(const DrawParams params, const Plan plan) {
   const Scores& scores = params.scores;
   const SamplingScratch& scratch = scores.scratch;
-  const RowPlace place = RowPlace::in_clusters(plan.cluster_bits);
-  const uint32_t row_idx = place.row, rank = place.rank;
+  const BlockCoord coord = BlockCoord::in_clusters(plan.log2_cluster_size);
+  const uint32_t row_idx = coord.row, rank = coord.rank;
   constexpr bool kPlain = kKind == RowKind::kPlain;
-  SelectingRow<kKind> row(scores, place);
+  SelectingRow<kKind> row(scores, coord);
   TileLoader<kPlain>& loader = row.loader();
 
+  // To keep the request in shared memory is no faster on an H100.
   Request request;
   Random random;
 
@@ -40,10 +47,10 @@ draw_kernel(const DrawParams params, const Plan plan) {
     random = params.seeds.for_slot(slot);
   };
 
-  if (kKind != RowKind::kAny && plan.slicing.count) {
+  if (kKind != RowKind::kGeneral && plan.slicing.count) {
     const TileRange tiles = plan.slicing.range(rank, scores.num_tiles());
     await_previous_kernel();
-    const RowScan<kPlain> scan(scores, loader, tiles);
+    const FusedScan<kPlain> scan(scores, loader, tiles);
     const Slot slot = scores.slots[row_idx];
     if (!slot) return;
     const float temperature = params.filters.temperature[slot.request];
@@ -67,9 +74,10 @@ draw_kernel(const DrawParams params, const Plan plan) {
   sample_row(row, params, row_idx, request, random);
 }
 
-bool can_scan_itself(const Scores& scores) {
+bool can_fuse_scan(const Scores& scores) {
   return scores.vocab >= kTile && !scores.scratch.tile_states &&
-         is_aligned(scores.data, kRun * size_of(scores.dtype)) && scores.row_stride % kRun == 0 &&
+         is_aligned(scores.data, kPackSize * size_of(scores.dtype)) &&
+         scores.row_stride % kPackSize == 0 &&
          !(scores.scratch.replay && scores.num_rows > kCountedRows);
 }
 
@@ -78,7 +86,7 @@ bool can_scan_itself(const Scores& scores) {
 bool may_need_long_passes(const DrawParams& params) {
   const Filters& filters = params.filters;
   if (filters.top_k.rows) return !params.scores.are_probs;
-  if (filters.top_k.scalar > 0) return filters.top_k.scalar > kMaxSmallK;
+  if (filters.top_k.scalar > 0) return filters.top_k.scalar > kMaxGroupedK;
   return filters.top_p.rows || filters.top_p.scalar < 1 || filters.min_p.rows ||
          filters.min_p.scalar > 0;
 }
@@ -100,10 +108,10 @@ void run_gpu(const DrawParams& params, Stream stream) {
   }
 
   const bool fits_shared = !scores.scratch.tile_states, reports = params.report != Report::kNothing;
-  const auto kernel = !fits_shared       ? draw_kernel<RowKind::kAny>
+  const auto kernel = !fits_shared       ? draw_kernel<RowKind::kGeneral>
                       : is_plain(scores) ? draw_kernel<RowKind::kPlain>
                                          : draw_kernel<RowKind::kEdited>;
-  LaunchShape shape = SelectingRow<RowKind::kAny>::launch_shape(scores, rows);
+  LaunchShape shape = SelectingRow<RowKind::kGeneral>::launch_shape(scores, rows);
 
   const bool has_long_passes = may_need_long_passes(params);
   if (!has_long_passes && rows > 4 * runtime::sm_count()) shape.threads = min(shape.threads, 128);
@@ -111,17 +119,18 @@ void run_gpu(const DrawParams& params, Stream stream) {
   shape.cluster = cluster_for_rows(kernel, shape, params);
 
   // Outside a graph, a second launch costs the host more than it saves the card.
-  const bool is_brief = shape.cluster > 1 || scores.num_tiles() * kTileLanes <= 2 * shape.threads;
-  bool scans = !reports && can_scan_itself(scores) &&
-               (fills_card_evenly(rows) || (is_brief && !runtime::is_capturing(stream)));
-  if (!scans && !has_long_passes) shape.cluster = 1;
+  const bool has_short_scan =
+      shape.cluster > 1 || scores.num_tiles() * kTileLanes <= 2 * shape.threads;
+  bool fuses_scan = !reports && can_fuse_scan(scores) &&
+                    (fills_card_evenly(rows) || (has_short_scan && !runtime::is_capturing(stream)));
+  if (!fuses_scan && !has_long_passes) shape.cluster = 1;
 
   Plan plan;
-  plan.cluster_bits = __builtin_ctz(shape.cluster);
+  plan.log2_cluster_size = __builtin_ctz(shape.cluster);
   shape.blocks = rows * shape.cluster;
-  if (scans) {
+  if (fuses_scan) {
     plan.slicing = Slicing::into_at_most(shape.cluster, scores.num_tiles());
-    plan.space = EditList::reserve(scores, plan.slicing, sizeof(RowPreamble), shape.shared_bytes);
+    plan.space = EditList::reserve(scores, plan.slicing, sizeof(RowHeader), shape.shared_bytes);
   } else {
     scan_tiles(scores, params.filters.temperature, stream);
   }

@@ -1,8 +1,15 @@
-// Turns a row's id lists into edited scores, in token order, with the marks and the start of each
-// tile. The marks give each token its place; integer atomics then merge its mentions there.
+// Turns a row's id lists into edited scores. Each token that the lists mention has a mark, which
+// is one bit, and an entry, which gets its new score. A tile's entries are consecutive and in token
+// order, so a token's entry is the tile's start plus the number of marks before it in the tile.
+// That needs neither a sort nor a hash table, and takes four steps:
 //
-// Each block lists a run of tiles on its own. It reads every list, and starts its entries after as
-// many as the earlier tiles could need.
+//   mark       set the bit of each token that is mentioned
+//   allocate   give each tile its start, by a prefix sum of the numbers of marks
+//   merge      combine the mentions of each token by integer atomics, whose order does not matter
+//   apply      compute each entry's score
+//
+// Each block lists a slice of the tiles on its own. It reads every list, and starts its entries
+// after as many as the earlier tiles could need.
 #pragma once
 
 #include "common/launch.cuh"
@@ -31,8 +38,8 @@ struct alignas(8) MarkedTile {
     return start + before[word] + __popc(words[word] & ((1u << token % 32) - 1));
   }
 
-  // The inverse, as a place in the tile.
-  PF_DEVICE uint32_t place_of(uint32_t entry) const {
+  // The inverse, as an offset in the tile.
+  PF_DEVICE uint32_t offset_of(uint32_t entry) const {
     uint32_t rank = entry - start;
     const uint32_t word = (rank >= before[1]) + (rank >= before[2]) + (rank >= before[3]);
     const uint32_t marks = words[word];
@@ -47,12 +54,12 @@ struct alignas(8) MarkedTile {
 };
 
 class EditList {
-  static constexpr int kWindowTiles = 1280;  // a longer run is listed in parts
+  static constexpr int kWindowTiles = 1280;  // a longer slice is listed in parts
 
  public:
-  // The block's shared memory from `offset` on: a window's tiles, and then `num_near` entries.
+  // The block's shared memory from `offset` on: a window's tiles, and then `num_shared` entries.
   struct Space {
-    uint32_t offset = 0, num_near = 0;
+    uint32_t offset = 0, num_shared = 0;
   };
 
   // Grows `shared_bytes` to hold the space.
@@ -60,10 +67,10 @@ class EditList {
                        size_t& shared_bytes) {
     if (!scores.scratch.is_edited) return {};
     const size_t fixed = offset + min<int>(slicing.tiles_each, kWindowTiles) * sizeof(MarkedTile);
-    const uint32_t num_near =
+    const uint32_t num_shared =
         min<size_t>(scores.scratch.max_edits, (kMaxSharedBytes - fixed) / sizeof(Edit));
-    shared_bytes = max(shared_bytes, fixed + num_near * sizeof(Edit));
-    return {offset, num_near};
+    shared_bytes = max(shared_bytes, fixed + num_shared * sizeof(Edit));
+    return {offset, num_shared};
   }
 
   // Lists these tiles, unless the whole row has no edits. Returns whether it has any.
@@ -88,7 +95,7 @@ class EditList {
 
     for_each_spread(tiles.first, tiles.last, kWindowTiles, [&](int first) {
       EditList list(scores, row, own, first, min(+kWindowTiles, tiles.last - first), space);
-      const uint32_t count = list.place(block, list.mark());
+      const uint32_t count = list.allocate(block, list.mark());
       if (count) list.merge();
       list.apply(count);
     });
@@ -103,9 +110,9 @@ class EditList {
         own_(own),
         first_tile_(first_tile),
         num_tiles_(num_tiles),
-        num_near_(space.num_near),
+        num_shared_(space.num_shared),
         tiles_(reinterpret_cast<MarkedTile*>(shared_memory() + space.offset)),
-        near_(reinterpret_cast<Edit*>(tiles_ + num_tiles)) {}
+        shared_edits_(reinterpret_cast<Edit*>(tiles_ + num_tiles)) {}
 
   PF_DEVICE int64_t first_in_scratch() const {
     return row_ * scores_.scratch.max_edits + first_entry_;
@@ -114,8 +121,8 @@ class EditList {
   PF_DEVICE uint32_t* bias_ends() const { return scores_.scratch.bias_ends + first_in_scratch(); }
 
   // The first entries, which are a language's commonest tokens, merge in shared memory. The others
-  // do so where their scores will lie.
-  PF_DEVICE Edit* far() const { return reinterpret_cast<Edit*>(edited()); }
+  // do so in global memory, where their scores will lie.
+  PF_DEVICE Edit* global_edits() const { return reinterpret_cast<Edit*>(edited()); }
 
   // Calls `visit(token, kind, position)`, where tokens count from the window's first and may lie
   // outside it.
@@ -150,10 +157,10 @@ class EditList {
   }
 
   // Gives each tile its range of entries, and clears them. Returns their number.
-  PF_DEVICE uint32_t place(Block& block, uint32_t num_earlier) {
+  PF_DEVICE uint32_t allocate(Block& block, uint32_t num_earlier) {
     const SamplingScratch& scratch = scores_.scratch;
-    const int each = ceil_div<uint32_t>(num_tiles_, num_threads());
-    const int first = thread_idx() * each, last = min<int>(first + each, num_tiles_);
+    const int per_thread = ceil_div<uint32_t>(num_tiles_, num_threads());
+    const int first = thread_idx() * per_thread, last = min<int>(first + per_thread, num_tiles_);
     uint32_t own = 0;
     for_each_spread(first, last, 1, [&](int tile) {
       tiles_[tile].start = own;
@@ -166,10 +173,10 @@ class EditList {
     for_each_spread(first, last, 1, [&](int tile) { tiles_[tile].start += before; });
     const Edit initial = marks_mean_seen() ? kInPrompt : 0;
     for_each_spread(thread_idx(), count, num_threads(), [&](uint32_t entry) {
-      if (entry < num_near_) {
-        near_[entry] = initial;
+      if (entry < num_shared_) {
+        shared_edits_[entry] = initial;
       } else {
-        far()[entry] = initial;
+        global_edits()[entry] = initial;
       }
       if (scratch.bias_ends) bias_ends()[entry] = 0;
     });
@@ -203,42 +210,42 @@ class EditList {
       const uint32_t entry = tiles_[token / kTile].entry_of(token);
       if (kind == kBiased) {
         atomicMax(bias_ends() + entry, static_cast<uint32_t>(position + 1));
-      } else if (entry < num_near_) {
-        merge_into(near_ + entry);
+      } else if (entry < num_shared_) {
+        merge_into(shared_edits_ + entry);
       } else {
-        merge_into(far() + entry);
+        merge_into(global_edits() + entry);
       }
     });
   }
 
   // Each thread takes several entries at once, to overlap their searches and their loads.
-  template <int kAtOnce>
+  template <int kBatch>
   PF_DEVICE void apply_from(uint32_t first, uint32_t count) const {
-    uint32_t entries[kAtOnce], tiles[kAtOnce] = {};
+    uint32_t entries[kBatch], tiles[kBatch] = {};
     PF_UNROLL
-    for (int i = 0; i < kAtOnce; ++i)
+    for (int i = 0; i < kBatch; ++i)
       entries[i] = first + i * num_threads() < count ? first + i * num_threads() : first;
     PF_UNROLL_BY(1)
     for (uint32_t span = num_tiles_; span > 1; span -= span / 2) {
       PF_UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
+      for (int i = 0; i < kBatch; ++i)
         tiles[i] += tiles_[tiles[i] + span / 2].start <= entries[i] ? span / 2 : 0;
     }
 
-    float scores[kAtOnce];
-    Edit edits[kAtOnce];
+    float scores[kBatch];
+    Edit edits[kBatch];
     dispatch_float(scores_.dtype, [&](auto type) {
       const auto* from = static_cast<const decltype(type)*>(scores_.data) +
                          row_ * scores_.row_stride + first_token();
       PF_UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
-        scores[i] = to_float(from[tiles[i] * kTile + tiles_[tiles[i]].place_of(entries[i])]);
+      for (int i = 0; i < kBatch; ++i)
+        scores[i] = to_float(from[tiles[i] * kTile + tiles_[tiles[i]].offset_of(entries[i])]);
     });
     PF_UNROLL
-    for (int i = 0; i < kAtOnce; ++i)
-      edits[i] = entries[i] < num_near_ ? near_[entries[i]] : far()[entries[i]];
+    for (int i = 0; i < kBatch; ++i)
+      edits[i] = entries[i] < num_shared_ ? shared_edits_[entries[i]] : global_edits()[entries[i]];
     PF_UNROLL
-    for (int i = 0; i < kAtOnce; ++i) {
+    for (int i = 0; i < kBatch; ++i) {
       if (i && entries[i] == first) break;
       edited()[entries[i]] = scores_.edits.apply(
           own_, scores[i], edits[i], scores_.scratch.bias_ends ? bias_ends()[entries[i]] : 0);
@@ -258,9 +265,9 @@ class EditList {
   const Scores& scores_;
   const int64_t row_;
   const RowEdits& own_;
-  const uint32_t first_tile_, num_tiles_, num_near_;
+  const uint32_t first_tile_, num_tiles_, num_shared_;
   MarkedTile* const tiles_;
-  Edit* const near_;
+  Edit* const shared_edits_;
   uint32_t first_entry_ = 0;
 };
 

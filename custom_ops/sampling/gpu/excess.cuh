@@ -1,5 +1,12 @@
-// Draws from max(p - q, 0). That is 0 wherever p is, so q is read only beside the tiles that p
-// keeps.
+// Draws from the excess max(p - q, 0), the residual distribution of Leviathan, Kalman and Matias,
+// "Fast Inference from Transformers via Speculative Decoding" (2023).
+//
+// Each tile's weight is at least the excess of its tokens. A heavy tile is loaded with q, and gets
+// its exact excess. A light tile keeps its weight under p, so most of a wide support stays unread.
+// A try picks a tile by that weight, and then a token by its excess, or none for the rest of the
+// weight. This is rejection sampling, so a token that it gives has the exact distribution. After
+// kMaxCandidates tries without one, the light tiles are loaded too. The excess is 0 wherever p is,
+// so q is read only beside the tiles that p keeps.
 #pragma once
 
 #include "sampling/core/accept_row.h"
@@ -54,26 +61,26 @@ class AcceptingRow : public SelectingRow<kKind> {
     return this->block().broadcast(value, thread_idx() == 0);
   }
 
-  // The row has no other use afterwards. Most of a wide support lies in light tiles, whose weights
-  // under p bound their excess. So at first those stay unread, and a pick of one may be refused.
+  // This overwrites the tiles' weights, so the row has no other use afterwards. The cut `exact`
+  // reaches the tiles that get their exact excess.
   PF_DEVICE int draw_excess(const Excess& excess, Reals probs) {
-    const Key heavy = this->floor_at(excess.total() * kHeavyShare);
+    const Key heavy = this->cut_at_share(excess.total() * kHeavyShare);
     Key exact = probs && this->is_narrowed() ? max(heavy, excess.cut()) : excess.cut();
     PF_UNROLL_BY(1)
     for (;; exact = excess.cut()) {
-      const bool is_whole = exact == excess.cut();
+      const bool is_all_exact = exact == excess.cut();
       if (weigh_tiles(excess, probs, Cut(exact)) == 0) return -1;
 
       // The earliest try that gives a token wins.
       uint32_t found = 0;
-      const int first = is_whole ? kMaxCandidates : 0, last = kMaxCandidates + is_whole;
+      const int first = is_all_exact ? kMaxCandidates : 0, last = kMaxCandidates + is_all_exact;
       for (int index = first + warp_idx(); index < last && !found; index += num_warps()) {
         const Key token = try_in_warp(excess, probs, Cut(exact), this->bits(2 * index));
         if (token != kNoKey) found = (last - index) * kMaxVocab + token_of(token);
       }
       found = this->block().reduce(found, Max{});
       if (found) return found % kMaxVocab;
-      if (is_whole) return -1;
+      if (is_all_exact) return -1;
     }
   }
 
@@ -92,18 +99,18 @@ class AcceptingRow : public SelectingRow<kKind> {
         sums[i % 2] += excess(tile.scores[i], tile.token(i), tile.proposed[i]);
       return group_reduce(sums[0] + sums[1], kTileLanes, Sum{});
     };
-    this->weigh_from(exact, loader, weigh,
-                     [&](int index) { return this->upper_key(index) >= excess.cut(); });
+    this->reweigh_tiles(exact, loader, weigh,
+                        [&](int index) { return this->upper_key(index) >= excess.cut(); });
     return this->sum_tiles([](TileSummary&) {});
   }
 
   PF_DEVICE Key try_in_warp(const Excess& excess, Reals probs, const Cut& exact, Bits128 random) {
-    const int index = this->pick_tile(random.low), first = index * kTile + lane_idx() * kRun;
-    float proposed[kRun];
-    probs.gather<kRun>(first, 1, lane_idx() < kTile / kRun ? length_of(probs) - first : 0,
-                       proposed);
-    return this->pick_in_run(
-        this->loader().load_run(index), random.high,
+    const int index = this->pick_tile(random.low), first = index * kTile + lane_idx() * kPackSize;
+    float proposed[kPackSize];
+    probs.gather<kPackSize>(first, 1, lane_idx() < kTile / kPackSize ? length_of(probs) - first : 0,
+                            proposed);
+    return this->pick_in_tile(
+        this->loader().load_by_warp(index), random.high,
         this->reaches(exact, index) ? 0 : this->mass_of(index),
         [&](int i, float score) { return excess(score, first + i, proposed[i]); });
   }

@@ -14,25 +14,25 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
   const Scores& scores = params.scores;
   const uint32_t row_idx = blockIdx.x / slices, slice = blockIdx.x - row_idx * slices;
   const Request request = params.filters.request(scores, row_idx);
-  SelectingRow<RowKind::kAny> row(
+  SelectingRow<RowKind::kGeneral> row(
       scores, {.row = row_idx, .state_row = row_idx, .rank = 0, .cluster_size = 1});
   row.loader().set_edited(is_edited(scores, row_idx));
   await_previous_kernel();
   const RowFilter filter(row, params, request);
 
   // A warp takes its tiles together, and loads the next ones while it writes.
-  const int step = slices * num_groups(), place = lane_idx() / kTileLanes;
+  const int step = slices * num_lane_groups(), group = lane_group_in_warp();
   const auto keeps_any = [&](int index) {
     return index < row.num_tiles() && row.upper_key(index) >= filter.cut();
   };
   TileLoader<false>::Pending next;
   const auto start_loading = [&](int first) {
-    if (!ballot(keeps_any(first + place))) return false;
-    next = row.loader().start(min(first + place, row.num_tiles() - 1));
+    if (!ballot(keeps_any(first + group))) return false;
+    next = row.loader().start(min(first + group, row.num_tiles() - 1));
     return true;
   };
 
-  const int start = slice * num_groups() + group_idx() - place;
+  const int start = slice * num_lane_groups() + lane_group_idx() - group;
   bool is_loading = start_loading(start);
   for_each_spread(start, ceil_div(scores.width, kTile), step, [&](int first) {
     const bool is_loaded = is_loading;
@@ -40,7 +40,7 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
     if (is_loaded) tile = row.loader().finish(next);
     is_loading = start_loading(first + step);
 
-    tile.index = first + place;
+    tile.index = first + group;
     if (is_loaded && keeps_any(tile.index)) {
       tile.sanitize(request.scale);
       PF_UNROLL
@@ -50,9 +50,9 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
       for (float& score : tile.scores) score = filter.dropped();
     }
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      const int token = tile.token(run * kRun);
-      Vector<float>::round(tile.scores + run * kRun)
+    for (int pack = 0; pack < kPacksPerLane; ++pack) {
+      const int token = tile.token(pack * kPackSize);
+      Vector<float>::round(tile.scores + pack * kPackSize)
           .store_some(params.out + int64_t{row_idx} * scores.width + token, scores.width - token);
     }
   });
@@ -68,8 +68,9 @@ void run_gpu(const FilterParams& params, Stream stream) {
   // A row whose tiles stay in global memory is updated there, and so cannot be shared.
   const int64_t most_slices = scores.scratch.tile_states ? 1 : ceil_div(scores.num_tiles(), 64);
   const uint32_t slices = clamp<int64_t>(runtime::sm_count() / scores.num_rows, 1, most_slices);
-  launch(filter_kernel, SelectingRow<RowKind::kAny>::launch_shape(scores, scores.num_rows * slices),
-         stream, params, slices);
+  launch(filter_kernel,
+         SelectingRow<RowKind::kGeneral>::launch_shape(scores, scores.num_rows * slices), stream,
+         params, slices);
 }
 
 }  // namespace pf

@@ -14,7 +14,7 @@ PF_KERNEL(kMaxRowThreads, 1)
 report_kernel(const DrawParams params) {
   const Scores& scores = params.scores;
   const uint32_t row_idx = blockIdx.x, state_row = params.draws() ? gridDim.x + row_idx : row_idx;
-  SelectingRow<RowKind::kAny> row(
+  SelectingRow<RowKind::kGeneral> row(
       scores, {.row = row_idx, .state_row = state_row, .rank = 0, .cluster_size = 1});
   row.loader().set_edited(is_edited(scores, row_idx));
   if (!params.draws()) await_previous_kernel();
@@ -28,8 +28,8 @@ report_kernel(const DrawParams params) {
 void report_rows(const DrawParams& params, Stream stream) {
   if (params.report == Report::kNothing) return;
   launch(params.report == Report::kFilteredLogprobs ? report_kernel<true> : report_kernel<false>,
-         SelectingRow<RowKind::kAny>::launch_shape(params.scores, params.scores.num_rows), stream,
-         params);
+         SelectingRow<RowKind::kGeneral>::launch_shape(params.scores, params.scores.num_rows),
+         stream, params);
 }
 
 }  // namespace pf

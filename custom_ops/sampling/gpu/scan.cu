@@ -1,4 +1,9 @@
 // The passes over every token: summarise each tile, or write its edited scores back.
+//
+// A summary depends on its own tile alone: it is the best score, and for logits the sum of weights
+// relative to that. So the scan needs no reduction across the row. A reader rescales each sum to
+// the row's best score, as in Milakov and Gimelshein, "Online normalizer calculation for softmax"
+// (2018).
 #include "common/launch.cuh"
 #include "sampling/gpu/launchers.h"
 #include "sampling/gpu/replay.cuh"
@@ -8,7 +13,7 @@ namespace pf {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kGroups = kThreads / kTileLanes;
+constexpr int kTilesPerBlock = kThreads / kTileLanes;
 
 // The kernel that lists edits has itself waited for the inputs. So they load while it runs.
 template <class Load>
@@ -25,16 +30,17 @@ scan_kernel(const Scores scores, const RealOption temperature, const uint32_t bl
   const SamplingScratch& scratch = scores.scratch;
   const uint32_t row = blockIdx.x / blocks_per_row;
   const int num_tiles = scores.num_tiles();
-  const int index = (blockIdx.x - row * blocks_per_row) * kGroups + group_idx();
+  const int index = (blockIdx.x - row * blocks_per_row) * kTilesPerBlock + lane_group_idx();
   const T* data = static_cast<const T*>(scores.data) + row * scores.row_stride;
 
-  // Groups past the end repeat the last tile, because their warp needs them for its shuffles.
+  // Lane groups past the end repeat the last tile, because their warp needs them for shuffles.
   const int loaded = min(index, num_tiles - 1);
   StoredTile<T> stored;
-  float heat;
+  float row_temperature;
   load_inputs(!kPlain && scratch.is_edited, [&] {
     stored.template load<true>(data, scores.vocab, loaded);
-    heat = temperature.rows ? temperature.rows[scores.slots[row].request] : temperature.scalar;
+    row_temperature =
+        temperature.rows ? temperature.rows[scores.slots[row].request] : temperature.scalar;
   });
   TileChanges changes;
   if constexpr (!kPlain) changes.load(scores, row, is_edited(scores, row), loaded);
@@ -47,9 +53,9 @@ scan_kernel(const Scores scores, const RealOption temperature, const uint32_t bl
   };
   if constexpr (!kPlain) {
     if (scratch.raw_summaries) summarize(Scale::of(false, 1.0f), scratch.raw_summaries);
-    tile.adjust(scores, row, changes);
+    tile.apply_changes(scores, row, changes);
   }
-  summarize(Filters::scale_at(kPlain && scores.are_probs, heat), scratch.summaries);
+  summarize(Filters::scale_at(kPlain && scores.are_probs, row_temperature), scratch.summaries);
   if (tile_lane() == 0 && index == num_tiles - 1) count_replay(scratch, row);
 }
 
@@ -58,7 +64,7 @@ PF_KERNEL(kThreads, 4)
 rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
   const Scores& scores = params.scores;
   const uint32_t listed = blockIdx.x / blocks_per_row;
-  const int index = (blockIdx.x - listed * blocks_per_row) * kGroups + group_idx();
+  const int index = (blockIdx.x - listed * blocks_per_row) * kTilesPerBlock + lane_group_idx();
   const int loaded = min(index, scores.num_tiles() - 1);
 
   int64_t row;
@@ -78,21 +84,21 @@ rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
   TileChanges changes;
   changes.load(scores, row, is_edited(scores, row), loaded);
   Tile tile = Tile::widen(stored, loaded);
-  tile.adjust(scores, row, changes);
+  tile.apply_changes(scores, row, changes);
   if (index >= scores.num_tiles()) return;
 
-  // Most calls change few tokens, so only runs that differ are written.
+  // Most calls change few tokens, so only packs that differ are written.
   PF_UNROLL
-  for (int run = 0; run < kRuns; ++run) {
-    float* values = tile.scores + run * kRun;
+  for (int pack = 0; pack < kPacksPerLane; ++pack) {
+    float* values = tile.scores + pack * kPackSize;
     bool changed = false;
     PF_UNROLL
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kPackSize; ++i) {
       values[i] = params.finish(values[i], temperature);
-      changed |= values[i] != stored.runs[run][i];
+      changed |= values[i] != stored.packs[pack][i];
     }
-    const int token = tile.token(run * kRun);
-    if (changed) Pack<T, kRun>::round(values).store_some(data() + token, scores.vocab - token);
+    const int token = tile.token(pack * kPackSize);
+    if (changed) Pack<T, kPackSize>::round(values).store_some(data() + token, scores.vocab - token);
   }
 }
 
@@ -100,7 +106,7 @@ rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
 
 void scan_tiles(const Scores& scores, const RealOption& temperature, Stream stream) {
   list_edits(scores, stream);
-  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kGroups);
+  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kTilesPerBlock);
   const bool plain = is_plain(scores) && !scores.scratch.raw_summaries;
   dispatch_float_on_host(scores.dtype, [&](auto type) {
     using T = decltype(type);
@@ -113,7 +119,7 @@ void scan_tiles(const Scores& scores, const RealOption& temperature, Stream stre
 void run_gpu(const RewriteParams& params, Stream stream) {
   const Scores& scores = params.scores;
   list_edits(scores, stream);
-  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kGroups);
+  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kTilesPerBlock);
   dispatch_float_on_host(scores.dtype, [&](auto type) {
     launch(rewrite_kernel<decltype(type)>, {params.num_listed * blocks_per_row, kThreads}, stream,
            params, blocks_per_row);

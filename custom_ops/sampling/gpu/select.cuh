@@ -1,25 +1,30 @@
-// Selection without sorting the row: find the token at which a count or a mass reaches a target.
+// Finds the token at which a count or a mass, summed from the best token down, reaches a target.
+// That token is never above the window of keys [low, high], and the sum over the keys above the
+// window is known. Each pass collects the window's tokens, and builds their histogram:
 //
-// A pass collects the tokens in a window of keys. If they fit the candidates, they are sorted. If
-// not, a histogram shrinks the window. The first window comes from the tile summaries, so for small
-// k one pass over about k tiles is enough.
+//   - If they fall short of the target, the window moves down.
+//   - If they are too many to sort, the window shrinks to the bin that reaches the target.
+//   - Otherwise they are sorted, and the token is among them.
+//
+// This is bucket selection, as in Alabi, Blanchard, Gordon and Steinbach, "Fast k-selection
+// algorithms for graphics processing units" (2012). The first window comes from lower_bounds.cuh,
+// so a small k mostly needs one pass over about k tiles, and no histogram.
 #pragma once
 
-#include "sampling/gpu/floors.cuh"
+#include "sampling/gpu/lower_bounds.cuh"
 #include "sampling/gpu/shortlist.cuh"
 
 namespace pf {
 
-// Up to this k, a floor seldom keeps more than `Candidates::kFew` tokens.
+// Up to this k, a lower bound seldom keeps more tokens than a rank sort takes.
 constexpr int kMaxFewK = 64;
 
 template <RowKind kKind>
-class SelectingRow : public RowFloors<kKind> {
-  using Base = RowFloors<kKind>;
-  using Base::best_tile_, Base::block_, Base::candidates_, Base::cluster_, Base::scores_,
-      Base::weights_;
-  using Base::bottom, Base::floor_from_hands, Base::guess_floor, Base::lower_floor;
-  static constexpr int kCapacity = Candidates::kCapacity;
+class SelectingRow : public LowerBounds<kKind> {
+  using Base = LowerBounds<kKind>;
+  using Base::block_, Base::buffer_, Base::cluster_, Base::scores_, Base::top_key_, Base::weights_;
+  using Base::bottom, Base::bound_from_tile_groups, Base::guess_bound, Base::next_bound;
+  static constexpr int kCapacity = SortBuffer::kCapacity;
   static_assert(kCapacity <= Shortlist::kMaxSize);
 
  public:
@@ -35,14 +40,14 @@ class SelectingRow : public RowFloors<kKind> {
 
   PF_DEVICE Key kth_best(int k, Key bottom) {
     __syncthreads();
-    if (sort_few_best(k, bottom, false)) return candidates_.keys()[k - 1];
-    return select(ByCount{}, k, max(guess_floor(k), bottom), bottom, 0).token;
+    if (sort_few_best(k, bottom, false)) return buffer_.keys()[k - 1];
+    return select(ByCount{}, k, max(guess_bound(k), bottom), bottom, 0).token;
   }
 
   PF_DEVICE Boundary boundary(Mass limit) {
     __syncthreads();
-    const NucleusFloors floors = this->floors_of_nucleus(limit);
-    return select(ByMass{weights_, floors}, limit, max(floors.first, bottom()), bottom(), 0);
+    const NucleusBounds bounds = this->nucleus_bounds(limit);
+    return select(ByMass{weights_, bounds}, limit, max(bounds.first, bottom()), bottom(), 0);
   }
 
   // Returns `finish(*this)`. A server has edits ready for every row and uses few, so a row with
@@ -61,7 +66,7 @@ class SelectingRow : public RowFloors<kKind> {
   template <class Finish>
   PF_DEVICE auto within_best(int k, Finish finish) {
     if (0 < k && k <= kCapacity) {
-      if (const int size = sort_best(k, best_tile_, bottom(), weights_.linear);
+      if (const int size = sort_best(k, top_key_, bottom(), weights_.linear);
           0 < size && size <= kCapacity) {
         decltype(finish(*this)) result{};
         Shortlist sorted = shortlist(size);
@@ -82,22 +87,22 @@ class SelectingRow : public RowFloors<kKind> {
     return true;
   }
 
-  // As many at a time as can be sorted. Each round takes what lies behind the last.
+  // Each round sorts as many as the buffer holds, from behind the last key of the round before.
   template <class Emit>
   PF_DEVICE void for_best(int count, Emit emit) {
-    constexpr int kUsualRanks = 32;  // that `count_from` may then find here
+    constexpr int kMinSorted = 32;  // so that `count_from` mostly finds its cut here
     PF_UNROLL_BY(1)
     for (int done = 0; done < count; done += kCapacity) {
       const int wanted = min(count - done, +kCapacity);
-      const Key high = done ? candidates_.keys()[kCapacity - 1] - 1 : best_tile_;
-      const int k = max(done + wanted, +kUsualRanks);
+      const Key high = done ? buffer_.keys()[kCapacity - 1] - 1 : top_key_;
+      const int k = max(done + wanted, +kMinSorted);
       __syncthreads();
       int size = sort_few_best(k, kKeepAll, false);
       if (!size) size = sort_best(k, high, kKeepAll, false, done);
       num_sorted_ = count <= kCapacity ? size : 0;
       for_each_spread(thread_idx(), cluster_.rank() ? 0 : min(size, wanted), num_threads(),
                       [&](int rank) {
-                        const Key key = candidates_.keys()[rank];
+                        const Key key = buffer_.keys()[rank];
                         if (token_of(key) < static_cast<uint32_t>(scores_.vocab))
                           emit(done + rank, key);
                       });
@@ -106,7 +111,7 @@ class SelectingRow : public RowFloors<kKind> {
 
   // A drawn token is mostly among the best that were just sorted.
   PF_DEVICE int count_from(Key cut) {
-    const Key* sorted = candidates_.keys();
+    const Key* sorted = buffer_.keys();
     if (!num_sorted_ || sorted[num_sorted_ - 1] >= cut) return Base::count_from(cut);
     return warp_search(num_sorted_,
                        [&](int count) { return count == 0 || sorted[count - 1] >= cut; });
@@ -115,112 +120,112 @@ class SelectingRow : public RowFloors<kKind> {
  private:
   struct ByCount {
     PF_DEVICE uint32_t operator()(float) const { return 1; }
-    PF_DEVICE Key floor_under(Key) const { return kNoKey; }
+    PF_DEVICE Key bound_under(Key) const { return kNoKey; }
   };
 
   struct ByMass {
     Weights weights;
-    NucleusFloors floors;
+    NucleusBounds bounds;
     PF_DEVICE Mass operator()(float score) const { return to_mass(weights(score)); }
-    PF_DEVICE Key floor_under(Key low) const {
-      return floors.second < low ? floors.second : floors.sure < low ? floors.sure : kNoKey;
+    PF_DEVICE Key bound_under(Key low) const {
+      return bounds.second < low ? bounds.second : bounds.safe < low ? bounds.safe : kNoKey;
     }
   };
 
   PF_DEVICE Shortlist shortlist(int size) {
-    return {block_, candidates_.keys(), candidates_.spare(), size, weights_, this->preamble().bits};
+    return {block_, buffer_.keys(), buffer_.back(), size, weights_, this->header().bits};
   }
 
   // Sorts the best k tokens and some more, if they are few. Returns their number, or else 0. A
-  // barrier must have passed since the candidates were last read.
+  // barrier must have passed since the buffer was last read.
   PF_DEVICE int sort_few_best(int k, Key bottom, bool with_ties) {
     if (k > kMaxFewK) return 0;
-    uint32_t* num_listed = &this->header_->num_listed;
+    uint32_t* num_listed = &this->storage_->num_listed;
     if (thread_idx() == 0) *num_listed = 0;
-    Key floor = floor_from_hands(k);
-    if (floor == kKeepAll) return 0;
+    Key bound = bound_from_tile_groups(k);
+    if (bound == kKeepAll) return 0;
 
     // A server warms up on equal logits. If k tiles tie for the best, the first may be enough.
-    if (score_of(floor) == this->best_score()) floor = best_tile_ - (kTile - 1);
+    if (score_of(bound) == this->best_score()) bound = top_key_ - (kTile - 1);
 
-    candidates_.clear();
-    this->for_few_tiles_from(max(with_ties ? last_key(score_of(floor)) : floor, bottom), num_listed,
+    buffer_.clear();
+    this->for_few_tiles_from(max(with_ties ? last_key(score_of(bound)) : bound, bottom), num_listed,
                              [&](const Tile& tile, uint32_t kept, bool) {
-                               if (!kept || !candidates_.reserve(__popc(kept))) return;
+                               if (!kept || !buffer_.reserve(__popc(kept))) return;
                                Base::for_each_key(tile, kept,
-                                                  [&](Key key, float) { candidates_.add(key); });
+                                                  [&](Key key, float) { buffer_.add(key); });
                              });
     __syncthreads();
-    const int size = candidates_.count();
-    if (size < k || size > Candidates::kFew) return 0;
-    candidates_.sort_few(size);
+    const int size = buffer_.count();
+    if (size < k || size > SortBuffer::kMaxRankSort) return 0;
+    buffer_.rank_sort(size);
     return size;
   }
 
-  // Sorts the best k tokens, and perhaps some more, but for the `skipped` ones over `high`.
-  // Returns their number, which only ties can push past the capacity.
+  // Sorts the best k tokens and perhaps some more, leaving out the `skipped` ones over `high`.
+  // Returns their number. Only ties can push it past the capacity, and then nothing is sorted.
   PF_DEVICE int sort_best(int k, Key high, Key bottom, bool with_ties, int skipped = 0) {
-    const auto widened = [&](Key cut) {
+    const auto extend_to_ties = [&](Key cut) {
       return max(with_ties ? last_key(score_of(cut)) : cut, bottom);
     };
 
     // For a large k, a lane of the best tiles keeps most of its tokens.
     const auto take = [&](const Tile& tile, uint32_t kept) {
-      if (!candidates_.reserve(__popc(kept))) return;
+      if (!buffer_.reserve(__popc(kept))) return;
       PF_UNROLL
       for (int i = 0; i < kPerLane; ++i) {
-        if (kept >> i & 1) candidates_.add(make_key(tile.scores[i], tile.token(i)));
+        if (kept >> i & 1) buffer_.add(make_key(tile.scores[i], tile.token(i)));
       }
     };
 
     // The guess nearly always holds k tokens, and seldom too many.
-    Key low = widened(guess_floor(k));
+    Key low = extend_to_ties(guess_bound(k));
     PF_UNROLL_BY(1)
     for (bool is_guess = true;; is_guess = false) {
       const int size = collect(low, high, take, [](bool) {});
       const bool fits = size <= kCapacity && (!is_guess || skipped + size >= k || low == bottom);
       if (fits) sort(size, low, high);
       if (fits || !is_guess) return size;
-      low = widened(select(ByCount{}, k, low, bottom, skipped + kCapacity).token);
+      low = extend_to_ties(select(ByCount{}, k, low, bottom, skipped + kCapacity).token);
     }
   }
 
-  // Tries [guess, best] first, and then lower windows down to `bottom`. With `enough`, it settles
-  // for any floor whose measure is from `target` to that.
+  // Tries [guess, best] first, and then lower windows down to `bottom`. Unless `max_measure` is 0,
+  // it settles for any cut that keeps from `target` to that much.
   template <class Measure>
-  PF_DEVICE Boundary select(Measure measure, Mass target, Key guess, Key bottom, Mass enough) {
+  PF_DEVICE Boundary select(Measure measure, Mass target, Key guess, Key bottom, Mass max_measure) {
     using Amount = decltype(measure(0));
     constexpr int kMaxPasses = 7 + ceil_div(64, kBinBits);
     Histogram& histogram = this->borrow_histogram();
-    Key low = guess, high = best_tile_;
+    Key low = guess, high = top_key_;
     Mass above = 0;  // the measure of the keys over `high`
-    bool is_fresh = true;
+    bool is_new_window = true;
 
     PF_UNROLL_BY(1)
     for (int pass = 0; pass < kMaxPasses && low <= high; ++pass) {
-      const Bins bins(low, high, is_fresh && !weights_.linear);
+      const Bins bins(low, high, is_new_window && !weights_.linear);
       Histogram::Found found;
       __syncthreads();
       histogram.clear();
       const int size = collect(
           low, high,
           [&](const Tile& tile, uint32_t kept) {
-            const bool has_room = candidates_.reserve(__popc(kept));
+            const bool has_room = buffer_.reserve(__popc(kept));
             Base::for_each_key(tile, kept, [&](Key key, float score) {
               histogram.add(bins.of(key, score), measure(score));
-              if (has_room) candidates_.add(key);
+              if (has_room) buffer_.add(key);
             });
           },
-          [&](bool shared) {
-            found = histogram.locate<Amount>(block_, cluster_, shared, target - above);
+          [&](bool is_split) {
+            found = histogram.locate<Amount>(block_, cluster_, is_split, target - above);
           });
 
-      is_fresh = found.bin < 0;
+      is_new_window = found.bin < 0;
       if (found.bin < 0) {
         above += found.through;
         high = low - 1;
-        low = max(lower_floor(low, bottom), measure.floor_under(low));
-      } else if (above + found.through <= enough) {
+        low = max(next_bound(low, bottom), measure.bound_under(low));
+      } else if (above + found.through <= max_measure) {
         return {bins.lowest(found.bin), 0};
       } else if (size > kCapacity) {
         above += found.before;
@@ -228,8 +233,8 @@ class SelectingRow : public RowFloors<kKind> {
         low = bins.lowest(found.bin);
       } else {
         sort(size, low, high);
-        if (sizeof(Amount) < sizeof(Mass))
-          return {candidates_.keys()[target - above - 1], target - 1};
+        if (sizeof(Amount) < sizeof(Mass))  // a count
+          return {buffer_.keys()[target - above - 1], target - 1};
         Shortlist sorted = shortlist(size);
         const Boundary reached = block_.broadcast(
             warp_idx() == 0 ? sorted.boundary(target - above) : Boundary{}, thread_idx() == 0);
@@ -239,15 +244,15 @@ class SelectingRow : public RowFloors<kKind> {
     return {kNoKey, above};
   }
 
-  // Has `take(tile, kept)` add the tokens in [low, high] to the candidates.
-  // Then `read_tallies(shared)` may read those of other blocks. Returns their number, or more than
-  // fit.
-  template <class Take, class ReadTallies>
-  PF_DEVICE int collect(Key low, Key high, Take take, ReadTallies read_tallies) {
+  // Has `take(tile, kept)` add the tokens in [low, high] to the buffer, and returns their number,
+  // or any number over the capacity. `read_others(is_split)` runs while the shared memory of the
+  // cluster's other blocks may be read.
+  template <class Take, class ReadOthers>
+  PF_DEVICE int collect(Key low, Key high, Take take, ReadOthers read_others) {
     __syncthreads();
-    candidates_.clear();
-    const bool shared = this->for_each_tile_from(low, [&](const Tile& tile, uint32_t kept, bool) {
-      if (kept && high != best_tile_) {
+    buffer_.clear();
+    const bool is_split = this->for_each_tile_from(low, [&](const Tile& tile, uint32_t kept, bool) {
+      if (kept && high != top_key_) {
         const Cut ahead(high + 1);
         PF_UNROLL
         for (int i = 0; i < kPerLane; ++i)
@@ -256,17 +261,16 @@ class SelectingRow : public RowFloors<kKind> {
       if (kept) take(tile, kept);
     });
 
-    this->sync(shared);
-    const int size = shared ? candidates_.merge(cluster_) : candidates_.count();
-    read_tallies(shared);
-    if (shared) cluster_.stop_reading();
+    this->sync(is_split);
+    const int size = is_split ? buffer_.merge(cluster_) : buffer_.count();
+    read_others(is_split);
+    if (is_split) cluster_.stop_reading();
     return size;
   }
 
   PF_DEVICE void sort(int size, Key low, Key high) {
-    if (size <= Candidates::kFew) return candidates_.sort_few(size);
-    candidates_.sort_many(size, block_, this->borrow_histogram(),
-                          Bins(low, high, !weights_.linear));
+    if (size <= SortBuffer::kMaxRankSort) return buffer_.rank_sort(size);
+    buffer_.bucket_sort(size, block_, this->borrow_histogram(), Bins(low, high, !weights_.linear));
   }
 
   int num_sorted_ = 0;  // by `for_best`
@@ -277,12 +281,12 @@ class SelectingRow : public RowFloors<kKind> {
 template <class Kernel>
 int cluster_for_rows(Kernel kernel, LaunchShape shape, const DrawParams& params) {
   const Scores& scores = params.scores;
-  const int turns = ceil_div(scores.num_tiles() * kTileLanes, shape.threads);
+  const int steps = ceil_div(scores.num_tiles() * kTileLanes, shape.threads);
   const int widest = scores.are_probs                                  ? 16
                      : scores.scratch.is_edited && scores.num_rows > 4 ? 4
                                                                        : 8;
   return widest_cluster(kernel, shape, scores.num_rows * (1 + (params.report != Report::kNothing)),
-                        scores.scratch.tile_states ? 1 : min(turns, widest));
+                        scores.scratch.tile_states ? 1 : min(steps, widest));
 }
 
 }  // namespace pf

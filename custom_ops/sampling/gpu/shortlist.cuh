@@ -1,5 +1,7 @@
-// A row's best tokens, once they lie sorted in shared memory. It has the interface of rules.h, so
-// top-p and the draw after a top-k never return to the row.
+// A shortlist holds a row's best tokens in order, with none missing between them, and the prefix
+// sum of their masses. So a cut is a length, and the end of the nucleus and a draw are each one
+// search of that sum. It has the part of the interface of rules.h that filters and draws, so top-p
+// and the draw after a top-k never return to the row.
 #pragma once
 
 #include "common/collectives.cuh"
@@ -13,18 +15,18 @@ class Shortlist {
   static constexpr bool kSorted = true;
   static constexpr int kMaxSize = 2 * kWarpSize * kWarpSize;
 
-  // `through` gets the mass of each token and those ahead of it.
-  PF_DEVICE Shortlist(Block& block, const Key* sorted, Mass* through, int size,
+  // `cumulative` gets the mass of each token and those ahead of it.
+  PF_DEVICE Shortlist(Block& block, const Key* sorted, Mass* cumulative, int size,
                       const Weights& weights, const Bits128* bits)
-      : sorted_(sorted), through_(through), size_(size), weights_(weights), bits_(bits) {
-    if (size > kEach * kWarpSize) {
+      : sorted_(sorted), cumulative_(cumulative), size_(size), weights_(weights), bits_(bits) {
+    if (size > kPerThread * kWarpSize) {
       Mass sum = 0;
-      for_each_spread(0, size, kEach * num_threads(), [&](int first) {
-        sum += sum_up(first, sum, [&](Mass own) { return block.scan(own); });
+      for_each_spread(0, size, kPerThread * num_threads(), [&](int first) {
+        sum += accumulate(first, sum, [&](Mass own) { return block.scan(own); });
       });
       __syncthreads();
     } else if (warp_idx() == 0) {
-      sum_up(0, 0, [](Mass own) { return warp_scan(own); });
+      accumulate(0, 0, [](Mass own) { return warp_scan(own); });
       sync_warp();
     }
   }
@@ -47,7 +49,7 @@ class Shortlist {
   }
 
   PF_DEVICE Boundary boundary(Mass limit) {
-    const int rank = count_while([&](int i) { return through_[i] < limit; });
+    const int rank = count_while([&](int i) { return cumulative_[i] < limit; });
     found_ = {rank < size_ ? sorted_[rank] : kNoKey, rank + 1};
     return {found_.key, ahead_of(rank)};
   }
@@ -57,28 +59,28 @@ class Shortlist {
   }
 
  private:
-  static constexpr int kEach = 4;
+  static constexpr int kPerThread = 4;
 
-  // Fills `through_` from `first` on, kEach ranks a thread. Returns the mass of those.
+  // Fills `cumulative_` from `first` on, kPerThread ranks a thread. Returns the mass of those.
   template <class Scan>
-  PF_DEVICE Mass sum_up(int first, Mass ahead, Scan scan) const {
-    first += kEach * thread_idx();
-    Mass sums[kEach], sum = 0;
+  PF_DEVICE Mass accumulate(int first, Mass ahead, Scan scan) const {
+    first += kPerThread * thread_idx();
+    Mass sums[kPerThread], sum = 0;
     PF_UNROLL
-    for (int i = 0; i < kEach; ++i) {
+    for (int i = 0; i < kPerThread; ++i) {
       const Mass mass = weights_.mass_of(sorted_[min(first + i, size_ - 1)]);
       sum += first + i < size_ ? mass : 0;
       sums[i] = sum;
     }
     const Prefix<Mass> prefix = scan(sum);
     PF_UNROLL
-    for (int i = 0; i < kEach; ++i) {
-      if (first + i < size_) through_[first + i] = ahead + prefix.before + sums[i];
+    for (int i = 0; i < kPerThread; ++i) {
+      if (first + i < size_) cumulative_[first + i] = ahead + prefix.before + sums[i];
     }
     return prefix.total;
   }
 
-  PF_DEVICE Mass ahead_of(int rank) const { return rank ? through_[rank - 1] : 0; }
+  PF_DEVICE Mass ahead_of(int rank) const { return rank ? cumulative_[rank - 1] : 0; }
 
   // `holds` is true of a prefix. Each lane tries the end of one span, and then two of its ranks.
   template <class Holds>
@@ -102,7 +104,7 @@ class Shortlist {
   } found_{kNoKey, INT32_MAX};
 
   const Key* sorted_;
-  Mass* through_;
+  Mass* cumulative_;
   int size_;
   const Weights weights_;
   const Bits128* bits_;

@@ -1,4 +1,4 @@
-// A row's tiles, dealt to blocks in runs.
+// Divides a row's tiles into slices of consecutive tiles, one for each block.
 #pragma once
 
 #include "common/math.h"

@@ -1,5 +1,7 @@
-// Eight lanes hold a tile of 128 tokens. Which lane holds which token never depends on alignment
-// or element type, so the same values give the same sums in any row of any batch.
+// Which lane holds which token of a tile never depends on alignment or element type, so the same
+// values give the same sums in any row of any batch. A lane group of eight lanes holds the tile's
+// 128 tokens. Each lane has four packs of four consecutive tokens, and the packs of the lanes
+// interleave, so that the group's loads coalesce.
 #pragma once
 
 #include "common/collectives.cuh"
@@ -8,52 +10,55 @@
 
 namespace pf {
 
-constexpr int kTileLanes = 8, kRun = 4, kRuns = 4, kPerLane = kRun * kRuns;
-constexpr int kRunStride = kTileLanes * kRun;  // one word of a bitmask
+constexpr int kTileLanes = 8, kPackSize = 4, kPacksPerLane = 4;
+constexpr int kPerLane = kPackSize * kPacksPerLane;
+constexpr int kPackStride = kTileLanes * kPackSize;  // the tokens of one word of a bitmask
 static_assert(kPerLane * kTileLanes == kTile);
 
 PF_DEVICE int tile_lane() { return thread_idx() % uint32_t{kTileLanes}; }
-PF_DEVICE int group_idx() { return thread_idx() / uint32_t{kTileLanes}; }
-PF_DEVICE int num_groups() { return blockDim.x / kTileLanes; }
+PF_DEVICE int lane_group_idx() { return thread_idx() / uint32_t{kTileLanes}; }
+PF_DEVICE int lane_group_in_warp() { return lane_idx() / kTileLanes; }
+PF_DEVICE int num_lane_groups() { return blockDim.x / kTileLanes; }
 
 // One lane's part of a tile as it lies in memory. Tokens past the vocabulary are -inf.
 template <class T>
 struct StoredTile {
-  Pack<T, kRun> runs[kRuns];
+  Pack<T, kPackSize> packs[kPacksPerLane];
 
-  PF_DEVICE static bool suits_vectors(const T* row) { return is_aligned(row, sizeof runs[0]); }
+  PF_DEVICE static bool is_pack_aligned(const T* row) { return is_aligned(row, sizeof packs[0]); }
 
-  // For a tile that lies whole in a row that suits vectors.
+  // For a tile that lies whole in a row that is aligned to packs.
   PF_DEVICE void load_whole(const T* row, int tile) {
-    const T* from = row + static_cast<uint32_t>(tile * kTile + tile_lane() * kRun);
+    const T* from = row + static_cast<uint32_t>(tile * kTile + tile_lane() * kPackSize);
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run)
-      runs[run] = Pack<T, kRun>::load_once(from + run * kRunStride);
+    for (int pack = 0; pack < kPacksPerLane; ++pack)
+      packs[pack] = Pack<T, kPackSize>::load_once(from + pack * kPackStride);
   }
 
   // With a vocabulary such as 250,002, every other row is aligned only to pairs. kTriesPairs serves
-  // those, which repays its longer code in the scan but not in the draw.
+  // those, which repays its longer code in the scan. In the draw it slows aligned rows by up to 6%
+  // on an H100, and to move the unaligned loads out of line gains nothing.
   template <bool kTriesPairs = false>
   PF_DEVICE void load(const T* row, int vocab, int tile, T padding = from_float<T>(-kInfinity)) {
     const bool is_whole = (tile + 1) * kTile <= vocab;
-    if (__builtin_expect(is_whole && suits_vectors(row), true)) return load_whole(row, tile);
-    const int first = tile * kTile + tile_lane() * kRun;
+    if (__builtin_expect(is_whole && is_pack_aligned(row), true)) return load_whole(row, tile);
+    const int first = tile * kTile + tile_lane() * kPackSize;
     if (kTriesPairs && is_whole && is_aligned(row, 2 * sizeof(T))) {
       PF_UNROLL
-      for (int run = 0; run < kRuns; ++run)
-        runs[run] = Pack<T, kRun>::load_halves(row + first + run * kRunStride);
+      for (int pack = 0; pack < kPacksPerLane; ++pack)
+        packs[pack] = Pack<T, kPackSize>::load_halves(row + first + pack * kPackStride);
       return;
     }
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      runs[run] = Pack<T, kRun>::gather(row + first + run * kRunStride,
-                                        vocab - first - run * kRunStride, padding);
+    for (int pack = 0; pack < kPacksPerLane; ++pack) {
+      packs[pack] = Pack<T, kPackSize>::gather(row + first + pack * kPackStride,
+                                               vocab - first - pack * kPackStride, padding);
     }
   }
 
   PF_DEVICE void widen(float* values) const {
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run) runs[run].widen(values + run * kRun);
+    for (int pack = 0; pack < kPacksPerLane; ++pack) packs[pack].widen(values + pack * kPackSize);
   }
 };
 
@@ -63,31 +68,31 @@ PF_DEVICE bool is_edited(const Scores& scores, int64_t row) {
 }
 
 // Where a tile's edits are, and its bitmask. They load along with the tile, each lane taking the
-// word of one run.
+// word of one pack.
 struct TileChanges {
   uint32_t marks = 0, first_edit = 0, allowed = 0;
 
   PF_DEVICE void load(const Scores& source, int64_t row, bool edited, int tile) {
-    const int run = tile_lane() % kRuns;
+    const int pack = tile_lane() % kPacksPerLane;
     if (edited) {
-      marks = source.scratch.marks[row * source.num_tiles() + tile].words[run];
+      marks = source.scratch.marks[row * source.num_tiles() + tile].words[pack];
       first_edit = source.scratch.edit_starts[row * source.num_tiles() + tile];
     }
-    if (source.bitmask) allowed = source.bitmask.word(row, tile * kRuns + run);
+    if (source.bitmask) allowed = source.bitmask.word(row, tile * kPacksPerLane + pack);
   }
 
-  PF_DEVICE static uint32_t of_run(uint32_t word, int run) {
-    return shuffle(word, lane_idx() - tile_lane() + run);
+  PF_DEVICE static uint32_t of_pack(uint32_t word, int pack) {
+    return shuffle(word, lane_idx() - tile_lane() + pack);
   }
 };
 
-// For this lane's run within one word of marks, whose edited scores start at `edited[first]`. The
-// marks before a token say which is its own.
-PF_DEVICE void edit_run(float* scores, const float* edited, uint32_t first, uint32_t marks) {
-  const uint32_t shift = tile_lane() * kRun, own = marks >> shift;
+// Edits this lane's pack of the 32 tokens that one word of marks covers. Their edited scores start
+// at `edited[first]`, so the number of marks before a token says which is its own.
+PF_DEVICE void edit_pack(float* scores, const float* edited, uint32_t first, uint32_t marks) {
+  const uint32_t shift = tile_lane() * kPackSize, own = marks >> shift;
   first += __popc(marks & ((1u << shift) - 1));
   PF_UNROLL
-  for (int i = 0; i < kRun; ++i) {
+  for (int i = 0; i < kPackSize; ++i) {
 #if PF_PTX
     ptx::load_if(own & 1 << i, edited + first, scores[i]);
 #else
@@ -97,10 +102,10 @@ PF_DEVICE void edit_run(float* scores, const float* edited, uint32_t first, uint
   }
 }
 
-PF_DEVICE void mask_run(float* scores, uint32_t allowed) {
+PF_DEVICE void mask_pack(float* scores, uint32_t allowed) {
   PF_UNROLL
-  for (int i = 0; i < kRun; ++i) {
-    if (!(allowed >> tile_lane() * kRun & 1 << i)) scores[i] = -kInfinity;
+  for (int i = 0; i < kPackSize; ++i) {
+    if (!(allowed >> tile_lane() * kPackSize & 1 << i)) scores[i] = -kInfinity;
   }
 }
 
@@ -114,7 +119,7 @@ struct Tile {
   float scores[kPerLane];
 
   PF_DEVICE uint32_t token(uint32_t i) const {
-    return index * kTile + i / kRun * kRunStride + tile_lane() * kRun + i % kRun;
+    return index * kTile + i / kPackSize * kPackStride + tile_lane() * kPackSize + i % kPackSize;
   }
 
   template <class T>
@@ -126,23 +131,23 @@ struct Tile {
 
   // `scores[i]` for an i that is not a constant, which would move the array out of registers.
   PF_DEVICE float score_at(uint32_t i) const {
-    float of_run[kRun];
+    float of_pack[kPackSize];
     PF_UNROLL
-    for (int j = 0; j < kRun; ++j)
-      of_run[j] =
-          choose(i / kRun, scores[j], scores[kRun + j], scores[2 * kRun + j], scores[3 * kRun + j]);
-    return choose(i % kRun, of_run[0], of_run[1], of_run[2], of_run[3]);
+    for (int j = 0; j < kPackSize; ++j)
+      of_pack[j] = choose(i / kPackSize, scores[j], scores[kPackSize + j],
+                          scores[2 * kPackSize + j], scores[3 * kPackSize + j]);
+    return choose(i % kPackSize, of_pack[0], of_pack[1], of_pack[2], of_pack[3]);
   }
 
   // Applies the edits and the bitmask. The whole warp calls this.
-  PF_DEVICE void adjust(const Scores& source, int64_t row, const TileChanges& changes) {
+  PF_DEVICE void apply_changes(const Scores& source, int64_t row, const TileChanges& changes) {
     if (ballot(changes.marks))
       put_edits(source.scratch.edited_scores + row * source.scratch.max_edits, changes.first_edit,
                 changes.marks);
     if (!source.bitmask) return;
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run)
-      mask_run(scores + run * kRun, TileChanges::of_run(changes.allowed, run));
+    for (int pack = 0; pack < kPacksPerLane; ++pack)
+      mask_pack(scores + pack * kPackSize, TileChanges::of_pack(changes.allowed, pack));
   }
 
   PF_DEVICE void sanitize(Scale scale) {
@@ -150,19 +155,19 @@ struct Tile {
     for (float& score : scores) score = scale.sanitize(score);
   }
 
-  // Returns a floor such that `scores[i] >= floor` says whether the cut keeps a token. Ties differ
-  // only within the cut's own tile, where those behind it become NaN.
-  PF_DEVICE float floor_for(const Cut& cut) {
-    const uint32_t own = cut.token / kTile;
-    if (static_cast<uint32_t>(index) == own && ~cut.token % kTile) {
+  // Afterwards, `scores[i] >= result` says whether the cut keeps a token. Only the cut's own tile
+  // can hold ties on both sides of the cut, and there those behind it become NaN.
+  PF_DEVICE float min_score_for(const Cut& cut) {
+    const uint32_t cut_tile = cut.token / kTile;
+    if (static_cast<uint32_t>(index) == cut_tile && ~cut.token % kTile) {
       const int last = cut.token - token(0);
       PF_UNROLL
       for (int i = 0; i < kPerLane; ++i) {
-        if (i / kRun * kRunStride + i % kRun > last && scores[i] < cut.above)
+        if (i / kPackSize * kPackStride + i % kPackSize > last && scores[i] < cut.above)
           scores[i] = __builtin_nanf("");
       }
     }
-    return static_cast<uint32_t>(index) <= own ? cut.score : cut.above;
+    return static_cast<uint32_t>(index) <= cut_tile ? cut.score : cut.above;
   }
 
   // The weight of the tokens that `keeps(score)`, summed over the tile in a fixed order.
@@ -187,9 +192,9 @@ struct Tile {
   // Sanitising is left until a NaN or an infinity shows in the result, which is rare.
   PF_DEVICE TileSummary summarize(Scale scale) {
     PF_UNROLL_BY(1)
-    for (bool is_clean = false;; is_clean = true) {
+    for (bool is_sanitized = false;; is_sanitized = true) {
       const TileSummary summary = summarize_as_is(scale);
-      if (!ballot(!(summary.weight < kInfinity && summary.best <= scale.largest())) || is_clean)
+      if (!ballot(!(summary.weight < kInfinity && summary.best <= scale.largest())) || is_sanitized)
         return summary;
       sanitize(scale);
     }
@@ -200,15 +205,16 @@ struct Tile {
     float best[2] = {scale.masked(), scale.masked()};
     PF_UNROLL
     for (int i = 0; i < kPerLane; ++i) best[i % 2] = max(scores[i], best[i % 2]);
-    const float top = group_reduce(max(best[0], best[1]), kTileLanes, Max{});
-    return {top, weigh(TileSummary::scan_weights(scale, top), [](float) { return true; })};
+    const float tile_best = group_reduce(max(best[0], best[1]), kTileLanes, Max{});
+    return {tile_best,
+            weigh(TileSummary::scan_weights(scale, tile_best), [](float) { return true; })};
   }
 
   PF_DEVICE void put_edits(const float* edited, uint32_t next, uint32_t word) {
     PF_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      const uint32_t marks = TileChanges::of_run(word, run);
-      edit_run(scores + run * kRun, edited, next, marks);
+    for (int pack = 0; pack < kPacksPerLane; ++pack) {
+      const uint32_t marks = TileChanges::of_pack(word, pack);
+      edit_pack(scores + pack * kPackSize, edited, next, marks);
       next += __popc(marks);
     }
   }

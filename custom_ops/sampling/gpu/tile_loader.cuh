@@ -67,53 +67,54 @@ class TileLoader {
     return tile;
   }
 
-  PF_DEVICE void adjust(Tile& tile, const TileChanges& changes) const {
-    if (!kPlain && !raw_) tile.adjust(scores_, row_, changes);
+  PF_DEVICE void apply_changes(Tile& tile, const TileChanges& changes) const {
+    if (!kPlain && !raw_) tile.apply_changes(scores_, row_, changes);
   }
 
   // The scores are not yet sanitised.
   PF_DEVICE Tile finish(const Pending& pending) const {
     Tile tile = widen(pending);
-    adjust(tile, pending.changes);
+    apply_changes(tile, pending.changes);
     return tile;
   }
 
-  // A tile spread over 32 lanes, for a warp that looks at only one. Further lanes get -inf.
-  struct Run {
+  // For a warp that looks at only one tile: a pack in each of 32 lanes, and -inf in any others.
+  struct WarpTile {
     uint32_t first_token;
-    float scores[kRun];
+    float scores[kPackSize];
   };
 
-  PF_DEVICE Run load_run(int index) const {
-    Run own;
-    own.first_token = index * kTile + lane_idx() * kRun;
+  PF_DEVICE WarpTile load_by_warp(int index) const {
+    WarpTile tile;
+    tile.first_token = index * kTile + lane_idx() * kPackSize;
     const int count =
-        lane_idx() < kTile / kRun ? scores_.vocab - static_cast<int>(own.first_token) : 0;
-    const int word = lane_idx() / kTileLanes % kRuns;
+        lane_idx() < kTile / kPackSize ? scores_.vocab - static_cast<int>(tile.first_token) : 0;
+    const int word = lane_group_in_warp() % kPacksPerLane;
     const bool edited = !kPlain && !raw_ && edited_, masked = !kPlain && !raw_ && scores_.bitmask;
     const int64_t at = int64_t{row_} * scores_.num_tiles() + index;
     const TileMarks marks = edited ? scores_.scratch.marks[at] : TileMarks{};
     uint32_t first_edit = edited ? scores_.scratch.edit_starts[at] : 0;
-    const uint32_t allowed = masked ? scores_.bitmask.word(row_, index * kRuns + word) : ~0u;
+    const uint32_t allowed =
+        masked ? scores_.bitmask.word(row_, index * kPacksPerLane + word) : ~0u;
     dispatch_float(scores_.dtype, [&](auto type) {
       using T = decltype(type);
-      Pack<T, kRun>::gather(data<T>() + own.first_token, count, from_float<T>(-kInfinity))
-          .widen(own.scores);
+      Pack<T, kPackSize>::gather(data<T>() + tile.first_token, count, from_float<T>(-kInfinity))
+          .widen(tile.scores);
     });
 
     if (edited && count > 0) {
       uint32_t own_marks = marks.words[0];
       PF_UNROLL
-      for (int next = 1; next < kRuns; ++next) {
+      for (int next = 1; next < kPacksPerLane; ++next) {
         first_edit += next <= word ? __popc(own_marks) : 0;
         own_marks = next <= word ? marks.words[next] : own_marks;
       }
-      edit_run(own.scores,
-               scores_.scratch.edited_scores + int64_t{row_} * scores_.scratch.max_edits,
-               first_edit, own_marks);
+      edit_pack(tile.scores,
+                scores_.scratch.edited_scores + int64_t{row_} * scores_.scratch.max_edits,
+                first_edit, own_marks);
     }
-    if (masked) mask_run(own.scores, allowed);
-    return own;
+    if (masked) mask_pack(tile.scores, allowed);
+    return tile;
   }
 
  private:

@@ -1,29 +1,32 @@
-// A few of a row's tokens, gathered in shared memory and then sorted there by the whole block.
+// Gathers some of a row's keys in shared memory, and sorts them there with the whole block. Keys
+// are distinct, so a key's place in the result is the number of keys over it, whatever the order
+// in which they came. A rank sort counts those among all the keys. A bucket sort, for longer lists,
+// first groups the keys by bin, and counts only within each bin.
 #pragma once
 
 #include "sampling/gpu/histogram.cuh"
 
 namespace pf {
 
-class Candidates {
+class SortBuffer {
  public:
   static constexpr int kCapacity = 1280;
-  static constexpr int kFew = 256;  // to compare all pairs is then the quickest sort
+  static constexpr int kMaxRankSort = 256;  // up to here, to compare all pairs is quickest
 
   struct alignas(16) Storage {
     Key buffers[2][kCapacity];
     uint32_t count;
   };
 
-  PF_DEVICE explicit Candidates(Storage* storage) : storage_(storage) {}
+  PF_DEVICE explicit SortBuffer(Storage* storage) : storage_(storage) {}
 
   PF_DEVICE Key* keys() const { return storage_->buffers[front_]; }
-  PF_DEVICE Key* spare() const { return storage_->buffers[front_ ^ 1]; }
+  PF_DEVICE Key* back() const { return storage_->buffers[front_ ^ 1]; }
 
   // Barriers must pass before and after.
   PF_DEVICE void clear() {
     if (thread_idx() == 0) storage_->count = 0;
-    for_each_spread(thread_idx(), kFew, num_threads(), [&](int i) { keys()[i] = kNoKey; });
+    for_each_spread(thread_idx(), kMaxRankSort, num_threads(), [&](int i) { keys()[i] = kNoKey; });
     next_ = 0;
   }
 
@@ -49,25 +52,25 @@ class Candidates {
     if (prefix.total > kCapacity) return prefix.total;
     for_each_spread(warp_idx(), cluster.size(), num_warps(), [&](int rank) {
       const Key* from = cluster.in(rank, keys());
-      Key* to = spare() + shuffle(prefix.before, rank);
+      Key* to = back() + shuffle(prefix.before, rank);
       for_each_loaded<4>(
           lane_idx(), shuffle(count, rank), kWarpSize, [&](int i) { return from[i]; },
           [&](int i, Key key) { to[i] = key; });
     });
-    if (thread_idx() < 3 && prefix.total <= kFew) spare()[prefix.total + thread_idx()] = kNoKey;
+    if (thread_idx() < 3 && prefix.total <= kMaxRankSort)
+      back()[prefix.total + thread_idx()] = kNoKey;
     front_ ^= 1;
     return prefix.total;
   }
 
-  // Best first.
-  PF_DEVICE void sort_few(int size) {
-    for_each_ranked(size, [&](Key key, int rank) { spare()[rank] = key; });
+  // Both sorts put the best first.
+  PF_DEVICE void rank_sort(int size) {
+    for_each_ranked(size, [&](Key key, int rank) { back()[rank] = key; });
     front_ ^= 1;
     __syncthreads();
   }
 
-  // Groups the keys by bin, and then ranks each within its own.
-  PF_DEVICE void sort_many(int size, Block& block, Histogram& histogram, const Bins& bins) {
+  PF_DEVICE void bucket_sort(int size, Block& block, Histogram& histogram, const Bins& bins) {
     const auto for_each_in = [&](const Key* buffer, auto visit) {
       for_each_spread(thread_idx(), size, num_threads(),
                       [&](int i) { visit(buffer[i], bins.of(buffer[i], score_of(buffer[i]))); });
@@ -79,19 +82,20 @@ class Candidates {
     histogram.accumulate_counts(block);
     __syncthreads();
     uint32_t* ends = histogram.high_words;
-    for_each_in(keys(), [&](Key key, int bin) { spare()[atomicAdd(&ends[bin], 1u)] = key; });
-    for_each_in(spare(), [&](Key key, int bin) {
+    for_each_in(keys(), [&](Key key, int bin) { back()[atomicAdd(&ends[bin], 1u)] = key; });
+    for_each_in(back(), [&](Key key, int bin) {
       const int end = ends[bin], first = end - histogram.low_words[bin];
       int rank = first;
       PF_UNROLL_BY(4)
-      for (int other = first; other < end; ++other) rank += spare()[other] > key;
+      for (int other = first; other < end; ++other) rank += back()[other] > key;
       keys()[rank] = key;
     });
   }
 
-  // Calls `visit(item, part, lanes)` in whole warps, with as many lanes on each item as there are.
+  // Calls `visit(item, part, lanes)` in whole warps, so `item` may be past the end. Each item gets
+  // as many `lanes` as the block can spare, up to 8, and `part` says which of them this is.
   template <class Visit>
-  PF_DEVICE static void for_each_shared(int size, Visit visit) {
+  PF_DEVICE static void for_each_with_lanes(int size, Visit visit) {
     const int shift = 8 * size <= num_threads()   ? 3
                       : 4 * size <= num_threads() ? 2
                                                   : 2 * size <= num_threads();
@@ -100,15 +104,15 @@ class Candidates {
     });
   }
 
-  // Calls `visit(key, rank)` once for each of the first `size` keys, at most kFew. Up to a
-  // multiple of four, kNoKey must follow them.
+  // Calls `visit(key, rank)` once for each of the first `size` keys, at most kMaxRankSort. Up to
+  // a multiple of four, kNoKey must follow them.
   template <class Visit>
   PF_DEVICE void for_each_ranked(int size, Visit visit) const {
     struct alignas(16) Four {
       Key at[4];
     };
     const Key* all = keys();
-    for_each_shared(size, [&](int item, int part, int lanes) {
+    for_each_with_lanes(size, [&](int item, int part, int lanes) {
       const Key key = all[min(item, size - 1)];
       uint32_t rank = 0;
       for_each_spread(part, (size + 3) >> 2, lanes, [&](int four) {

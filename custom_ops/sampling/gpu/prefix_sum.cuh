@@ -1,4 +1,6 @@
-// The running sum of some masses. A block builds it, and then any one warp can search it.
+// A prefix sum of masses, in which `starts[t]` is the mass of all items before those of thread t.
+// A block builds it. Then any one warp can find the item at a given mass: it searches the starts,
+// and walks through the items of one thread.
 #pragma once
 
 #include "common/collectives.cuh"
@@ -9,7 +11,7 @@ namespace pf {
 // More would leave a thread too few registers.
 constexpr int kMaxRowThreads = kWarpSize > 32 ? 256 : 512;
 
-class RunningSum {
+class PrefixSum {
  public:
   struct Storage {
     Mass starts[kMaxRowThreads];
@@ -20,17 +22,17 @@ class RunningSum {
     Mass before;
   };
 
-  // Each thread sums a run of the items. An odd length spreads the runs over the banks.
-  PF_DEVICE RunningSum(Storage* storage, int count)
+  // Each thread sums consecutive items. An odd number of them avoids bank conflicts.
+  PF_DEVICE PrefixSum(Storage* storage, int count)
       : starts_(storage->starts),
         count_(count),
-        run_(ceil_div<uint32_t>(count, num_threads()) | 1) {}
+        per_thread_(ceil_div<uint32_t>(count, num_threads()) | 1) {}
 
   // Calls `mass_at` once for each item, and returns the total.
   template <class MassAt>
   PF_DEVICE Mass build(Block& block, MassAt mass_at) const {
     Mass own = 0;
-    for_each_spread(thread_idx() * run_, min((thread_idx() + 1) * run_, count_), 1,
+    for_each_spread(thread_idx() * per_thread_, min((thread_idx() + 1) * per_thread_, count_), 1,
                     [&](int i) { own += mass_at(i); });
     const Prefix<Mass> prefix = block.scan(own);
     starts_[thread_idx()] = prefix.before;
@@ -42,7 +44,7 @@ class RunningSum {
   template <class MassAt>
   PF_DEVICE Found locate(Mass target, MassAt mass_at) const {
     const int thread = warp_search(num_threads(), [&](int t) { return starts_[t] <= target; });
-    Found found{thread * run_, starts_[thread]};
+    Found found{thread * per_thread_, starts_[thread]};
     PF_UNROLL_BY(1)
     for (Mass end; (end = found.before + mass_at(found.index)) <= target; ++found.index)
       found.before = end;
@@ -51,7 +53,7 @@ class RunningSum {
 
  private:
   Mass* starts_;
-  int count_, run_;
+  int count_, per_thread_;
 };
 
 }  // namespace pf
