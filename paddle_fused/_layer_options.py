@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.base.data_feeder import convert_dtype
 
+from ._paddle import is_tensor
 from .activation import swiglu
 from .moe import route
 
@@ -18,11 +19,15 @@ _MAX_EXPERTS = 4096
 _SWIGLU_OPTIONS = ("beta", "limit", "up_bias", "interleaved")
 
 
+def _as_integer(name: str, value: Any) -> int:
+    if not (isinstance(value, (bool, np.bool_)) or is_tensor(value)):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"MoELayer: {name} must be an integer, got {value!r}")
+
+
 def _check_integer(name: str, value: Any, least: int, most: int | None = None) -> None:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"MoELayer: {name} must be an integer, got {value!r}") from None
+    number = _as_integer(name, value)
     if number < least or (most is not None and number > most):
         bounds = f"at least {least}" if most is None else f"in [{least}, {most}]"
         raise ValueError(f"MoELayer: {name} must be {bounds}, got {number}")
@@ -68,14 +73,25 @@ def check_routing(num_experts: int, correction_bias: Any, **route_options: Any) 
     if not (correction_bias is None or isinstance(correction_bias, (int, np.bool_))):
         got = type(correction_bias).__name__
         raise TypeError(f"MoELayer: correction_bias must be True or False, got {got}")
+    for name in "top_k", "n_group", "topk_group":
+        _as_integer(name, route_options[name])
     _try_on_no_tokens("MoELayer", route, num_experts, **route_options)
 
 
+def check_router_can_learn(top_k: int, renormalize: bool | None) -> None:
+    if top_k == 1 and renormalize is None:
+        raise ValueError(
+            "MoELayer: top_k=1 needs an explicit renormalize. Pass renormalize=False to train the "
+            "router, or renormalize=True to give every token the same weight, which leaves the "
+            "router without a gradient"
+        )
+
+
 def check_swiglu_options(options: Any) -> None:
-    try:
-        options = dict(options or {})
-    except (TypeError, ValueError):
-        raise TypeError(f"MoELayer: swiglu_options must be a dict, got {options!r}") from None
+    if options is None:
+        return
+    if not isinstance(options, Mapping):
+        raise TypeError(f"MoELayer: swiglu_options must be a dict, got {options!r}")
     for name in options:
         if name not in _SWIGLU_OPTIONS:
             raise TypeError(f"MoELayer: swiglu_options takes {_SWIGLU_OPTIONS}, got {name!r}")
@@ -89,11 +105,11 @@ def check_products(**products: Any) -> None:
 
 
 def check_weights(dtype: Any, weight_attr: Any) -> None:
-    try:
-        is_supported = convert_dtype(dtype) in ("float32", "float16", "bfloat16", "uint16")
-    except TypeError:
-        is_supported = False
-    if not is_supported:
+    name = None
+    if not (isinstance(dtype, np.ndarray) or is_tensor(dtype)):  # Paddle would compare elements
+        with contextlib.suppress(TypeError):
+            name = convert_dtype(dtype)
+    if name not in ("float32", "float16", "bfloat16", "uint16"):
         raise TypeError(f"MoELayer: dtype must be float32, float16 or bfloat16, got {dtype!r}")
 
     try:

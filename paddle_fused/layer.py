@@ -3,27 +3,51 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.base.data_feeder import convert_dtype
 from paddle.base.initializer import _global_weight_initializer
 
-from . import _layer_options
+from . import _layer_inputs, _layer_options
+from ._agreement import all_ranks_agree, checksum, checksum_of_text
 from ._float32 import Float32Layer
-from ._paddle import is_tensor
+from ._saved_views import savable
 from ._sharding import ShardInitializer, sum_gradient_over, sum_over
 from .activation import swiglu
 from .moe import combine, dispatch, route
+
+if TYPE_CHECKING:
+    from .moe import GroupScore, Scoring
 
 __all__ = ["MoELayer"]
 
 Gate = Callable[[Tensor, Tensor], Tensor]
 Gemm = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+_SAME_TOKENS = (
+    "Every rank must pass the same tokens, since the group splits the experts and not the batch."
+)
+_SAME_WEIGHTS = (
+    "Seed or load all ranks alike. The global-norm clipping of paddle.nn lets them drift apart: "
+    "use paddle.incubate.distributed.models.moe.ClipGradByGlobalNorm(norm, lambda weight: "
+    "weight.is_distributed, group)."
+)
+# What the ranks of a group must agree on, causes before effects, and what to do if they do not.
+_AGREEMENT = {
+    "the shape or dtype of x": _SAME_TOKENS,
+    "token_mask": _SAME_TOKENS,
+    "expert_ids": _SAME_TOKENS,
+    "router.weight": _SAME_WEIGHTS,
+    "router.correction_bias": _SAME_WEIGHTS,
+    "shared_up_gate_weight": _SAME_WEIGHTS,
+    "shared_down_weight": _SAME_WEIGHTS,
+    "the values of x": _SAME_TOKENS,
+    "the chosen experts": "Every rank needs the same routing options, gate and noise.",
+    "the gradients that they need": "Set no_grad and stop_gradient alike on every rank.",
+}
 
 
 def _paddle_gate(x: Tensor, weight: Tensor) -> Tensor:
@@ -47,7 +71,7 @@ def _paddle_gemm(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
 
     # With no rows at all, one empty product keeps this rank in the backward pass.
     busy = [expert for expert, size in enumerate(sizes) if size] or [0]
-    products = [paddle.matmul(parts[expert], weights[expert]) for expert in busy]
+    products = [paddle.matmul(savable(parts[expert]), savable(weights[expert])) for expert in busy]
     return paddle.concat(products) if len(products) > 1 else products[0]
 
 
@@ -62,27 +86,9 @@ def _new_weight(
     return layer.create_parameter(shape, attr, dtype, default_initializer=default)
 
 
-def _ids_by_token(expert_ids: Tensor, x: Tensor, top_k: int) -> Tensor:
-    if paddle.in_dynamic_mode():  # a graph may not know its shapes
-        leading = list(x.shape[:-1])
-        shapes = [*leading, top_k], [math.prod(leading), top_k]
-        if list(expert_ids.shape) not in shapes:
-            allowed = shapes[0] if x.ndim == 2 else f"{shapes[0]} or {shapes[1]}"
-            raise ValueError(
-                f"MoELayer: expert_ids must have shape {allowed}, got {list(expert_ids.shape)}"
-            )
-    return expert_ids if expert_ids.ndim == 2 else expert_ids.reshape([-1, top_k])
-
-
-def _mask_by_token(token_mask: Any, x: Tensor) -> Tensor:
-    if not is_tensor(token_mask) or convert_dtype(token_mask.dtype) != "bool":
-        got = getattr(token_mask, "dtype", type(token_mask).__name__)
-        raise TypeError(f"MoELayer: token_mask must be a bool tensor, got {got}")
-    if paddle.in_dynamic_mode():
-        leading, shape = list(x.shape[:-1]), list(token_mask.shape)
-        if shape not in (leading, [math.prod(leading)], [math.prod(leading), 1]):
-            raise ValueError(f"MoELayer: token_mask must have shape {leading}, got {shape}")
-    return token_mask if token_mask.ndim == 1 else token_mask.reshape([-1])
+def _is_capturing() -> bool:
+    """A CUDA graph cannot wait for the host."""
+    return bool(paddle.is_compiled_with_cuda() and paddle.base.core.is_cuda_graph_capturing())
 
 
 class _Router(Float32Layer):
@@ -101,9 +107,9 @@ class MoELayer(paddle.nn.Layer):
     Args:
         capacity: rows for each expert. With it the layer never waits for the device, and drops
             what does not fit. Without it nothing is dropped, and work follows the tokens.
-        scoring, n_group, topk_group, group_score, renormalize, routed_scale: as in `route`. With
-            `top_k=1`, `renormalize` makes every weight the same, so the router gets no gradient:
-            turn it off to train.
+        scoring, n_group, topk_group, group_score, renormalize, routed_scale: as in `route`.
+            `renormalize` is True unless given. With `top_k=1` it must be given, since True then
+            makes every weight the same and leaves the router without a gradient.
         correction_bias: keep a buffer, `router.correction_bias`, as the bias of `route`.
         num_shared_experts: experts that every token passes through, by Paddle's own matmul.
         swiglu_options: `beta`, `limit`, `up_bias` and `interleaved`.
@@ -112,6 +118,8 @@ class MoELayer(paddle.nn.Layer):
             The rows are in the layout of `dispatch`; unused ones may be left unwritten.
         group: a `paddle.distributed` group. Each rank holds an equal run of the experts, must be
             given the same tokens, router and shared experts, and returns the whole result.
+            If these differ by a bit, every rank raises a ValueError. That is checked at the first
+            call, and at each one while gradients are on.
             Seed all ranks alike; their experts still differ. To clip by the global norm, use
             `paddle.incubate.distributed.models.moe.ClipGradByGlobalNorm(norm, lambda weight:
             weight.is_distributed, group)`. That of `paddle.nn` lets the routers drift apart.
@@ -119,8 +127,10 @@ class MoELayer(paddle.nn.Layer):
         weight_attr: an initializer, or a `paddle.ParamAttr` without a name, for every weight.
 
     Weights multiply from the right: `router.weight` is `[hidden, num_experts]`, `up_gate_weight`
-    is `[experts, hidden, 2 * intermediate]` with SwiGLU's g first, and `down_weight` is
-    `[experts, intermediate, hidden]`. The two `shared_` weights hold their experts side by side.
+    is `[experts, hidden, 2 * intermediate]` and `down_weight` is `[experts, intermediate, hidden]`.
+    Despite its name, `up_gate_weight` holds the gate first: its first `intermediate` columns go
+    through the activation, and the rest are the up projection. With `interleaved`, the gate has
+    the even columns. The two `shared_` weights hold their experts side by side, all gates first.
 
     >>> MoELayer(16, 32, num_experts=4, top_k=2)(paddle.ones([3, 5, 16])).shape
     [3, 5, 16]
@@ -134,11 +144,11 @@ class MoELayer(paddle.nn.Layer):
         top_k: int,
         *,
         capacity: int | None = None,
-        scoring: str = "softmax",
+        scoring: Scoring = "softmax",
         n_group: int = 1,
         topk_group: int = 1,
-        group_score: str = "top2_sum",
-        renormalize: bool = True,
+        group_score: GroupScore = "top2_sum",
+        renormalize: bool | None = None,
         routed_scale: float = 1.0,
         correction_bias: bool = False,
         num_shared_experts: int = 0,
@@ -150,13 +160,13 @@ class MoELayer(paddle.nn.Layer):
         weight_attr: Any = None,
     ) -> None:
         super().__init__()
-        dtype = dtype or paddle.get_default_dtype()
+        dtype = paddle.get_default_dtype() if dtype is None else dtype
         self._route_options: dict[str, Any] = {
             "scoring": scoring,
             "n_group": n_group,
             "topk_group": topk_group,
             "group_score": group_score,
-            "renormalize": renormalize,
+            "renormalize": True if renormalize is None else renormalize,
             "routed_scale": routed_scale,
         }
         _layer_options.check_sizes(hidden_size, intermediate_size, num_experts, num_shared_experts)
@@ -166,6 +176,7 @@ class MoELayer(paddle.nn.Layer):
         _layer_options.check_routing(
             num_experts, correction_bias, top_k=top_k, **self._route_options
         )
+        _layer_options.check_router_can_learn(top_k, renormalize)
         _layer_options.check_swiglu_options(swiglu_options)
         _layer_options.check_products(gate=gate, gemm=gemm)
         _layer_options.check_weights(dtype, weight_attr)
@@ -175,6 +186,7 @@ class MoELayer(paddle.nn.Layer):
         self._num_local = num_experts // ranks
         self._first_expert = rank * self._num_local
         self._group = group if ranks > 1 else None
+        self._ranks_agreed = False
         self._gate, self._gemm = gate or _paddle_gate, gemm or _paddle_gemm
         self._swiglu_options = dict(swiglu_options or {})
 
@@ -199,27 +211,10 @@ class MoELayer(paddle.nn.Layer):
         """Maps `[..., hidden_size]` to the same shape. `expert_ids` replays a routing: it is
         `[..., top_k]` with the leading axes of `x`, or with those flattened. Where
         `token_mask` is False, a token is padding: it takes no capacity, and gives zeros."""
-        if x.ndim == 0 or x.shape[-1] != self._hidden_size:
-            raise ValueError(
-                f"MoELayer: the last axis of x must be {self._hidden_size}, got shape {x.shape}"
-            )
-        if hasattr(expert_ids, "shape"):  # `route` refuses what is not a tensor
-            expert_ids = _ids_by_token(expert_ids, x, self._top_k)
-        tokens = x if x.ndim == 2 else x.reshape([-1, self._hidden_size])
-        if token_mask is not None:
-            token_mask = _mask_by_token(token_mask, x)
-            if paddle.is_grad_enabled() or self.shared_up_gate_weight is not None:
-                # Padding may hold NaN, which these products would pass on.
-                tokens = paddle.where(token_mask.unsqueeze(1), tokens, paddle.zeros_like(tokens))
-        logits = self._gate(tokens, self.router.weight)
-        weights, chosen = route(
-            logits,
-            self._top_k,
-            bias=self.router.correction_bias,
-            expert_ids=expert_ids,
-            token_mask=token_mask,
-            **self._route_options,
-        )
+        if self._must_compare_ranks():
+            tokens, weights, chosen = self._route_and_compare_ranks(x, expert_ids, token_mask)
+        else:
+            tokens, weights, chosen = self._route(x, expert_ids, token_mask)
 
         if self._group is None:
             out = self._routed_experts(tokens, weights, chosen)
@@ -252,6 +247,66 @@ class MoELayer(paddle.nn.Layer):
                     weight = state[key].local_tensor
                     state[key] = paddle.distributed.shard_weight(key, weight, 0, self._group)
             return state
+
+    def _route(
+        self, x: Tensor, expert_ids: Tensor | None, token_mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The tokens as rows, their weights, and their experts."""
+        _layer_inputs.check_tokens(x, self._hidden_size)
+        if self._gemm is _paddle_gemm:
+            _layer_inputs.check_product(x, self.up_gate_weight)
+        elif self.shared_up_gate_weight is not None:
+            _layer_inputs.check_product(x, self.shared_up_gate_weight)
+        x = savable(x)
+        if expert_ids is not None:
+            expert_ids = savable(_layer_inputs.ids_by_token(expert_ids, x, self._top_k))
+        tokens = x if x.ndim == 2 else x.reshape([-1, self._hidden_size])
+        if token_mask is not None:
+            token_mask = savable(_layer_inputs.mask_by_token(token_mask, x))
+            if paddle.is_grad_enabled() or self.shared_up_gate_weight is not None:
+                # Padding may hold NaN, which these products would pass on.
+                tokens = paddle.where(token_mask.unsqueeze(1), tokens, paddle.zeros_like(tokens))
+        weights, chosen = route(
+            self._gate(tokens, self.router.weight),
+            self._top_k,
+            bias=self.router.correction_bias,
+            expert_ids=expert_ids,
+            token_mask=token_mask,
+            **self._route_options,
+        )
+        return tokens, weights, chosen
+
+    def _must_compare_ranks(self) -> bool:
+        """Inference compares once, since that waits for the device. Training may drift apart."""
+        if self._group is None or not paddle.in_dynamic_mode():
+            return False
+        return (paddle.is_grad_enabled() or not self._ranks_agreed) and not _is_capturing()
+
+    def _route_and_compare_ranks(
+        self, x: Tensor, expert_ids: Tensor | None, token_mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        self._ranks_agreed = False
+        with all_ranks_agree("MoELayer", self._group, _AGREEMENT) as checksums:
+            tokens, weights, chosen = self._route(x, expert_ids, token_mask)
+            # Each tensor that needs a gradient is one collective in the backward pass.
+            needed = paddle.is_grad_enabled() and (tokens.stop_gradient, weights.stop_gradient)
+            mask = None if token_mask is None else token_mask.reshape([-1, 1])
+            checksums.update(
+                {
+                    "the shape or dtype of x": checksum_of_text(list(x.shape), str(x.dtype)),
+                    "token_mask": checksum(mask),
+                    "expert_ids": checksum(expert_ids, mask),
+                    "router.weight": checksum(self.router.weight),
+                    "router.correction_bias": checksum(self.router.correction_bias),
+                    "shared_up_gate_weight": checksum(self.shared_up_gate_weight),
+                    "shared_down_weight": checksum(self.shared_down_weight),
+                    "the values of x": checksum(tokens, mask),
+                    "the chosen experts": checksum(chosen, mask),
+                    "the gradients that they need": checksum_of_text(needed),
+                }
+            )
+        self._ranks_agreed = True
+        return tokens, weights, chosen
 
     def _reads_unused_rows(self) -> bool:
         """Unwritten rows may hold NaN, which a weight gradient or Paddle's check would meet."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import pickle
 from types import SimpleNamespace
 
@@ -31,6 +32,7 @@ CONFIGS = {
     "shared with options": dict(num_shared_experts=2, swiglu_options=dict(beta=1.702)),
 }
 CAPACITIES = [None, 2, 16]  # dropless, dropping, and mostly padding
+SIZES = dict(hidden_size=4, intermediate_size=4, num_experts=8, top_k=2)
 
 
 class FromNumPy(paddle.nn.initializer.Initializer):
@@ -120,6 +122,55 @@ def test_padding_never_reaches_a_weight_gradient(capacity, ids):
     idle = np.setdiff1d(np.arange(EXPERTS), ids)
     for weight in layer.up_gate_weight, layer.down_weight:
         assert_array_equal(to_numpy(weight.grad)[idle], 0)
+
+
+COPYING_HOOKS = {
+    "clone": (lambda tensor: tensor.detach().clone(), lambda tensor: tensor),
+    "offload": (lambda tensor: tensor.numpy(), paddle.to_tensor),
+}
+VIEWS = {
+    "whole": lambda tensor: tensor,
+    "slice": lambda tensor: tensor[2:],
+    "transpose": lambda tensor: tensor.T.contiguous().T,
+}
+
+
+@paddle_kernels
+@pytest.mark.parametrize("capacity", [None, 2])
+@pytest.mark.parametrize("hooks", COPYING_HOOKS.values(), ids=COPYING_HOOKS)
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("replay", [False, True])
+def test_hooks_that_copy_saved_tensors_leave_the_gradients_alone(capacity, hooks, view, replay):
+    def gradients(context):
+        layer = make_layer(capacity=capacity, **CONFIGS["deepseek"])
+        x = to_tensor(normal(np.random.default_rng(13), 8, HIDDEN), stop_gradient=False)
+        ids = to_tensor(np.arange(8 * TOP_K).reshape(8, TOP_K) % 7, "int64")
+        mask = to_tensor(np.arange(8) % 3 > 0, "bool")
+        arguments = [view(tensor) for tensor in ([x, ids, mask] if replay else [x])]
+        with context:
+            out = layer(*arguments)
+        out.square().sum().backward()
+        return [to_numpy(tensor.grad) for tensor in (x, *layer.parameters())]
+
+    hooked = gradients(paddle.autograd.saved_tensors_hooks(*hooks))
+    for actual, expected in zip(hooked, gradients(contextlib.nullcontext())):
+        assert expected.any()
+        assert_allclose(actual, expected, **TOLERANCE)
+
+
+@paddle_kernels
+def test_without_hooks_a_dropless_layer_does_not_copy_its_experts(monkeypatch):
+    layer, addresses, matmul = make_layer(), set(), paddle.matmul
+
+    def spy(rows, weight):
+        addresses.add(weight.data_ptr())
+        return matmul(rows, weight)
+
+    monkeypatch.setattr(paddle, "matmul", spy)
+    layer(zeros(1, HIDDEN), to_tensor([[0, 3, 7]], "int64"))
+    for weight in layer.up_gate_weight, layer.down_weight:
+        size = 4 * weight.shape[1] * weight.shape[2]
+        assert {weight.data_ptr() + expert * size for expert in (0, 3, 7)} <= addresses
 
 
 @paddle_kernels
@@ -228,7 +279,7 @@ def test_no_cast_rounds_the_router(monkeypatch, cast, through):
 def test_a_state_dict_with_a_16_bit_router_loads(dtype, as_numpy):
     values = state_of(paddle.nn.Sequential(make_layer(correction_bias=True)))
     saved = {name: to_tensor(array, dtype) for name, array in values.items()}
-    model = paddle.nn.Sequential(MoELayer(HIDDEN, INTERMEDIATE, EXPERTS, 1, correction_bias=True))
+    model = paddle.nn.Sequential(MoELayer(HIDDEN, INTERMEDIATE, EXPERTS, 2, correction_bias=True))
     model.to(dtype=dtype)
     model.set_state_dict({name: each.numpy() if as_numpy else each for name, each in saved.items()})
     for name, tensor in model.state_dict().items():
@@ -424,11 +475,46 @@ def test_a_captured_layer_follows_its_input():
         (TypeError, "dtype", dict(dtype="bf16")),
         (ValueError, "weight_attr", dict(weight_attr=paddle.ParamAttr(name="weight"))),
         (TypeError, "weight_attr", dict(weight_attr=False)),
+        (TypeError, "dtype", dict(dtype=False)),
+        (ValueError, "top_k=1.*renormalize=False.*renormalize=True", dict(top_k=1)),
+        (ValueError, "top_k=1.*renormalize", dict(top_k=np.int64(1), renormalize=None)),
     ],
 )
 def test_bad_options_are_refused_at_construction(error, message, changes):
     with pytest.raises(error, match=f"^MoELayer: .*{message}"):
-        MoELayer(**{**dict(hidden_size=4, intermediate_size=4, num_experts=8, top_k=2), **changes})
+        MoELayer(**{**SIZES, **changes})
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "name", [*SIZES, "capacity", "n_group", "topk_group", "num_shared_experts"]
+)
+def test_a_bool_is_not_a_size(name):
+    for value in False, True, np.True_, to_tensor(True, "bool"):
+        with pytest.raises(TypeError, match=f"^MoELayer: {name} must be an integer"):
+            MoELayer(**{**SIZES, name: value})
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", list(inspect.signature(MoELayer.__init__).parameters)[1:])
+def test_no_option_takes_an_array(name):
+    for value in np.array([1, 2]), np.array(["max", "float32"]), to_tensor([1, 2], "int64"):
+        with pytest.raises(TypeError, match=f"^MoELayer: {name} "):
+            MoELayer(**{**SIZES, name: value})
+
+
+@paddle_kernels
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_one_expert_for_each_token_follows_renormalize(renormalize):
+    layer = MoELayer(
+        HIDDEN, INTERMEDIATE, EXPERTS, 1, renormalize=renormalize, weight_attr=FromNumPy()
+    )
+    x = normal(np.random.default_rng(12), 5, HIDDEN)
+    out = layer(to_tensor(x))
+    expected = layer_reference(state_of(layer), x, 1, renormalize=renormalize)
+    assert_allclose(to_numpy(out), expected, **TOLERANCE)
+    out.sum().backward()
+    assert (abs(to_numpy(layer.router.weight.grad)).max() > 1e-3) != renormalize
 
 
 @pytest.mark.host
@@ -467,3 +553,83 @@ def test_replayed_ids_of_another_shape_are_refused(shape):
 def test_tokens_of_the_wrong_width_are_refused(shape):
     with pytest.raises(ValueError, match=f"the last axis of x must be {HIDDEN}"):
         make_layer()(zeros(*shape))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["x", "expert_ids", "token_mask"])
+@pytest.mark.parametrize("convert", [np.ndarray.tolist, np.asarray], ids=["list", "ndarray"])
+def test_an_argument_that_is_no_tensor_is_refused(name, convert):
+    arrays = dict(
+        x=np.ones((2, 1, HIDDEN), np.float32),
+        expert_ids=np.ones((2, 1, TOP_K), np.int64),
+        token_mask=np.ones((2, 1), bool),
+    )
+    arguments = {key: paddle.to_tensor(array) for key, array in arrays.items()}
+    with pytest.raises(TypeError, match=f"^MoELayer: {name} must be .* tensor, got (list|ndarray)"):
+        make_layer()(**{**arguments, name: convert(arrays[name])})
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int32", "int8", "bool"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, dict(capacity=2), dict(gemm=numpy_gemm, num_shared_experts=1)],
+    ids=lambda options: "-".join(options),
+)
+def test_tokens_of_the_wrong_dtype_are_refused(dtype, options):
+    with pytest.raises(TypeError, match=f"^MoELayer: x must .*float32.* got {dtype}"):
+        make_layer(**options)(to_tensor(np.ones((2, HIDDEN)), dtype))
+
+
+@paddle_kernels
+@pytest.mark.host
+@pytest.mark.skipif(paddle.__version__ < "3", reason="Paddle 2 adds casts to a finished graph")
+def test_a_static_graph_refuses_tokens_of_the_wrong_dtype():
+    graph = paddle.jit.to_static(make_layer(capacity=2), full_graph=True)
+    with pytest.raises(TypeError, match="MoELayer: x must .*float32.* got float16"):
+        graph(to_tensor(np.ones((2, HIDDEN)), "float16"))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", ["float32", "bool"])
+def test_replayed_ids_of_the_wrong_dtype_are_refused(dtype):
+    with pytest.raises(TypeError, match=f"^MoELayer: expert_ids must be an integer .* got {dtype}"):
+        make_layer()(zeros(2, HIDDEN), to_tensor(np.ones((2, TOP_K)), dtype))
+
+
+@paddle_kernels
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_experts_on_the_cpu_need_a_gemm(dtype):
+    layer = make_layer().to(dtype=dtype)
+    with pytest.raises(TypeError, match=f"^MoELayer: .*{dtype}.*CPU.*dtype"):
+        layer(to_tensor(np.ones((2, HIDDEN)), dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_users_gemm_may_take_tokens_of_another_dtype_than_its_weights(dtype):
+    layer = make_layer(gate=numpy_gate, gemm=numpy_gemm)
+    x = round_to(normal(np.random.default_rng(14), 5, HIDDEN), dtype)
+    with paddle.no_grad():
+        out = layer(to_tensor(x, dtype))
+    assert_allclose(to_numpy(out), expected_of(state_of(layer), x), **TOLERANCE)
+
+
+@paddle_kernels
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_amp_takes_tokens_of_another_dtype_than_the_weights(monkeypatch, dtype):
+    """`auto_cast` turns itself off on a CPU, so this sets what it would, with float32 products."""
+    tracer = paddle.base.framework._dygraph_tracer()
+    layer = make_layer(capacity=4, num_shared_experts=1)
+    x = round_to(normal(np.random.default_rng(15), 5, HIDDEN), dtype)
+    tokens, lists = to_tensor(x, dtype), tracer._get_amp_op_list()
+    with monkeypatch.context() as patch:
+        patch.setattr(tracer, "_amp_level", paddle.base.core.AmpLevel.O1)
+        patch.setattr(tracer, "_amp_dtype", dtype)
+        tracer._set_amp_op_list(set(), {"matmul", "matmul_v2", "bmm"})
+        try:
+            out = layer(tokens)
+        finally:
+            tracer._set_amp_op_list(*lists)
+    assert_allclose(to_numpy(out), expected_of(state_of(layer), x, capacity=4), **TOLERANCE)
