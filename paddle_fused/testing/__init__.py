@@ -10,6 +10,7 @@ import unittest
 
 from ._activation_checks import ActivationChecks
 from ._format_checks import FormatChecks
+from ._layer_checks import LayerChecks
 from ._moe_checks import MoEChecks
 from ._sampling_checks import SamplingChecks
 from ._speculative_checks import SpeculativeChecks
@@ -18,13 +19,21 @@ from .tensors import round_to, to_numpy, to_tensor
 __all__ = ["OpChecks", "round_to", "to_numpy", "to_tensor"]
 
 
-class OpChecks(ActivationChecks, FormatChecks, MoEChecks, SamplingChecks, SpeculativeChecks):
+class OpChecks(
+    ActivationChecks, FormatChecks, LayerChecks, MoEChecks, SamplingChecks, SpeculativeChecks
+):
     """A mixin for `unittest.TestCase` that compares the ops with their float64 references.
 
     Each `check_<op>` makes random inputs of the given size, runs the op and its gradient on the
     current device, and raises `AssertionError` on a difference that rounding does not explain.
-    Further options are the op's own, with NumPy arrays in place of tensors. The attribute `seed`
-    chooses the inputs. No check runs a kernel of Paddle's.
+    Further options are the op's own, with NumPy arrays in place of tensors. Only
+    `check_moe_layer` runs kernels of Paddle's.
+
+    Attributes:
+        seed: chooses the inputs.
+        implementations: functions to check in place of ours, by the op's name; "MoELayer" names a
+            class. Each is called with our signature, and returns what ours does.
+        gradients: False checks only the forward pass.
 
     >>> class OurShapes(OpChecks, unittest.TestCase):
     ...     def test_decode(self):

@@ -1,7 +1,8 @@
-"""Checks of the gated activations, FP8 quantisation and dropout masks."""
+"""Checks of the gated activations and dropout masks."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,17 +11,28 @@ import numpy as np
 import paddle
 from numpy.typing import ArrayLike
 
-import paddle_fused
-
-from . import activation, dropout, quant
-from ._activation_asserts import assert_activation, assert_gradient, assert_quantized
+from . import activation, dropout
+from ._activation_asserts import assert_activation, assert_gradient
+from ._base import Checks
+from ._calls import on_used_memory
 from ._compare import assert_equal, assert_rounded, require
 from ._differences import STEP, elementwise_gradients
-from ._seeded import Seeded
 from .activation import Floats
 from .tensors import round_to, to_numpy, to_tensor
 
-_BOUND = 4  # of the inputs
+_BOUND = 4  # of most inputs
+_LARGEST_LIMIT = 1e3  # that the inputs cross
+
+
+def gate_inputs(
+    random: np.random.Generator, shape: Sequence[int], dtype: str, limit: float | None
+) -> Floats:
+    """Some lie past the limit, or an op that ignores it would pass."""
+    values = random.uniform(-_BOUND, _BOUND, shape)
+    if limit is not None and limit <= _LARGEST_LIMIT:
+        values.flat[::3] *= limit / 2
+        values.flat[:1] = 1.5 * limit
+    return round_to(values, dtype)
 
 
 class _Rows:
@@ -49,7 +61,7 @@ class _Rows:
         return to_numpy(paddle.to_tensor(stored[self.live]))
 
 
-class ActivationChecks(Seeded):
+class ActivationChecks(Checks):
     def check_swiglu(
         self, shape: Sequence[int], *, dtype: str = "bfloat16", pair: bool = False, **options: Any
     ) -> None:
@@ -86,17 +98,17 @@ class ActivationChecks(Seeded):
         dtype: str,
         pair: bool,
         counts: ArrayLike | None = None,
-        zero_padding: bool = False,
         **options: Any,
     ) -> None:
         random, rows = self._random(), _Rows(shape, counts)
+        limit, zero_padding = options.get("limit"), bool(options.get("zero_padding"))
         axis = options.get("axis", -1) if counts is None else -1
         half = list(rows.shape)
         half[axis] //= 1 if pair else 2
 
         def operand() -> Floats:
-            values = round_to(random.uniform(-_BOUND, _BOUND, half), dtype)
-            on_kink = abs(abs(values) - (options.get("limit") or np.inf)) < 2 * STEP
+            values = gate_inputs(random, half, dtype, limit)
+            on_kink = abs(abs(values) - (limit or np.inf)) < 2 * STEP
             return np.where(on_kink, 0, values)
 
         def join(g: Floats, u: Floats) -> list[Floats]:
@@ -114,58 +126,20 @@ class ActivationChecks(Seeded):
         g, u = operand(), operand()
         inputs = [rows.tensor(values, dtype) for values in join(g, u)]
         for tensor in inputs:
-            tensor.stop_gradient = False
+            tensor.stop_gradient = not self.gradients
         keyword = "token_nums_per_expert" if name == "group_swiglu_with_masked" else "counts"
-        out = getattr(paddle_fused, name)(
-            *inputs, **{keyword: rows.counts}, zero_padding=zero_padding, **options
-        )
+        masked = {} if counts is None else {keyword: rows.counts}
+        call = functools.partial(getattr(self._ops, name), *inputs, **masked, **options)
+        out = on_used_memory(call) if zero_padding else call()
         assert_activation(rows.read(name, out, zero_padding), reference(g, u), dtype, name)
+        if not self.gradients:
+            return
 
         d_out = round_to(random.uniform(-1, 1, half), dtype)
         slopes = join(*elementwise_gradients(reference, [g, u], d_out))
-        what = f"the gradient of {name}"
+        what, bound = f"the gradient of {name}", abs(u).max(initial=_BOUND)
         for grad, slope in zip(paddle.grad(out, inputs, rows.tensor(d_out, dtype)), slopes):
-            assert_gradient(rows.read(what, grad, zero_padding=True), slope, dtype, _BOUND, what)
-
-    def check_quantize_fp8(
-        self,
-        shape: Sequence[int],
-        counts: ArrayLike | None = None,
-        *,
-        dtype: str = "bfloat16",
-        ue8m0: bool = False,
-        zero_padding: bool = False,
-    ) -> None:
-        """Bytes and scales must be exact, and the scales column-major."""
-        rows, random = _Rows(shape, counts), self._random()
-        sizes = np.exp2(random.uniform(-10, 8, (*rows.shape[:-1], shape[-1] // 128 + 1)))
-        sizes = np.repeat(sizes, 128, -1)[..., : shape[-1]]  # so that a misplaced scale shows
-        values = round_to(random.uniform(-1, 1, rows.shape) * sizes, dtype)
-        outputs = paddle_fused.quantize_fp8(
-            rows.tensor(values, dtype), rows.counts, ue8m0=ue8m0, zero_padding=zero_padding
-        )
-        _check_quantized_rows("quantize_fp8", outputs, values, rows, ue8m0, zero_padding)
-
-    def check_swiglu_fp8(
-        self,
-        shape: Sequence[int],
-        counts: ArrayLike | None = None,
-        *,
-        dtype: str = "bfloat16",
-        ue8m0: bool = False,
-        zero_padding: bool = False,
-        **options: Any,
-    ) -> None:
-        """The result must be the exact quantisation of that of `swiglu`, which is checked too."""
-        rows = _Rows(shape, counts)
-        values = round_to(self._random().uniform(-_BOUND, _BOUND, rows.shape), dtype)
-        x = rows.tensor(values, dtype)
-        hidden = rows.read("swiglu", paddle_fused.swiglu(x, counts=rows.counts, **options), False)
-        assert_activation(hidden, activation.swiglu(values, **options), dtype, "swiglu")
-        outputs = paddle_fused.swiglu_fp8(
-            x, rows.counts, ue8m0=ue8m0, zero_padding=zero_padding, **options
-        )
-        _check_quantized_rows("swiglu_fp8", outputs, hidden, rows, ue8m0, zero_padding)
+            assert_gradient(rows.read(what, grad, zero_padding=True), slope, dtype, bound, what)
 
     def check_apply_dropout_mask(
         self,
@@ -182,36 +156,25 @@ class ActivationChecks(Seeded):
             mask = np.packbits(mask, bitorder="little")
         values, d_out = round_to(random.uniform(-_BOUND, _BOUND, (2, *shape)), dtype)
 
-        x = to_tensor(values, dtype, stop_gradient=False)
-        out = paddle_fused.apply_dropout_mask(x, to_tensor(mask, "uint8"), keep_prob, **options)
+        x = to_tensor(values, dtype, stop_gradient=not self.gradients)
+        out = self._ops.apply_dropout_mask(x, to_tensor(mask, "uint8"), keep_prob, **options)
         expected = dropout.apply_dropout_mask(values, mask, keep_prob, **options)
         assert_rounded(out, expected, dtype, what="apply_dropout_mask")
+        if not self.gradients:
+            return
         (grad,) = paddle.grad(out, [x], to_tensor(d_out, dtype))
         expected = dropout.apply_dropout_mask(d_out, mask, keep_prob, **options)
         assert_rounded(grad, expected, dtype, what="the gradient of apply_dropout_mask")
 
     def check_make_dropout_mask(
-        self, shape: Sequence[int], keep_prob: float = 0.9, *, offset: int = 0
+        self,
+        shape: Sequence[int],
+        keep_prob: float = 0.9,
+        *,
+        seed: int | None = None,
+        offset: int = 0,
     ) -> None:
-        mask = paddle_fused.make_dropout_mask(shape, keep_prob, seed=self.seed, offset=offset)
-        expected = dropout.make_dropout_mask(shape, keep_prob, seed=self.seed, offset=offset)
+        seed = self.seed if seed is None else seed
+        mask = self._ops.make_dropout_mask(shape, keep_prob, seed=seed, offset=offset)
+        expected = dropout.make_dropout_mask(shape, keep_prob, seed=seed, offset=offset)
         assert_equal(mask, expected, "make_dropout_mask")
-
-
-def _check_quantized_rows(
-    name: str,
-    outputs: Sequence[paddle.Tensor],
-    values: Floats,
-    rows: _Rows,
-    ue8m0: bool,
-    zero_padding: bool,
-) -> None:
-    q, scale = map(to_numpy, outputs)
-    expected_q, expected_scale = quant.quantize_fp8(values, ue8m0=ue8m0)
-    if rows.live is not None:
-        if zero_padding:
-            zero = ~(q.any(axis=-1) | scale.any(axis=-1))
-            require(rows.live | zero, f"{name} is zero past the counts")
-        q, scale, expected_scale = q[rows.live], scale[rows.live], expected_scale[: len(values)]
-    assert_quantized((q, scale), (expected_q, expected_scale), name=name)
-    require(not scale.size or outputs[1].strides[-2] == 1, f"the scales of {name} are column-major")

@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 
+import paddle_fused
+from paddle_fused import fastdeploy
+
 from .activation import Floats
 from .tensors import to_numpy, to_tensor
+
+
+class Ops:
+    """The ops under test, as attributes: a user's own implementations, and otherwise ours."""
+
+    def __init__(self, implementations: Mapping[str, Callable[..., Any]]) -> None:
+        # A misspelt name would leave our op to pass in place of the user's.
+        known = [*filter(str.islower, paddle_fused.__all__), "MoELayer", "apply_token_mask"]
+        for name in implementations:
+            if name not in known:
+                raise ValueError(f"OpChecks: implementations takes {known}, got {name!r}")
+        self._own = implementations
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in self._own:
+            return self._own[name]
+        return getattr(fastdeploy if name == "apply_token_mask" else paddle_fused, name)
+
+
+OURS = Ops({})
 
 
 def map_arrays(function: Callable[[NDArray[Any]], Any], value: Any) -> Any:
@@ -28,6 +53,19 @@ def on_device(value: Any) -> Any:
     return map_arrays(
         lambda a: to_tensor(a, "float32" if a.dtype.kind == "f" else a.dtype.name), value
     )
+
+
+def on_used_memory(op: Callable[[], Any]) -> Any:
+    """Calls `op` once memory of its results' sizes has been filled with ones and freed.
+
+    Fresh memory is zero, and would hide that an op leaves its padding unwritten.
+    """
+    results = op()
+    parts = [results] if isinstance(results, paddle.Tensor) else results
+    sizes = [part.numpy().nbytes for part in parts if part is not None]
+    used = [paddle.to_tensor(np.full(size, 255, np.uint8)) for size in sizes * 2]
+    del used
+    return op()
 
 
 def forward_and_backward(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import paddle
 from numpy.typing import ArrayLike, NDArray
 
 from .activation import Floats
-from .quant import decode_fp8, encode_fp8
+from .formats import decode_fp8, encode_fp8
 from .tensors import round_to, to_numpy
 
 EPSILON = 2.0**-24  # the relative error of one float32 rounding
@@ -23,6 +25,15 @@ def dtype_name(tensor: paddle.Tensor) -> str:
 
 def as_array(values: Any) -> NDArray[Any]:
     return to_numpy(values) if isinstance(values, paddle.Tensor) else np.asarray(values)
+
+
+@contextlib.contextmanager
+def on_probe(subject: str) -> Iterator[None]:
+    """Adds to a failure what its inputs were built to show."""
+    try:
+        yield
+    except AssertionError as failure:
+        raise AssertionError(f"on a probe of {subject}: {failure}") from None
 
 
 def require(holds: ArrayLike, what: str) -> None:

@@ -21,6 +21,7 @@ from ._compare import (
     require,
 )
 from ._differences import loss_gradient, slope_along
+from .formats import unswizzle
 from .moe import Floats, Integers
 from .tensors import to_numpy
 
@@ -149,15 +150,22 @@ def assert_live_rows_equal(
     assert_equal(as_array(actual)[live], expected[live], what)
 
 
-def assert_dispatched(sent: Any, expected: moe.Dispatched, zero_padding: bool = False) -> None:
+def assert_dispatched(
+    sent: Any, expected: moe.Dispatched, zero_padding: bool = False, scale_layout: str | None = None
+) -> None:
     for name in ("slots", "counts", "offsets", "dropped"):
         assert_dtype(getattr(sent, name), "int32", f"the {name} of dispatch")
         assert_equal(getattr(sent, name), getattr(expected, name), f"the {name} of dispatch")
     require((sent.x_scale is None) == (expected.x_scale is None), "dispatch returns given scales")
-    for name, actual, wanted in [
-        ("rows", sent.x, expected.x),
-        ("scales", sent.x_scale, expected.x_scale),
-    ]:
+    scales: list[Any] = [sent.x_scale, expected.x_scale]
+    if expected.x_scale is not None and scale_layout == "swizzled":
+        assert_shape(sent.x_scale, expected.x_scale, "the scales of dispatch")
+        num_rows = expected.x.shape[-2]
+        scales = [unswizzle(as_array(table))[..., :num_rows, :] for table in scales]
+    elif expected.x_scale is not None and scale_layout and min(expected.x_scale.shape[-2:]) > 1:
+        axis = -2 if scale_layout == "column_major" else -1
+        require(sent.x_scale.strides[axis] == 1, f"the scales of dispatch are {scale_layout}")
+    for name, actual, wanted in [("rows", sent.x, expected.x), ("scales", scales[0], scales[1])]:
         if wanted is not None and zero_padding:
             assert_equal(actual, wanted, f"the {name} of dispatch")
         elif wanted is not None:
@@ -206,15 +214,19 @@ def assert_combine_gradients(
     dtype: str,
     weight_dtype: str = "float32",
 ) -> None:
-    """`gradients` are those of `x` and `weights`. No row may be named twice."""
+    """`gradients` are those of `x` and `weights`."""
     rows = x.reshape(int(np.prod(x.shape[:-1])), x.shape[-1])
     live = (0 <= slots) & (slots < len(rows))
     d_choices = d_out[np.nonzero(live)[0]]
 
-    d_rows = np.zeros(rows.shape)
-    d_rows[slots[live]] = weights[live][:, None] * d_choices
+    # A row that is named once has one product, which is rounded correctly.
+    d_rows, sizes = np.zeros((2, *rows.shape))
+    np.add.at(d_rows, slots[live], weights[live][:, None] * d_choices)
+    np.add.at(sizes, slots[live], abs(weights[live][:, None] * d_choices))
+    uses = np.bincount(slots[live], minlength=len(rows))[:, None]
+    error = (np.where(uses > 1, uses, 0) * EPSILON * sizes).reshape(x.shape)
     what = "the gradient of combine for"
-    assert_rounded(gradients[0], d_rows.reshape(x.shape), dtype, 0.0, f"{what} x")
+    assert_rounded(gradients[0], d_rows.reshape(x.shape), dtype, error, f"{what} x")
 
     terms = np.zeros((*slots.shape, rows.shape[1]))
     terms[live] = rows[slots[live]] * d_choices

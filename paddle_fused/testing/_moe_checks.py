@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
-import paddle_fused
-
 from . import moe
-from ._calls import on_device
-from ._compare import FP8, assert_equal, require
+from ._base import Checks
+from ._calls import OURS, on_device, on_used_memory
+from ._compare import FP8, assert_equal, on_probe, require
 from ._moe_asserts import (
     assert_combine_gradients,
     assert_combined,
@@ -23,22 +23,36 @@ from ._moe_asserts import (
     assert_routed,
     assert_sorted,
 )
-from ._seeded import Seeded
+from ._route_probes import telling_tokens
+from .formats import decode_fp8
 from .moe import Integers
-from .quant import decode_fp8
 from .tensors import round_to, to_numpy, to_tensor
 
+_CANDIDATES = 256  # tokens, among which the probes of `route` are found
+_ONLY_OF_THE_OP = ("zero_padding", "return_row_experts")
 
-class MoEChecks(Seeded):
+
+class MoEChecks(Checks):
     def check_route(
         self, shape: Sequence[int], top_k: int, *, dtype: str = "float32", **options: Any
     ) -> None:
         """`shape` is `[T, E]`. Scores that float32 cannot tell apart may come in either order."""
         random = self._random()
         logits = round_to(random.standard_normal(shape), dtype)
-        leaf = to_tensor(logits, dtype, stop_gradient=False)
-        weights, chosen = paddle_fused.route(leaf, top_k, **on_device(options))
+        leaf = to_tensor(logits, dtype, stop_gradient=not self.gradients)
+        weights, chosen = self._ops.route(leaf, top_k, **on_device(options))
         assert_routed(weights, chosen, logits, top_k, least_firm_share=0, **options)
+
+        # Small logits let a small bias decide.
+        spreads = np.geomspace(2, 1e-3, _CANDIDATES)[:, None]
+        candidates = round_to(spreads * random.standard_normal((_CANDIDATES, shape[-1])), dtype)
+        for name, token in telling_tokens(candidates, top_k, options):
+            with on_probe(name):
+                rows = np.broadcast_to(candidates[token], shape)
+                routed = self._ops.route(to_tensor(rows, dtype), top_k, **on_device(options))
+                assert_routed(routed[0], routed[1], rows, top_k, least_firm_share=0, **options)
+        if not self.gradients:
+            return
 
         d_weights = round_to(random.uniform(-1, 1, chosen.shape), "float32")
         (grad,) = paddle.grad(weights, [leaf], to_tensor(d_weights))
@@ -53,39 +67,29 @@ class MoEChecks(Seeded):
         capacity: int | None = None,
         *,
         dtype: str = "bfloat16",
-        first_expert: int = 0,
-        zero_padding: bool = False,
-        align: int = 1,
-        return_row_experts: bool = False,
+        **options: Any,
     ) -> None:
         """`shape` is `[T, H]`. The dtype "float8_e4m3fn" moves scales too."""
-        random = self._random()
-        ids = _skewed_ids(random, shape[0], top_k, num_experts) + first_expert
-        x = _rows(random, shape, dtype)
-        scale = None
-        if dtype == FP8:
-            scale = round_to(random.random((shape[0], -(-shape[1] // 128))), "float32")
-        layout: dict[str, Any] = {
-            "capacity": capacity,
-            "first_expert": first_expert,
-            "align": align,
-        }
-        expected = moe.dispatch(to_numpy(x), ids, num_experts, x_scale=scale, **layout)
-        if return_row_experts:
-            layout["return_row_experts"] = True
-        sent: Any = paddle_fused.dispatch(
-            x,
-            on_device(ids),
-            num_experts,
-            x_scale=on_device(scale),
-            zero_padding=zero_padding,
-            **layout,
+        random, layout = self._random(), options.get("scale_layout")
+        ids = _skewed_ids(random, shape[0], top_k, num_experts) + options.get("first_expert", 0)
+        x = _rows(random, shape, dtype, self.gradients)
+        if capacity is not None:
+            options["capacity"] = capacity
+        if dtype == FP8 and "x_scale" not in options:
+            scales = random.integers(1, 255, (shape[0], -(-shape[1] // 128)), np.uint8)
+            options["x_scale"] = scales if layout == "swizzled" else scales / 256
+
+        zero_padding = bool(options.get("zero_padding"))
+        call = functools.partial(
+            self._ops.dispatch, x, on_device(ids), num_experts, **on_device(options)
         )
-        if return_row_experts:
-            sent, experts = sent
-            assert_equal(experts, moe.row_experts(expected), "the row experts of dispatch")
-        assert_dispatched(sent, expected, zero_padding)
-        if dtype != FP8:
+        sent = on_used_memory(call) if zero_padding else call()
+        placement = {name: options[name] for name in options if name not in _ONLY_OF_THE_OP}
+        expected = moe.dispatch(to_numpy(x), ids, num_experts, **placement)
+        assert_dispatched(sent, expected, zero_padding, layout)
+        if options.get("return_row_experts"):
+            assert_equal(sent.row_experts, expected.row_experts, "the row experts of dispatch")
+        if self.gradients and "x_scale" not in options:
             d_rows = round_to(random.uniform(-1, 1, expected.x.shape), dtype)
             (grad,) = paddle.grad(sent.x, [x], to_tensor(d_rows, dtype))
             assert_dispatch_gradient(grad, d_rows, expected.slots, dtype)
@@ -95,13 +99,13 @@ class MoEChecks(Seeded):
     ) -> None:
         """`shape` is `[T, K]`."""
         ids = _skewed_ids(self._random(), shape[0], shape[1], num_experts) + first_expert
-        rows = paddle_fused.sort_by_expert(
+        rows = self._ops.sort_by_expert(
             on_device(ids), num_experts, align, first_expert=first_expert
         )
         assert_sorted(rows, moe.sort_by_expert(ids, num_experts, align, first_expert=first_expert))
 
     def check_choose_replicas(
-        self, shape: Sequence[int], num_experts: int, num_physical: int
+        self, shape: Sequence[int], num_experts: int, num_physical: int, *, offset: Any = 0
     ) -> None:
         """`shape` is `[T, K]`. The most popular experts get the spare copies."""
         random = self._random()
@@ -111,12 +115,22 @@ class MoEChecks(Seeded):
         lengths = np.bincount(owners)
         replicas = np.full((num_experts, lengths.max()), -1)
         replicas[np.arange(lengths.max()) < lengths[:, None]] = np.argsort(owners)
-        chosen = paddle_fused.choose_replicas(on_device(ids), on_device(replicas), num_physical)
+
+        def choose(ids: Integers, offset: Any) -> Any:
+            tables = on_device((ids, replicas))
+            return self._ops.choose_replicas(*tables, num_physical, offset=on_device(offset))
+
+        chosen = choose(ids, offset)
         assert_replicated(chosen, ids, replicas, num_physical)
 
         share = (to_numpy(chosen.loads) / lengths)[owners]
         uneven = abs(to_numpy(chosen.counts) - share)
         require(uneven <= 6 * np.sqrt(share) + 6, "the replicas of an expert share its load")
+
+        if np.any(offset):
+            popular = np.full((64, 1), lengths.argmax())
+            shifted = to_numpy(choose(popular, offset).ids)[1:]
+            assert_equal(choose(popular[1:], offset + 1).ids, shifted, "the ids at the next offset")
 
     def check_combine(self, shape: Sequence[int], top_k: int, *, dtype: str = "bfloat16") -> None:
         """`shape` is `[T, H]`, that of the result. The dtype may be "float8_e4m3fn"."""
@@ -124,26 +138,30 @@ class MoEChecks(Seeded):
         slots = random.permutation(tokens * top_k).reshape(tokens, top_k)
         slots[random.random(slots.shape) < 0.1] = -1
         weights = round_to(random.random(slots.shape) / top_k, "float32")
-        x = _rows(random, [slots.size, width], dtype)
-        leaf = to_tensor(weights, stop_gradient=dtype == FP8)
-        out = paddle_fused.combine(x, to_tensor(slots, "int32"), leaf)
+        x = _rows(random, [slots.size, width], dtype, self.gradients)
+        leaf = to_tensor(weights, stop_gradient=x.stop_gradient)
+        out = self._ops.combine(x, to_tensor(slots, "int32"), leaf)
 
         rows = to_numpy(x)
         if dtype == FP8:
             assert_combined(decode_fp8(to_numpy(out)), decode_fp8(rows), slots, weights, dtype)
             return
         assert_combined(out, rows, slots, weights, dtype)
+        if not self.gradients:
+            return
 
         d_out = round_to(random.uniform(-1, 1, shape), dtype)
         gradients = paddle.grad(out, [x, leaf], to_tensor(d_out, dtype))
         assert_combine_gradients(gradients, rows, slots, weights, d_out, dtype)
 
 
-def _rows(random: np.random.Generator, shape: Sequence[int], dtype: str) -> paddle.Tensor:
+def _rows(
+    random: np.random.Generator, shape: Sequence[int], dtype: str, gradients: bool
+) -> paddle.Tensor:
     values = random.uniform(-1, 1, shape)
     if dtype == FP8:  # Paddle cannot make these from NumPy without a kernel
-        return paddle_fused.quantize_fp8(to_tensor(values))[0]
-    return to_tensor(values, dtype, stop_gradient=False)
+        return OURS.quantize(to_tensor(values), "fp8_block")[0]
+    return to_tensor(values, dtype, stop_gradient=not gradients)
 
 
 def _skewed_ids(random: np.random.Generator, tokens: int, top_k: int, experts: int) -> Integers:

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import sampling
-from ._compare import EPSILON, UNDERFLOW, as_array, assert_between, assert_equal
+from ._calls import OURS, Ops
+from ._compare import EPSILON, UNDERFLOW, as_array, assert_between, assert_equal, require
 from ._frequencies import assert_drawn_from, assert_kept
 from ._sampling_calls import DRAWS, draw, sample, sampling_probs
 from .sampling import Floats
@@ -42,6 +43,16 @@ def narrow_and_wide(logits: ArrayLike, **options: Any) -> tuple[Floats, Floats]:
     """The reference distributions at either end of what float32 limits allow."""
     narrow, wide = (sampling.sampling_probs(logits, **nudged(options, sign)) for sign in (-1, 1))
     return narrow, wide
+
+
+def score_error_of(logits: Floats, options: dict[str, Any]) -> float:
+    """An edited score has been rounded up to four times before temperature scales it."""
+    if options.get("penalties") is None and options.get("logit_bias") is None:
+        return 0.0
+    temperatures = np.ravel(options.get("temperature", 1.0))
+    biases = np.asarray((options.get("logit_bias") or (0, 0))[1])
+    largest = sum(abs(terms[np.isfinite(terms)]).max(initial=0) for terms in (logits, biases))
+    return 4 * EPSILON * largest / temperatures[temperatures > 0].min(initial=1)
 
 
 def assert_probs(actual: Any, narrow: Floats, wide: Floats, score_error: float = 0.0) -> None:
@@ -77,8 +88,14 @@ def assert_logprobs_close(
     assert_between(actual, (table - error).min(axis=0), (table + error).max(axis=0), what)
 
 
+def as_logs_of_probs(logprobs: Floats) -> Floats:
+    """The filtered reference is the log of a float64, which is 0 under about exp(-745)."""
+    return np.where(logprobs < -700, -np.inf, logprobs)
+
+
 def assert_top_reported(outputs: Any, x: Floats, k: int) -> None:
     """`outputs` are those of `top_p_sampling` with `return_top`."""
+    require(len(outputs) == 4, "top_p_sampling returns the top tokens")
     values, ids, top_values, top_ids = map(as_array, outputs)
     best = np.argsort(-x, kind="stable")[:, :k]
     assert_equal(values, np.take_along_axis(x, ids, 1), "the values of top_p_sampling")
@@ -87,15 +104,20 @@ def assert_top_reported(outputs: Any, x: Floats, k: int) -> None:
 
 
 def check_probs(
-    logits: ArrayLike, dtype: str = "float32", *, score_error: float = 0.0, **options: Any
+    logits: ArrayLike,
+    dtype: str = "float32",
+    *,
+    score_error: float = 0.0,
+    ops: Ops = OURS,
+    **options: Any,
 ) -> tuple[Floats, Floats]:
     """Checks `sampling_probs`, and that `sample` draws from its support.
 
     Returns the narrow and the wide reference.
     """
     narrow, wide = narrow_and_wide(logits, **options)
-    assert_probs(sampling_probs(logits, dtype, **options), narrow, wide, score_error)
-    assert_sampled(sample(logits, dtype, seed=2, **options), wide)
+    assert_probs(sampling_probs(logits, dtype, ops=ops, **options), narrow, wide, score_error)
+    assert_sampled(sample(logits, dtype, ops=ops, seed=2, **options), wide)
     return narrow, wide
 
 
@@ -114,6 +136,7 @@ def check_logprobs(
     dtype: str = "float32",
     *,
     score_error: float = 0.0,
+    ops: Ops = OURS,
     **options: Any,
 ) -> Any:
     """Checks all four outputs, and that asking for them does not change the token.
@@ -121,7 +144,9 @@ def check_logprobs(
     `stage` is the `logprobs_mode`, and `count` the `num_logprobs`. Returns the result of `sample`.
     """
     asked: dict[str, Any] = {"num_logprobs": count, "logprobs_mode": stage}
-    plain, result = (sample(logits, dtype, seed=4, **more, **options) for more in ({}, asked))
+    plain, result = (
+        sample(logits, dtype, ops=ops, seed=4, **more, **options) for more in ({}, asked)
+    )
     assert_equal(result[:2], plain[:2], "the tokens of sample with logprobs")
 
     # Only the filtered stage depends on where a float32 limit falls.
@@ -132,6 +157,8 @@ def check_logprobs(
     for name, actual, *expected in zip(result._fields[2:], result[2:], *ends):
         what = f"the {name} of sample"
         if name.endswith("logprobs"):
+            if stage == "filtered" and actual is not None:
+                actual, *expected = map(as_logs_of_probs, (actual, *expected))
             assert_logprobs_close(actual, *expected, score_error=score_error, what=what)
         else:
             assert_equal(actual, expected[0], what)

@@ -9,10 +9,8 @@ import numpy as np
 import paddle
 from numpy.typing import ArrayLike
 
-import paddle_fused
-
 from .._library import library
-from ._calls import map_arrays, on_device
+from ._calls import OURS, Ops, map_arrays, on_device
 from .sampling import Floats, Integers
 from .tensors import to_numpy, to_tensor
 
@@ -26,17 +24,24 @@ def _as_arrays(result: Any) -> Any:
     return result._make(None if part is None else to_numpy(part) for part in result)
 
 
-def sample(logits: ArrayLike, dtype: str = "float32", **options: Any) -> Any:
-    return _as_arrays(paddle_fused.sample(to_tensor(logits, dtype), **on_device(options)))
+def _at_first_step(options: dict[str, Any]) -> dict[str, Any]:
+    """A seed needs an offset."""
+    return options if options.get("seed") is None else {"offset": 0, **options}
+
+
+def sample(logits: ArrayLike, dtype: str = "float32", *, ops: Ops = OURS, **options: Any) -> Any:
+    return _as_arrays(ops.sample(to_tensor(logits, dtype), **on_device(_at_first_step(options))))
 
 
 def verify(logits: ArrayLike, draft_ids: ArrayLike, dtype: str = "float32", **options: Any) -> Any:
     tensors = to_tensor(logits, dtype), to_tensor(draft_ids, "int64")
-    return _as_arrays(paddle_fused.verify(*tensors, **on_device(options)))
+    return _as_arrays(OURS.verify(*tensors, **on_device(_at_first_step(options))))
 
 
-def sampling_probs(logits: ArrayLike, dtype: str = "float32", **options: Any) -> Floats:
-    return to_numpy(paddle_fused.sampling_probs(to_tensor(logits, dtype), **on_device(options)))
+def sampling_probs(
+    logits: ArrayLike, dtype: str = "float32", *, ops: Ops = OURS, **options: Any
+) -> Floats:
+    return to_numpy(ops.sampling_probs(to_tensor(logits, dtype), **on_device(options)))
 
 
 def repeated_tensor(rows: ArrayLike, count: int, dtype: str = "float32") -> paddle.Tensor:
@@ -67,10 +72,17 @@ def draw_ids(
     return np.hstack([to_numpy(call[1]).reshape(batch, repeats) for call in calls])[:, :count]
 
 
-def draw(logits: ArrayLike, count: int = DRAWS, dtype: str = "float32", **options: Any) -> Integers:
+def draw(
+    logits: ArrayLike,
+    count: int = DRAWS,
+    dtype: str = "float32",
+    *,
+    ops: Ops = OURS,
+    **options: Any,
+) -> Integers:
     """`[B, count]` independent tokens from `sample`."""
 
     def sampler(x: paddle.Tensor, **tensors: Any) -> tuple[None, paddle.Tensor]:
-        return None, paddle_fused.sample(x, **tensors).token_ids
+        return None, ops.sample(x, **_at_first_step(tensors)).token_ids
 
     return draw_ids(sampler, logits, count=count, dtype=dtype, **options)

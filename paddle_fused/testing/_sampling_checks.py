@@ -6,27 +6,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-
-import paddle_fused
-from paddle_fused import fastdeploy
+from numpy.typing import ArrayLike
 
 from . import _probes, sampling
-from ._calls import map_arrays, on_device
-from ._compare import EPSILON, assert_equal
-from ._frequencies import assert_rates
-from ._sampling_asserts import assert_top_reported, check_logprobs, check_probs, nudged_top_p
-from ._sampling_calls import draw, draw_ids
-from ._seeded import Seeded
+from ._base import Checks
+from ._calls import on_device
+from ._compare import assert_equal, on_probe
+from ._edit_probes import EditedRows, without_each_edit
+from ._frequencies import assert_kept, assert_rates
+from ._sampling_asserts import (
+    assert_sampled,
+    assert_top_reported,
+    check_logprobs,
+    check_probs,
+    nudged_top_p,
+    score_error_of,
+)
+from ._sampling_calls import draw, draw_ids, sample
+from ._seeds import Seeds, check_seeds
 from .sampling import Floats, Integers
 from .tensors import round_to, to_numpy, to_tensor
 
-_RANDOM_DRAWS = 1000
-_LEAST_DRAWS_FOR_PROBES = 100  # fewer would not repay the search for them
-_MOST_SETTINGS = 8
-_FILTERS = ("temperature", "top_k", "top_p", "min_p", "top_p_mode", "absolute_top_p")
+RANDOM_DRAWS = 1000
 
 
-class SamplingChecks(Seeded):
+class SamplingChecks(Checks):
     def check_sample(
         self,
         shape: Sequence[int],
@@ -34,101 +38,135 @@ class SamplingChecks(Seeded):
         dtype: str = "bfloat16",
         spread: float = 3.0,
         draws: int | None = None,
-        num_logprobs: int | None = None,
-        logprobs_mode: str = "raw",
         **options: Any,
     ) -> None:
-        """Checks `sampling_probs`, and the frequencies of the tokens from `sample`.
+        """Checks `sampling_probs`, and the tokens and the logprobs from `sample`.
 
         `shape` is `[B, V]`, and `spread` the standard deviation of the logits. 1,000 tokens are
-        drawn at that shape. More come from probes: rows built to show a small fault in one option,
-        which take the same filters but no edits, and are shorter than V if they need many draws.
+        drawn at that shape. More come from probes: rows built to show a fault in one option. So a
+        sampler fails if it ignores any option that can change its result.
 
         A right sampler fails with a chance under 1e-8. One whose temperature is off by 10%, whose
         top-k is off by one or whose top-p is off by 0.05 passes with a chance under 1e-6. That
         holds for a top-k up to 2,000, for the first 8 distinct settings of per-row options, and
         unless the other filters all but hide the fault, as `top_k=1` hides the temperature.
 
-        `draws` gives up that power for time. It replaces the 1,000, and caps the probes' draws too.
+        `draws` gives up the power against wrong filters for time. It replaces the 1,000, and caps
+        the draws from the filters' probes too.
         """
-        logits = round_to(spread * self._random().standard_normal(shape), dtype)
-        score_error = _score_error(logits, options)
-        narrow, wide = check_probs(logits, dtype, score_error=score_error, **options)
-        x, given = to_tensor(logits, dtype), on_device(options)
+        ops, (batch, vocab), seeds = self._ops, shape, Seeds.take(options, self.seed)
+        count, mode = take_logprobs("check_sample", options)
 
-        def step(offset: int) -> Integers:
-            result = paddle_fused.sample(x, seed=self.seed, offset=offset, **given)
+        def on_flat_rows(changed: Seeds) -> Integers:
+            return sample(np.zeros(shape), dtype, ops=ops, **changed._asdict()).token_ids
+
+        check_seeds("sample", on_flat_rows, seeds, (batch, vocab))
+
+        def check_rows(rows: Floats, options: dict[str, Any]) -> tuple[Floats, Floats]:
+            given = {"ops": ops, "score_error": score_error_of(rows, options), **options}
+            ends = check_probs(rows, dtype, **given)
+            if count is not None:
+                check_logprobs(rows, mode, min(count, rows.shape[1]), dtype, **given)
+            return ends
+
+        logits = round_to(spread * self._random().standard_normal(shape), dtype)
+        narrow, wide = check_rows(logits, options)
+        x, tensors = to_tensor(logits, dtype), on_device(options)
+
+        def step(index: int) -> Integers:
+            result = ops.sample(x, **on_device(seeds.later(index)._asdict()), **tensors)
             return to_numpy(result.token_ids)
 
-        _check_steps("sample", step, narrow, wide, draws)
-        if num_logprobs is not None:
-            check_logprobs(
-                logits, logprobs_mode, num_logprobs, dtype, score_error=score_error, **options
-            )
-        if draws is None or draws >= _LEAST_DRAWS_FOR_PROBES:
-            vocab = options.get("vocab_size") or shape[1]
-            self._probe_sample(_settings(options, shape[0]), vocab, dtype, draws)
+        _check_steps("sample", step, seeds, narrow, wide, draws)
 
-    def _probe_sample(
-        self, settings: Sequence[dict[str, Any]], vocab: int, dtype: str, draws: int | None
-    ) -> None:
-        probes, filters = [], []
-        for setting in settings:
-            for probe in _probes.sample_probes(vocab, dtype, **_as_scalars(setting)):
-                probes.append(probe)
-                filters.append(setting)
-        for index, width in _probes.affordable(probes, vocab, draws):
-            probe, setting = probes[index], filters[index]
-            row = probe.row(width, -np.inf, self._random())
-            _, expected = check_probs(row, dtype, **setting)
-            ids = draw(row, probe.draws, dtype, seed=self.seed, **setting)
-            name = f"sample, on a probe of {_as_scalars(setting)},"
-            assert_rates(ids, expected, name, false_alarms=_probes.FALSE_ALARMS)
+        for probe, width, filters in _probes.filter_probes(options, batch, vocab, dtype, draws):
+            with on_probe(str(_probes.as_scalars(filters))):
+                row = probe.row(width, -np.inf, self._random())
+                _, expected = check_rows(row, filters)
+                ids = draw(row, probe.draws, dtype, ops=ops, seed=self.seed, **filters)
+                assert_rates(ids, expected, "sample", false_alarms=_probes.FALSE_ALARMS)
+
+        faults = list(without_each_edit(options))
+        if not faults:
+            return
+        edited = EditedRows((batch, vocab), options, self.seed)
+        for name, wrong in faults:
+            pairs = edited.probe(wrong, dtype)
+            if pairs is not None:
+                with on_probe(name):
+                    check_rows(pairs.logits, options)
+                    cold = pairs.cold(options)
+                    result = sample(pairs.logits, dtype, ops=ops, **seeds._asdict(), **cold)
+                    assert_sampled(result, sampling.sampling_probs(pairs.logits, **cold))
 
     def check_top_p_sampling(
         self,
         shape: Sequence[int],
-        top_p: float = 0.9,
+        top_p: ArrayLike = 0.9,
         *,
         dtype: str = "float32",
         spread: float = 3.0,
         draws: int | None = None,
-        threshold: float | None = None,
+        threshold: ArrayLike | None = None,
+        topp_seed: ArrayLike | None = None,
+        seed: int | None = None,
         k: int = 0,
         mode: str = "truncated",
+        return_top: bool = True,
     ) -> None:
-        """As `check_sample`, on the softmax of those logits. `k` checks `return_top`.
+        """As `check_sample`, on the softmax of those logits. `top_p` gives the op's `ps`.
 
         It has the same power against a `top_p` that is off by 0.05, and against probabilities that
         are skewed as by a temperature that is off by 10%.
         """
+        op, (batch, vocab) = self._ops.top_p_sampling, shape
         weights = np.exp(spread * self._random().standard_normal(shape))
         probs = round_to(weights / weights.sum(axis=1, keepdims=True), dtype)
-        floor = None if threshold is None else float(np.float32(threshold))
+        limits = {"ps": np.resize(np.asarray(top_p, float), batch)}
+        if threshold is not None:
+            limits["threshold"] = np.resize(round_to(threshold, "float32"), batch)
+        seed = self.seed if seed is None else seed
+        seeds = Seeds(seed if topp_seed is None else np.asarray(topp_seed))
 
-        def limits(rows: int) -> tuple[Any, ...]:
-            return np.full(rows, float(top_p)), None if floor is None else np.full(rows, floor)
+        def reference(rows: Floats, limits: dict[str, Any], sign: int) -> Floats:
+            ps = nudged_top_p(limits["ps"], sign)
+            return sampling.top_p_sampling_probs(rows, ps, limits.get("threshold"), mode)
 
-        def reference(rows: Floats, sign: int) -> Floats:
-            return sampling.top_p_sampling_probs(rows, nudged_top_p(top_p, sign), floor, mode)
+        def call(x: Any, limits: dict[str, Any], changed: Seeds, **more: Any) -> Any:
+            given = {"seed": seed, "seed" if topp_seed is None else "topp_seed": changed.seed}
+            return op(x, **on_device({**limits, **given}), mode=mode, **more)
 
-        op: Callable[..., Any] = paddle_fused.top_p_sampling
-        inputs = to_tensor(probs, dtype), *on_device(limits(len(probs)))
+        x, flat = to_tensor(probs, dtype), to_tensor(np.full(shape, 1 / vocab), dtype)
 
         def step(index: int) -> Integers:
-            return to_numpy(op(*inputs, seed=self.seed + index, mode=mode)[1])[:, 0]
+            return to_numpy(call(x, limits, seeds.other(index))[1])[:, 0]
 
-        _check_steps("top_p_sampling", step, reference(probs, -1), reference(probs, 1), draws)
-        assert_top_reported(op(*inputs, seed=self.seed, k=k, mode=mode, return_top=True), probs, k)
-        if draws is not None and draws < _LEAST_DRAWS_FOR_PROBES:
+        def on_flat_rows(changed: Seeds) -> Integers:
+            return to_numpy(call(flat, {"ps": np.ones(batch)}, changed)[1])[:, 0]
+
+        narrow, wide = (reference(probs, limits, sign) for sign in (-1, 1))
+        _check_steps("top_p_sampling", step, seeds, narrow, wide, draws)
+        check_seeds("top_p_sampling", on_flat_rows, seeds, (batch, vocab), has_offset=False)
+        if return_top:
+            assert_top_reported(call(x, limits, seeds, k=k, return_top=True), probs, k)
+        if draws is not None and draws < _probes.LEAST_DRAWS:
             return
 
-        probes = _probes.top_p_sampling_probes(shape[1], dtype, top_p, floor, mode)
-        for index, width in _probes.affordable(probes, shape[1], draws):
-            row, count = probes[index].row(width, 0.0, self._random()), probes[index].draws
-            ids = draw_ids(op, row, *limits(1), count=count, dtype=dtype, seed=self.seed, mode=mode)
-            name = "top_p_sampling, on a probe,"
-            assert_rates(ids, reference(row, 1), name, false_alarms=_probes.FALSE_ALARMS)
+        found = [
+            (probe, setting)
+            for setting in _probes.distinct_settings(limits, batch)
+            for probe in _probes.top_p_sampling_probes(
+                vocab, dtype, mode, *_probes.as_scalars(setting).values()
+            )
+        ]
+        for index, width in _probes.affordable([probe for probe, _ in found], vocab, draws):
+            probe, setting = found[index]
+            with on_probe(str(_probes.as_scalars(setting))):
+                row = probe.row(width, 0.0, self._random())
+                given = {"dtype": dtype, "seed": self.seed, "mode": mode, **setting}
+                ids = draw_ids(op, row, count=probe.draws, **given)
+                expected = reference(row, setting, 1)
+                assert_rates(ids, expected, "top_p_sampling", false_alarms=_probes.FALSE_ALARMS)
 
     def check_apply_token_mask(self, shape: Sequence[int], *, dtype: str = "bfloat16") -> None:
         """FastDeploy's op, whose kernel also serves its penalties. `shape` is `[B, V]`."""
@@ -137,38 +175,31 @@ class SamplingChecks(Seeded):
         words = random.integers(-(2**31), 2**31, (shape[0], -(-shape[1] // 32))).astype("<i4")
         allowed = np.unpackbits(words.view(np.uint8), 1, shape[1], "little")
         x = to_tensor(logits, dtype)
-        fastdeploy.apply_token_mask(x, to_tensor(words, "int32"))
+        self._ops.apply_token_mask(x, to_tensor(words, "int32"))
         assert_equal(x, np.where(allowed, logits, -np.inf), "apply_token_mask")
 
 
+def take_logprobs(check: str, options: dict[str, Any]) -> tuple[int | None, str]:
+    """Removes `num_logprobs` and `logprobs_mode` from the options of a check."""
+    count, mode = options.pop("num_logprobs", None), options.pop("logprobs_mode", None)
+    if count is None and mode is not None:
+        raise ValueError(f"{check}: logprobs_mode needs num_logprobs")
+    return count, mode or "raw"
+
+
 def _check_steps(
-    name: str, step: Callable[[int], Integers], narrow: Floats, wide: Floats, draws: int | None
+    name: str,
+    step: Callable[[int], Integers],
+    seeds: Seeds,
+    narrow: Floats,
+    wide: Floats,
+    draws: int | None,
 ) -> None:
     """`step(index)` gives a token for each row. The rows share `draws`."""
-    num_steps = max(-(-(_RANDOM_DRAWS if draws is None else draws) // len(wide)), 1)
+    num_steps = max(-(-(RANDOM_DRAWS if draws is None else draws) // len(wide)), 1)
     ids = np.stack([step(index) for index in range(num_steps)], axis=1)
-    assert_equal(step(0), ids[:, 0], f"{name} under the same seed")
-    assert_rates(ids, wide, name, doubt=abs(wide - narrow).sum(axis=1) / 2)
-
-
-def _score_error(logits: Floats, options: dict[str, Any]) -> float:
-    """An edited score has been rounded up to four times before temperature scales it."""
-    if options.get("penalties") is None and options.get("logit_bias") is None:
-        return 0.0
-    heat = np.ravel(options.get("temperature", 1.0))
-    return 4 * EPSILON * abs(logits).max() / heat[heat > 0].min(initial=1)
-
-
-def _as_scalars(setting: dict[str, Any]) -> dict[str, Any]:
-    return {name: np.asarray(value).item() for name, value in setting.items()}
-
-
-def _settings(options: dict[str, Any], batch: int) -> list[dict[str, Any]]:
-    """The first distinct filters among the rows. A per-row option stays an array, of one value."""
-    filters = {name: options[name] for name in _FILTERS if name in options}
-
-    def of_row(row: int) -> dict[str, Any]:
-        return map_arrays(lambda values: values.ravel()[[row]], filters)
-
-    distinct = {tuple(_as_scalars(s).values()): s for s in map(of_row, range(batch))}
-    return list(distinct.values())[:_MOST_SETTINGS]
+    seeded = seeds.seeded_rows(len(ids))
+    assert_equal(step(0)[seeded], ids[seeded, 0], f"{name} under the same seed")
+    rows = seeds.independent_rows(len(ids))
+    assert_kept(ids, wide, name)
+    assert_rates(ids[rows], wide[rows], name, doubt=abs(wide - narrow).sum(axis=1)[rows] / 2)

@@ -10,7 +10,7 @@ import numpy as np
 from . import sampling, speculative
 from ._compare import as_array, assert_equal, require
 from ._frequencies import assert_kept, assert_rates
-from ._sampling_asserts import assert_logprobs_close, narrow_and_wide, nudged
+from ._sampling_asserts import as_logs_of_probs, assert_logprobs_close, narrow_and_wide, nudged
 
 _REPORT = {"logprobs": np.nan, "ranks": 0, "top_ids": -1, "top_logprobs": np.nan}  # and its padding
 
@@ -34,7 +34,9 @@ class Expected:
         self._ends = {"stop_ids": stop_ids, "max_tokens": max_tokens}
         self._asked: dict[str, Any] = {"num_logprobs": num_logprobs, "logprobs_mode": logprobs_mode}
         self._score_error = score_error
-        self._layout = layout = speculative.positions(logits, draft_ids, **options)
+        self._layout = layout = speculative.positions(
+            logits, draft_ids, stop_ids=stop_ids, **options
+        )
         narrow, wide = (
             speculative.emission_probs(probs, layout.drafts, draft_probs)
             for probs in narrow_and_wide(layout.logits, **layout.options)
@@ -49,14 +51,22 @@ class Expected:
         emitted = np.arange(ids.shape[1]) < lengths[:, None]
         require(emitted | (ids == -1), "verify pads its tokens with -1")
         assert_kept(ids[emitted][:, None], self._probs[emitted], "verify")
-        assert_equal(result.valid, (has_token | ~emitted).all(axis=1), "the valid flags of verify")
+
+        # An output ends before a position with no token left, but has reached it.
+        ends = speculative.output_lengths(ids, np.ones_like(has_token), self._layout, **self._ends)
+        reached = np.arange(ids.shape[1]) < ends[:, None]
+        assert_equal(result.valid, (has_token | ~reached).all(axis=1), "the valid flags of verify")
         if self._asked["num_logprobs"] is not None:
+            require(result.logprobs is not None, "verify reports logprobs")
             self._assert_report(result, ids.clip(0).ravel(), emitted)
 
-    def assert_rates(self, results: Sequence[Any]) -> None:
-        """The tokens of independent calls, at each position as often as it was reached."""
+    def assert_rates(self, results: Sequence[Any], pooled: Any = slice(None)) -> None:
+        """The tokens of independent calls, at each position as often as it was reached.
+
+        The first tokens are tested for the `pooled` requests, whose draws must be independent.
+        """
         ids = np.stack([as_array(result.token_ids) for result in results], axis=2)
-        live = ids[:, 0, 0] >= 0
+        live = np.intersect1d(np.flatnonzero(ids[:, 0, 0] >= 0), np.arange(len(ids))[pooled])
         name = "verify, at the first position,"
         assert_rates(ids[live, 0], self._probs[live, 0], name, doubt=self._doubt[live, 0])
         for request, position in np.argwhere((ids[:, 1:] >= 0).any(axis=2)) + [0, 1]:
@@ -82,6 +92,8 @@ class Expected:
             assert_equal(actual[~emitted], np.full_like(actual[~emitted], padding), what)
             expected = [table[emitted.ravel()] for table in tables]
             if name.endswith("logprobs"):
+                if filtered:
+                    actual, *expected = map(as_logs_of_probs, (actual, *expected))
                 error = self._score_error
                 assert_logprobs_close(actual[emitted], *expected, score_error=error, what=what)
             else:

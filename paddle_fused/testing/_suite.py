@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import unittest
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -102,12 +103,13 @@ class _Build(OpChecks, unittest.TestCase):
         self.each(check, [300, 4, 64])
 
     def test_fp8(self) -> None:
-        for width in _WIDTHS:
-            for ue8m0 in (False, True):
-                for check, row in [(self.check_quantize_fp8, 1), (self.check_swiglu_fp8, 2)]:
-                    self.each(check, [7, row * width], ue8m0=ue8m0)
-                    self.each(check, [5, 9, row * width], _COUNTS, ue8m0=ue8m0)
-                    self.each(check, [5, 9, row * width], _COUNTS, ue8m0=ue8m0, zero_padding=True)
+        for width, format in itertools.product(_WIDTHS, ("fp8_block", "fp8_block_ue8m0")):
+            for check, row in [(self.check_quantize, 1), (self.check_swiglu_quantize, 2)]:
+                options: dict[str, Any] = {"scale_layout": "column_major"}
+                self.each(check, [7, row * width], format, **options)
+                for zero_padding in (False, True):
+                    options["zero_padding"] = zero_padding
+                    self.each(check, [5, 9, row * width], format, _COUNTS, **options)
 
     def test_formats(self) -> None:
         for format, layout in _SCHEMES:
@@ -143,6 +145,10 @@ class _Build(OpChecks, unittest.TestCase):
         for width in _WIDTHS:
             self.each(self.check_dispatch, [19, width], 6, 16, dtypes=dtypes)
             self.each(self.check_dispatch, [19, width], 6, 16, 7, dtypes=dtypes, zero_padding=True)
+        for layout, capacity in itertools.product(("column_major", "swizzled"), (None, 128)):
+            self.each(
+                self.check_dispatch, [19, 448], 6, 4, capacity, dtypes=[FP8], scale_layout=layout
+            )
         self.each(self.check_dispatch, [1, 7168], 8, 8, 2, dtypes=["bfloat16"], first_expert=8)
         for capacity in (None, 10):  # so many choices are counted by a launch of their own
             self.each(self.check_dispatch, [600, 8], 8, 600, capacity, dtypes=["bfloat16"])

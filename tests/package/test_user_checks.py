@@ -23,8 +23,6 @@ CHECKS = {
     "geglu": dict(shape=[3, 40], pair=True),
     "glu": dict(shape=[4, 6], axis=0),
     "group_swiglu_with_masked": dict(shape=[3, 4, 16], counts=COUNTS, zero_padding=True),
-    "quantize_fp8": dict(shape=[3, 300]),
-    "swiglu_fp8": dict(shape=[3, 4, 600], counts=COUNTS, ue8m0=True),
     "quantize": dict(shape=[3, 64], format="nvfp4", scale_layout="swizzled", global_scale=2.0),
     "swiglu_quantize": dict(shape=[3, 4, 128], format="mxfp8", counts=COUNTS),
     "apply_dropout_mask": dict(shape=[3, 40], packed=True),
@@ -79,8 +77,8 @@ def always_the_best(op, x, ps, *args, **options):
     return op(x, to_tensor(np.zeros(ps.shape)), *args, **options)
 
 
-def only_first_replicas(op, ids, replicas, num_physical):
-    return op(ids, to_tensor(to_numpy(replicas)[:, 0], "int64"), num_physical)
+def only_first_replicas(op, ids, replicas, num_physical, **options):
+    return op(ids, to_tensor(to_numpy(replicas)[:, 0], "int64"), num_physical, **options)
 
 
 def wrong_mask(op, logits, bitmask):
@@ -94,11 +92,8 @@ FAULTS = [
     ("glu", with_options(axis=1), "has shape"),
     ("group_swiglu_with_masked", with_options(beta=1.01), "values are wrong"),
     ("group_swiglu_with_masked", one_wrong_value(at=16), "zero past the counts"),
-    ("quantize_fp8", one_wrong_value(0, bits=1), "the bytes"),
-    ("quantize_fp8", one_wrong_value(1, bits=1), "the scales"),
-    ("quantize_fp8", one_wrong_value(1, bits=0), "column-major"),
-    ("swiglu_fp8", one_wrong_value(1, bits=1), "the scales"),
     ("quantize", one_wrong_value(0, bits=1), "the bytes"),
+    ("quantize", one_wrong_value(1, bits=1), "the scales"),
     ("quantize", with_options(global_scale=0.5), "the bytes|the scales"),
     ("quantize", with_options(scale_layout="row_major"), "the scales"),
     ("swiglu_quantize", with_options(beta=1.1), "the bytes"),
@@ -122,14 +117,14 @@ FAULTS = [
     ("sample", with_options(top_p=1.0), "only kept tokens"),
     ("sample", with_options(temperature=0.0), "wrong rates"),
     ("sample", with_options(seed=None), "the same seed"),
-    ("sample", with_options(logprobs_mode="processed"), "the logprobs"),
+    ("sample", with_options(num_logprobs=3, logprobs_mode="processed"), "the logprobs"),
     ("sample", one_wrong_value(3), "the ranks"),
     ("sampling_probs", with_options(top_p_mode="truncated"), "sampling_probs"),
     ("verify", with_options(top_p=1.0), "only kept tokens"),
     ("verify", with_options(draft_probs=None), "only kept tokens|wrong rates"),
     ("verify", with_options(max_tokens=2), "the lengths"),
     ("verify", with_options(seed=None), "the same seed"),
-    ("verify", with_options(logprobs_mode="filtered"), "the logprobs"),
+    ("verify", with_options(num_logprobs=2, logprobs_mode="filtered"), "the logprobs"),
     ("verify", one_wrong_value(2, bits=1), "the valid flags"),
     ("verify", one_wrong_value(5), "the top_ids"),
     ("apply_token_mask", wrong_mask, "9 of 210"),
@@ -230,8 +225,8 @@ def test_a_right_sampler_passes_at_full_power(call, seeds):
 
 @pytest.mark.host
 def test_a_fault_in_one_setting_of_a_per_row_option_fails(monkeypatch):
-    def fault(op, logits, top_k, **options):
-        ks = to_numpy(top_k)
+    def fault(op, logits, top_k=None, **options):
+        ks = np.zeros(logits.shape[0]) if top_k is None else to_numpy(top_k)
         return op(logits, top_k=to_tensor(ks - (ks == 60), "int64"), **options)
 
     call = dict(shape=[3, 300], top_k=np.array([5, 0, 60]), top_p=0.9)
@@ -282,7 +277,7 @@ def test_few_draws_stay_cheap(draws, most_rows, monkeypatch):
     for name, options in [("sample", dict(top_k=20)), ("top_p_sampling", {})]:
         rows.clear()
         getattr(testing.OpChecks(), f"check_{name}")([8, 300], top_p=0.8, draws=draws, **options)
-        assert draws <= sum(rows) <= most_rows
+        assert draws <= sum(rows) <= most_rows + 4 * 8  # four calls probe the seeds
 
 
 @pytest.mark.host
@@ -305,3 +300,42 @@ def test_unittest_finds_a_case_for_each_place(tmp_path):
     output = run(*command, cwd=tmp_path, PYTHONPATH=python_path())
     assert re.search(r"OnCpu.* ok", output)
     assert re.search(r"OnGpu|skipped '.*GPU", output)  # Python 3.9 does not name a skipped class
+
+
+def checks_of(**attributes):
+    return type("Checks", (testing.OpChecks,), attributes)()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("op", CHECKS)
+def test_an_implementation_is_checked_in_place_of_ours(op, monkeypatch):
+    ours, calls = getattr(fastdeploy if op == "apply_token_mask" else paddle_fused, op), []
+
+    def own(*args, **options):
+        calls.append(args)
+        return ours(*args, **options)
+
+    break_op(monkeypatch, op, lambda *_, **__: pytest.fail("ours was called"))
+    name = "sample" if op == "sampling_probs" else op
+    getattr(checks_of(implementations={op: own}), f"check_{name}")(**CHECKS[op])
+    assert calls
+
+
+@pytest.mark.host
+def test_a_misspelt_implementation_is_refused():
+    with pytest.raises(ValueError, match="got 'swigul'"):
+        checks_of(implementations={"swigul": print}).check_swiglu([3, 8])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("op", ["swiglu", "apply_dropout_mask", "route", "dispatch", "combine"])
+def test_an_implementation_without_a_gradient_is_checked_forward(op):
+    calls = []
+
+    def own(x, *args, **options):
+        calls.append(x.stop_gradient)
+        with paddle.no_grad():
+            return getattr(paddle_fused, op)(x, *args, **options)
+
+    getattr(checks_of(implementations={op: own}, gradients=False), f"check_{op}")(**CHECKS[op])
+    assert calls and all(calls)
