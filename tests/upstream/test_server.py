@@ -285,12 +285,17 @@ def test_without_the_switch_the_originals_serve(off, setup):
 def test_with_the_switch_our_ops_serve_every_step(on, setup, release):
     log = on.starting + on.serving
     served = set(re.findall(r"INFO: (\S+) runs on our kernels", log))
-    assert {"moe_expert_dispatch", "moe_expert_reduce", "fused_bias_act"} <= served
+    assert {"moe_expert_dispatch", "moe_expert_reduce"} <= served
     assert ("get_moe_scores" in served) == (setup.family in ("glm", "deepseek"))
     assert not re.findall(r"\[paddle_fused \d+\] (?!INFO).*", log)
 
     step = "Speculative" * bool(setup.speculation) + "Sampler.forward_cuda"
     fallbacks = set(re.findall(r"INFO: (\S+) goes to the original: (?!this is the profile)", log))
+    if release == (2, 4):
+        # Its worker leaves gradients on, and a `swiglu` that needs one stays Paddle's.
+        fallbacks.remove("swiglu")
+    else:
+        assert "fused_bias_act" in served
     if setup.speculation and release < (2, 6):
         assert {"speculate_get_token_penalty_multi_scores", "top_p_candidates"} <= served
         assert not fallbacks and not on.originals()
