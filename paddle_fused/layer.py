@@ -65,13 +65,14 @@ def _paddle_gemm(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         )
 
     # Paddle has no grouped GEMM, so the host reads the counts.
-    sizes = counts.tolist()
-    *parts, _foreign = paddle.split(rows, [*sizes, rows.shape[0] - sum(sizes)])
-    weights = paddle.unbind(weight) if paddle.is_grad_enabled() else weight  # one gradient, not E
-
     # With no rows at all, one empty product keeps this rank in the backward pass.
-    busy = [expert for expert, size in enumerate(sizes) if size] or [0]
-    products = [paddle.matmul(savable(parts[expert]), savable(weights[expert])) for expert in busy]
+    busy = {expert: size for expert, size in enumerate(counts.tolist()) if size} or {0: 0}
+    sizes, foreign = list(busy.values()), rows.shape[0] - sum(busy.values())
+    parts = paddle.split(rows, [*sizes, foreign] if foreign else sizes)  # Paddle 2 wants none empty
+    weights = paddle.unbind(weight) if paddle.is_grad_enabled() else weight  # one gradient, not E
+    products = [
+        paddle.matmul(savable(part), savable(weights[expert])) for expert, part in zip(busy, parts)
+    ]
     return paddle.concat(products) if len(products) > 1 else products[0]
 
 

@@ -136,6 +136,7 @@ VIEWS = {
 
 
 @paddle_kernels
+@pytest.mark.skipif(paddle.__version__ < "3", reason="hooks crash Paddle 2 in a custom op")
 @pytest.mark.parametrize("capacity", [None, 2])
 @pytest.mark.parametrize("hooks", COPYING_HOOKS.values(), ids=COPYING_HOOKS)
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
