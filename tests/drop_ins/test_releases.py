@@ -193,6 +193,7 @@ def describe_stand_ins_names():
 def test_the_stand_in_has_nothing_that_the_tree_lacks(tmp_path):
     script = f"import {Path(__file__).stem} as test; print(test.describe_stand_ins_names())"
     path = python_path(STAND_IN, Path(__file__).parent)
-    output = run(sys.executable, "-c", script, cwd=tmp_path, PYTHONPATH=path)
+    # With FASTDEPLOY set, the hooks that put a tree on the CPU would patch the stand-in.
+    output = run(sys.executable, "-c", script, cwd=tmp_path, PYTHONPATH=path, FASTDEPLOY=None)
     stand_ins = ast.literal_eval(output.splitlines()[-1])
     assert len(stand_ins) > 15 and stand_ins == describe_stand_ins_names()

@@ -22,11 +22,19 @@ FALLBACKS = "Sampler.forward_cuda"
 STEPS = 40 if EMULATED else 200
 
 
+def topk_with_lower_ids_first(x, k, axis):
+    """Paddle's `topk` leaves the order of ties open. With ours, every id can be compared."""
+    rows = to_numpy(x)
+    ids = np.argsort(-rows, axis, kind="stable").take(range(k), axis)
+    return to_tensor(np.take_along_axis(rows, ids, axis), "float32"), to_tensor(ids, "int64")
+
+
 @contextlib.contextmanager
 def server(on_dcu=False):
     """Counts the steps that reach the original."""
     with imported(on_dcu) as modules, pytest.MonkeyPatch.context() as patch:
         count_calls(patch, modules.sampler.Sampler, "forward_cuda")
+        patch.setattr(paddle, "topk", topk_with_lower_ids_first)
         yield modules
 
 

@@ -89,5 +89,7 @@ def imported(on_dcu=False):
     """The tree if there is one, for a test that has the marker `fastdeploy`."""
     if TREE and on_dcu:
         pytest.skip("a real tree runs as if on CUDA")
+    if log := sys.modules.get("paddleformers.utils.log"):
+        log.logger.handler.stream = sys.__stderr__  # it kept an earlier test's, which is closed
     with _left_unswapped() if TREE else stand_in(on_dcu=on_dcu):
         yield Modules()

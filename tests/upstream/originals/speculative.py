@@ -111,7 +111,8 @@ def verify_draft_tokens(
         finals = column(target_tokens)
         allowed = finals[:, None]
     for slot, length in enumerate(lengths):
-        if stopped[slot] or blocked[slot] or starts[slot] == starts[slot + 1]:
+        has_no_rows = starts[slot] in starts[slot + 1 : slot + 2]  # the last end may be absent
+        if stopped[slot] or blocked[slot] or has_no_rows:
             continue
         refuses = reject_all or prefill[slot] or reasoning[slot] == 1
         for j in range(length):
