@@ -137,6 +137,9 @@ class MoEChecks(Checks):
         random, (tokens, width) = self._random(), shape
         slots = random.permutation(tokens * top_k).reshape(tokens, top_k)
         slots[random.random(slots.shape) < 0.1] = -1
+        slots.flat[-1:] = slots.flat[:-1].max(
+            initial=0
+        )  # the gradient of a row named twice is a sum
         weights = round_to(random.random(slots.shape) / top_k, "float32")
         x = _rows(random, [slots.size, width], dtype, self.gradients)
         leaf = to_tensor(weights, stop_gradient=x.stop_gradient)

@@ -181,10 +181,10 @@ class SamplingChecks(Checks):
 
 def take_logprobs(check: str, options: dict[str, Any]) -> tuple[int | None, str]:
     """Removes `num_logprobs` and `logprobs_mode` from the options of a check."""
-    count, mode = options.pop("num_logprobs", None), options.pop("logprobs_mode", None)
-    if count is None and mode is not None:
+    count, mode = options.pop("num_logprobs", None), options.pop("logprobs_mode", "raw")
+    if count is None and mode != "raw":
         raise ValueError(f"{check}: logprobs_mode needs num_logprobs")
-    return count, mode or "raw"
+    return count, mode
 
 
 def _check_steps(

@@ -24,8 +24,8 @@ class Seeds(NamedTuple):
     @classmethod
     def take(cls, options: dict[str, Any], default: int) -> Seeds:
         """Removes them from the options of a check."""
-        given = cls(options.pop("seed", default), options.pop("offset", 0))
-        return map_arrays(np.asarray, given)
+        seed, offset = options.pop("seed", default), options.pop("offset", None)
+        return map_arrays(np.asarray, cls(seed, 0 if offset is None else offset))
 
     def later(self, steps: int) -> Seeds:
         return self._replace(offset=self.offset + steps)

@@ -100,7 +100,7 @@ class _Build(OpChecks, unittest.TestCase):
         for width in _WIDTHS:
             for zero_padding in (False, True):
                 self.each(check, [5, 9, 2 * width], _COUNTS, zero_padding=zero_padding)
-        self.each(check, [300, 4, 64])
+        self.each(check, [300, 4, 64], zero_padding=False)
 
     def test_fp8(self) -> None:
         for width, format in itertools.product(_WIDTHS, ("fp8_block", "fp8_block_ue8m0")):
@@ -115,7 +115,9 @@ class _Build(OpChecks, unittest.TestCase):
         for format, layout in _SCHEMES:
             for check, width in [(self.check_quantize, 448), (self.check_swiglu_quantize, 896)]:
                 self.each(check, [7, width], format, scale_layout=layout)
-                self.each(check, [5, 9, width], format, _COUNTS, scale_layout=layout)
+                self.each(
+                    check, [5, 9, width], format, _COUNTS, scale_layout=layout, zero_padding=False
+                )
         for width in (131, 7168, 40_000):  # the last outgrows a block's registers
             self.each(self.check_quantize, [2, width], "int8_token")
 
@@ -143,7 +145,7 @@ class _Build(OpChecks, unittest.TestCase):
     def test_dispatch(self) -> None:
         dtypes = (*_DTYPES, FP8)
         for width in _WIDTHS:
-            self.each(self.check_dispatch, [19, width], 6, 16, dtypes=dtypes)
+            self.each(self.check_dispatch, [19, width], 6, 16, dtypes=dtypes, zero_padding=False)
             self.each(self.check_dispatch, [19, width], 6, 16, 7, dtypes=dtypes, zero_padding=True)
         for layout, capacity in itertools.product(("column_major", "swizzled"), (None, 128)):
             self.each(

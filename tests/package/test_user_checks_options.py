@@ -71,6 +71,7 @@ def sampler_calls(shape, mask_rows):
 SAMPLE = sampler_calls([2, VOCAB], 2)
 DRAFTED = dict(shape=[2, 3, VOCAB], draws=2)
 SEEN = Penalties(ids([10, 11], [20, 21]), 1, repetition=1.05)
+HOLDS_STOPS = Penalties(ids([10, 11], [20, 21]), 0, min_new_tokens=3, eos_ids=ids(2))
 GPT_OSS = dict(beta=1.702, limit=7.0, up_bias=1.0, interleaved=True)
 MASKED = dict(shape=[3, 4, 256], counts=[2, 0, 4], zero_padding=True)
 NVFP4 = dict(MASKED, format="nvfp4", scale_layout="swizzled", global_scale=2.0)
@@ -78,8 +79,8 @@ DEEPSEEK = dict(scoring="sigmoid", n_group=8, topk_group=7, group_score="max", r
 FP8_ROWS = dict(shape=[9, 256], top_k=2, num_experts=4, dtype="float8_e4m3fn")
 
 CALLS = {
-    "swiglu": [dict(MASKED, **GPT_OSS)],
-    "geglu": [dict(MASKED, approximate=True)],
+    "swiglu": [dict(MASKED, **GPT_OSS), dict(shape=[3, 8], pair=True)],
+    "geglu": [dict(MASKED, approximate=True), dict(shape=[3, 8], pair=True)],
     "glu": [MASKED, dict(shape=[4, 6], axis=0)],
     "group_swiglu_with_masked": [dict(MASKED, **GPT_OSS)],
     "quantize": [NVFP4, dict(shape=[5, 256], format="fp8_block", scale_layout="column_major")],
@@ -111,15 +112,14 @@ CALLS = {
         dict(DRAFTED, stop_ids=ids(5, 6), max_tokens=ids(2, 2), row_starts=ids(0, 3, 5)),
         dict(DRAFTED, draft_probs=np.full((2, 2, VOCAB), 1 / VOCAB)),
         dict(DRAFTED, penalties=SEEN, penalize_prompt=False, penalize_drafts=False),
+        dict(DRAFTED, penalties=HOLDS_STOPS, stop_ids=ids(5, 6)),
         dict(DRAFTED, with_draft_probs=True, **edits(6)),
         dict(shape=[2, 3, VOCAB], with_draft_probs=True, **FILTERS[0]),
     ],
 }
-CALLS["swiglu"].append(dict(shape=[3, 8], pair=True))
-CALLS["geglu"].append(dict(shape=[3, 8], pair=True))
 
 # The check's name for an option, where it has another.
-ALIASES = {"y": "pair", "token_nums_per_expert": "counts"}
+ALIASES = {"y": "pair"}
 
 # Options that change no result.
 UNUSED = {("top_p_sampling", "name")}
@@ -151,11 +151,11 @@ def defaults_of(function):
 
 
 def options_of(op):
-    """Each option with its default. Those that an op hands on count too."""
+    """Each option with its default. Further keywords are those of `swiglu`."""
     function = getattr(paddle_fused, op)
     options = defaults_of(function)
     if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values()):
-        inner = defaults_of(paddle_fused.sample if op == "verify" else paddle_fused.swiglu)
+        inner = defaults_of(paddle_fused.swiglu)
         options.update({name: inner[name] for name in inner.keys() - {"y", "counts"}})
     if "penalties" in options:
         options.update({f"penalties.{name}": None for name in Penalties._fields})
@@ -166,7 +166,7 @@ def gives(call, option):
     owner, _, field = option.partition(".")
     if not field:
         return ALIASES.get(option, option) in call
-    default = Penalties._field_defaults.get(field)
+    default = Penalties._field_defaults.get(field, 0)
     return owner in call and not np.array_equal(getattr(call[owner], field), default)
 
 
