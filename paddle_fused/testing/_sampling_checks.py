@@ -23,7 +23,7 @@ from ._sampling_asserts import (
     score_error_of,
 )
 from ._sampling_calls import draw, draw_ids, sample
-from ._seeds import Seeds, check_seeds
+from ._seeds import Seeds, TopPSeeds, check_seeds
 from .sampling import Floats, Integers
 from .tensors import round_to, to_numpy, to_tensor
 
@@ -126,7 +126,7 @@ class SamplingChecks(Checks):
         if threshold is not None:
             limits["threshold"] = np.resize(round_to(threshold, "float32"), batch)
         seed = self.seed if seed is None else seed
-        seeds = Seeds(seed if topp_seed is None else np.asarray(topp_seed))
+        seeds = Seeds(seed) if topp_seed is None else TopPSeeds(np.asarray(topp_seed))
 
         def reference(rows: Floats, limits: dict[str, Any], sign: int) -> Floats:
             ps = nudged_top_p(limits["ps"], sign)

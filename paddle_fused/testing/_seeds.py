@@ -32,17 +32,18 @@ class Seeds(NamedTuple):
 
     def other(self, index: int) -> Seeds:
         """Each index gives other seeds. Unseeded rows stay so."""
-        if self.seed is None or not np.ndim(self.seed):
-            return self if self.seed in (None, -1) else self._replace(seed=self.seed ^ index)
+        if not np.ndim(self.seed):
+            return self._replace(seed=self.seed ^ index) if self.are_seeded() else self
 
         # Rows often count their seeds up, so a small change would give one the seed of another.
-        changed = self.seed.astype(np.int64) ^ index << 32
-        return self._replace(
-            seed=np.where(self.seed == -1, self.seed, changed) if index else self.seed
-        )
+        changed = np.where(self.are_seeded(), self.seed.astype(np.int64) ^ index << 32, self.seed)
+        return self._replace(seed=changed) if index else self
+
+    def are_seeded(self) -> Any:
+        return self.seed is not None and self.seed != -1
 
     def seeded_rows(self, batch: int) -> Any:
-        return np.resize(np.not_equal(-1 if self.seed is None else self.seed, -1), batch)
+        return np.resize(self.are_seeded(), batch)
 
     def independent_rows(self, batch: int) -> Integers:
         """One row for each seed. Rows that share one share their luck, and cannot be pooled."""
@@ -50,6 +51,13 @@ class Seeds(NamedTuple):
             return np.arange(batch)
         firsts = np.unique(self.seed.ravel()[:batch], return_index=True)[1]
         return np.union1d(firsts, np.flatnonzero(~self.seeded_rows(batch)))
+
+
+class TopPSeeds(Seeds):
+    """The `topp_seed` of `top_p_sampling`, in which -1 is a seed like any other."""
+
+    def are_seeded(self) -> Any:
+        return True
 
 
 def calls_to_rule_out_luck(rows: int, vocab: int) -> int:

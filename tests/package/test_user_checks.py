@@ -213,7 +213,8 @@ def test_a_slightly_wrong_sampler_fails(call, seeds, fault, ops, monkeypatch):
     for op in ops:
         break_op(monkeypatch, op, with_options(**{option: change(call[option])}))
     for checks in checks_with(seeds):
-        with pytest.raises(AssertionError, match="wrong rates|only kept tokens|sampling_probs"):
+        # A top-k of 1 draws the same token under every seed.
+        with pytest.raises(AssertionError, match="wrong rates|only kept|sampling_probs|its seed"):
             checks.check_sample(**call)
 
 

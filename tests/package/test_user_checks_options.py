@@ -106,6 +106,7 @@ CALLS = {
     "top_p_sampling": [
         dict(shape=[2, VOCAB], top_p=0.99, threshold=1e-7, mode="non-truncated", seed=3),
         dict(shape=[2, VOCAB], topp_seed=ids(8, 9), k=2, return_top=True, draws=2),
+        dict(shape=[3, 500], top_p=[0.5, 0.9, 1], threshold=[0, 0.01, 0.1], topp_seed=[1, 1, -1]),
     ],
     "verify": [
         *sampler_calls([2, 3, VOCAB], 6),
