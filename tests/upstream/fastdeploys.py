@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import sys
 from importlib import import_module
@@ -89,7 +90,8 @@ def imported(on_dcu=False):
     """The tree if there is one, for a test that has the marker `fastdeploy`."""
     if TREE and on_dcu:
         pytest.skip("a real tree runs as if on CUDA")
-    if log := sys.modules.get("paddleformers.utils.log"):
-        log.logger.handler.stream = sys.__stderr__  # it kept an earlier test's, which is closed
+    for handler in logging.getLogger("PaddleFormers").handlers:
+        if type(handler) is logging.StreamHandler:  # which may hold an earlier test's closed stream
+            handler.stream = sys.__stderr__
     with _left_unswapped() if TREE else stand_in(on_dcu=on_dcu):
         yield Modules()
