@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import paddle_fused
 from paddle_fused._paddle import run
+from paddle_fused.quant import Format
 
 from . import moe_peers
 from .harness import (
@@ -26,6 +27,7 @@ from .harness import (
 )
 from .native import Native
 
+BLOCK_FORMATS: list[Format] = ["fp8_block", "fp8_block_ue8m0"]
 NEAR_STREAM = within_stream(1.1, 1)
 ONE_ROUNDING = {"rtol": 2**-8 + 1e-5, "atol": 1e-6}
 
@@ -149,7 +151,9 @@ def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) ->
     )
 
     def ours_fp8(ue8m0: bool, i: int) -> Any:
-        return paddle_fused.swiglu_fp8(xs[i].paddle, counts.paddle, ue8m0=ue8m0)
+        return paddle_fused.swiglu_quantize(
+            xs[i].paddle, BLOCK_FORMATS[ue8m0], counts=counts.paddle, scale_layout="column_major"
+        )
 
     def check_fused(ue8m0: bool) -> None:
         check_fp8(ours_fp8(ue8m0, 0), expected, live)
@@ -226,14 +230,16 @@ def quantize_case(tokens: int, width: int, ue8m0: bool) -> Case:
     xs = normal_sets(2 * values, tokens, width)
 
     def ours(i: int) -> Any:
-        return paddle_fused.quantize_fp8(xs[i].paddle, ue8m0=ue8m0)
+        return paddle_fused.quantize(
+            xs[i].paddle, BLOCK_FORMATS[ue8m0], scale_layout="column_major"
+        )
 
     def check() -> None:
         check_fp8(ours(0), xs[0].torch.float(), slice(tokens))
 
     name = f"{tokens} x {width}, {'UE8M0' if ue8m0 else 'float'}"
     return Case(
-        "quantize_fp8",
+        "quantize, FP8 blocks",
         name,
         2 * values,
         values + values // (128 if ue8m0 else 32),

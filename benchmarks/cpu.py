@@ -100,12 +100,13 @@ def time_penalties(runs: int) -> list[float]:
         )
         seen = paddle_fused.Penalties(ids, prompt, repetition, frequency, presence, token_lens=lens)
         penalties = seen if length else None
-        return lambda: paddle_fused.sample(logits, top_p=0.8, seed=1, penalties=penalties)
+        return lambda: paddle_fused.sample(logits, top_p=0.8, seed=1, offset=0, penalties=penalties)
 
     active = (call(length, 1.1, 0.1, 0.1) for length in (2048, 100_000))
     return best_milliseconds([call(0, 1.0, 0.0, 0.0), call(100_000, 1.0, 0.0, 0.0), *active], runs)
 
 
+@paddle.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)

@@ -80,7 +80,8 @@ def format_case(
     op: Any = paddle_fused.swiglu_quantize if fused else paddle_fused.quantize
 
     def ours(i: int) -> Any:
-        return op(xs[i].paddle, format, counts=counts and counts.paddle, scale_layout=layout)
+        options = {"scale_layout": layout, "global_scale": 1.0 if format == "nvfp4" else None}
+        return op(xs[i].paddle, format, counts=counts and counts.paddle, **options)
 
     def check() -> None:
         rows: Any = slice(CHECKED_ROWS)

@@ -34,7 +34,7 @@ Call = Callable[[], Any]
 
 class Case(NamedTuple):
     build: Callable[[], Call]
-    grad_enabled: bool = True
+    grad_enabled: bool = False
     # Paddle's dispatch copies a view with a kernel that its GPU wheel lacks for newer cards.
     strided: bool = False
 
@@ -48,8 +48,8 @@ def small_calls() -> dict[str, Call]:
     return {
         "swiglu": lambda: pf.swiglu(rows),
         "group_swiglu_with_masked": lambda: pf.group_swiglu_with_masked(masked, counts),
-        "quantize_fp8": lambda: pf.quantize_fp8(rows),
-        "swiglu_fp8": lambda: pf.swiglu_fp8(masked, counts),
+        "quantize": lambda: pf.quantize(rows, "fp8_block"),
+        "swiglu_quantize": lambda: pf.swiglu_quantize(masked, "fp8_block", counts=counts),
         "apply_dropout_mask": lambda: pf.apply_dropout_mask(rows, mask, 0.9),
         "route": lambda: pf.route(rows, 2),
         "dispatch": lambda: pf.dispatch(rows, ids, 2, 1),
@@ -114,15 +114,24 @@ def parameter_call() -> Call:
     return lambda: pf.route(rows, 2, bias=bias)
 
 
+def gradient_call() -> Call:
+    rows = to_tensor(np.ones((1, 16)), stop_gradient=False)
+    return lambda: pf.swiglu(rows)
+
+
 def strided_logits_call() -> Call:
     view = paddle.as_strided(to_tensor(np.ones((2, 32))), [2, 16], [32, 1])
     return lambda: pf.sample(view, top_k=4, top_p=0.9)
 
 
 def column_major_scales_call() -> Call:
-    rows, scales = pf.quantize_fp8(to_tensor(np.ones((4, 256))))
+    rows, scales = pf.quantize(
+        to_tensor(np.ones((4, 256))), "fp8_block", scale_layout="column_major"
+    )
     ids = to_tensor([[0], [1], [0], [1]], "int32")
-    return lambda: pf.dispatch(rows, ids, 2, 4, x_scale=scales)
+    return lambda: pf.dispatch(
+        rows, ids, 2, 4, x_scale=scales, scale_layout="column_major", align=4
+    )
 
 
 def cases(on_gpu: bool) -> dict[str, Case]:
@@ -135,7 +144,8 @@ def cases(on_gpu: bool) -> dict[str, Case]:
         "sample, a server's call with penalties": Case(partial(server_call, on_gpu)),
         "FastDeploy's swapped Sampler": Case(partial(swapped_step_call, on_gpu)),
         "get_token_penalty_multi_scores": Case(penalty_op_call),
-        "route, a Parameter under no_grad": Case(parameter_call, grad_enabled=False),
+        "route, a Parameter under no_grad": Case(parameter_call),
+        "swiglu, with a gradient": Case(gradient_call, grad_enabled=True),
         "dispatch, column-major scales": Case(column_major_scales_call, strided=True),
         "sample, a strided view": Case(strided_logits_call, strided=True),
     }
@@ -151,7 +161,7 @@ def three_ways(public: Call) -> list[Call]:
     op, arguments = spy.call_args.args
     direct, dispatch = library.call, paddle.base.core.eager._run_custom_op
     inputs, option_tensors, options = library.pack(op, arguments)
-    dispatched = (eager_name(op), *inputs, option_tensors or None, options)
+    dispatched = (eager_name(_paddle.OPS[op].name), *inputs, option_tensors or None, options)
     return [public, lambda: direct(op, arguments), lambda: dispatch(*dispatched)]
 
 

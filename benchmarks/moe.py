@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import paddle_fused
+from paddle_fused.quant import Format, ScaleLayout
 from paddle_fused.testing import moe as reference
 from paddle_fused.testing._moe_asserts import assert_replicated, assert_sorted
 
@@ -117,12 +118,13 @@ def replica_case(tokens: int) -> Case:
     return Case(name, f"{tokens} tokens", 64 * tokens, 64 * tokens, ours, check)
 
 
-def quantized_case(tokens: int, format: str, layout: str) -> Case:
+def quantized_case(tokens: int, format: Format, layout: ScaleLayout) -> Case:
     experts, top_k, hidden = MODELS["DeepSeek-V3"]
     ids = Shared(torch.rand(tokens, experts).topk(top_k).indices)
-    given = "row_major" if layout == "swizzled" else layout
+    given: ScaleLayout = "row_major" if layout == "swizzled" else layout
+    global_scale = 1.0 if format == "nvfp4" else None
     rows = [
-        paddle_fused.quantize(x.paddle, format, scale_layout=given)
+        paddle_fused.quantize(x.paddle, format, scale_layout=given, global_scale=global_scale)
         for x in normal_sets(tokens * hidden // 2, tokens, hidden)
     ]
     size = sum(as_torch(part).nbytes for part in rows[0])
@@ -132,9 +134,9 @@ def quantized_case(tokens: int, format: str, layout: str) -> Case:
         return paddle_fused.dispatch(rows[i][0], ids.paddle, experts, x_scale=rows[i][1], **options)
 
     def check() -> None:
-        sent, row_experts = ours(0)
+        sent = ours(0)
         slots = as_torch(sent.slots).long()
-        assert torch.equal(as_torch(row_experts)[slots].long(), ids.torch)
+        assert torch.equal(as_torch(sent.row_experts)[slots].long(), ids.torch)
         assert torch.equal(as_torch(sent.x)[slots[:, -1]], as_torch(rows[0][0]))
 
     table, name = "dispatch, aligned to 128", f"DeepSeek-V3, {format}, {tokens} tokens"
@@ -203,8 +205,8 @@ def permute_cases(model: str, tokens: int, skewed: bool) -> Iterator[Case]:
 def cases(native: Native) -> Iterator[Case]:
     for case in route_case, sort_case, replica_case:
         yield from map(case, [1, 128, 4096, 16384])
-    for scheme in ("fp8_block", "column_major"), ("nvfp4", "swizzled"):
-        yield from (quantized_case(tokens, *scheme) for tokens in (1, 128, 4096))
+    yield from (quantized_case(tokens, "fp8_block", "column_major") for tokens in (1, 128, 4096))
+    yield from (quantized_case(tokens, "nvfp4", "swizzled") for tokens in (1, 128, 4096))
     for model in MODELS:
         for tokens in TOKENS:
             yield from permute_cases(model, tokens, skewed=False)

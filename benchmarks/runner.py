@@ -38,6 +38,7 @@ def run_suites(
 ) -> dict[str, Any]:
     torch.manual_seed(0)
     paddle.seed(0)
+    paddle.set_grad_enabled(False)  # as in a server, so that padding stays unwritten
     native = Native(fastdeploy_source)
     results: dict[str, Any] = {
         "card": torch.cuda.get_device_name(),

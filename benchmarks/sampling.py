@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 import paddle_fused
 from paddle_fused import fastdeploy
+from paddle_fused.sampling import TopPMode
 
 from . import sampling_peers as peers
 from .harness import (
@@ -128,11 +129,11 @@ def probability_cases(kind: str, batch: int) -> Iterator[Deferred]:
     def drawing(op: str, *arguments: Any) -> Deferred:
         return defer(drawing_case, f"{op}, {kind} rows", name, kind, batch, *arguments)
 
-    def top_p(mode: str) -> Callable[[Any, Any, Any], Any]:
+    def top_p(mode: TopPMode) -> Callable[[Any, Any, Any], Any]:
         return lambda x, ps, ks: paddle_fused.top_p_sampling(x, ps, mode=mode)[1]
 
     speed_up = 1 if kind == "flat" else 1.8 if batch in (64, 256) else 1.2
-    for mode in ("truncated", "non-truncated"):
+    for mode in get_args(TopPMode):
         routes = partial(peers.top_p_from_probs, top_p=TOP_P)
         yield drawing(f"top_p_sampling, {mode}", top_p(mode), routes, speed_up)
     if kind == "flat":
@@ -143,7 +144,7 @@ def probability_cases(kind: str, batch: int) -> Iterator[Deferred]:
     yield drawing("rejection_top_p_sampling", fastdeploy.rejection_top_p_sampling, joint, 1)
     yield drawing(
         "top_k_top_p_sampling",
-        lambda *inputs: fastdeploy.top_k_top_p_sampling(*inputs, top_k_list=[TOP_K])[1],
+        lambda x, ps, ks: fastdeploy.top_k_top_p_sampling(x, ps, ks, [TOP_K])[1],
         routes,
         1,
     )

@@ -127,7 +127,7 @@ def verify_case(
     def options(size: int) -> dict[str, Any]:
         """A server packs its rows, and passes each option as a tensor."""
         if not packed:
-            return {**filters, "seed": 1}
+            return {**filters, "seed": 1, "offset": 0}
         columns = {"temperature": 1.0, **filters, "offset": 0}
         tensors = {key: torch.full([size, 1], value) for key, value in columns.items()}
         tensors["seed"] = torch.arange(size)

@@ -51,6 +51,7 @@ class _Block:
             config["intermediate_size"],
             config["num_local_experts"],
             config["num_experts_per_tok"],
+            renormalize=True,
             weight_attr=paddle.nn.initializer.Constant(),  # quicker than a random one
         )
         self.moe.set_state_dict(

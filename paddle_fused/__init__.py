@@ -1,5 +1,6 @@
 """Fused PaddlePaddle ops for the MoE and sampling paths of LLM inference."""
 
+from . import _quiet  # noqa: F401
 from ._paddle import keep_untranslated as _keep_untranslated
 from .activation import geglu, glu, group_swiglu_with_masked, swiglu
 from .dropout import apply_dropout_mask, make_dropout_mask
@@ -14,11 +15,11 @@ from .moe import (
     route,
     sort_by_expert,
 )
-from .quant import quantize, quantize_fp8, swiglu_fp8, swiglu_quantize
+from .quant import quantize, swiglu_quantize
 from .sampling import Penalties, Sampled, sample, sampling_probs, top_p_sampling
 from .speculative import Verified, verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Dispatched",
@@ -37,13 +38,11 @@ __all__ = [
     "group_swiglu_with_masked",
     "make_dropout_mask",
     "quantize",
-    "quantize_fp8",
     "route",
     "sample",
     "sampling_probs",
     "sort_by_expert",
     "swiglu",
-    "swiglu_fp8",
     "swiglu_quantize",
     "top_p_sampling",
     "verify",

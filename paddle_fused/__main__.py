@@ -35,7 +35,7 @@ def _masked_swiglu(random: np.random.Generator) -> bool:
     x, counts = to_tensor(values, "bfloat16"), to_tensor(sizes, "int32")
 
     def call() -> paddle.Tensor:
-        return paddle_fused.group_swiglu_with_masked(x, counts)
+        return paddle_fused.group_swiglu_with_masked(x, counts, zero_padding=False)
 
     expected = activation.swiglu(values[live])
     error = (abs(to_numpy(call())[live] - expected) / np.maximum(abs(expected), 1e-30)).max()

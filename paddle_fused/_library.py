@@ -57,7 +57,7 @@ library = _load()
 
 @functools.cache
 def eager_name(op: str) -> str:
-    """Puts an op into Paddle's eager table, and gives its name there.
+    """Puts the op of this registered name into Paddle's eager table, and gives its name there.
 
     Every eager call of any library's custom op copies that table, so only autograd asks for this.
     """

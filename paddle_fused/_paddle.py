@@ -7,8 +7,10 @@ import inspect
 import numbers
 import re
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextvars import ContextVar
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeVar
 
 import paddle
@@ -22,6 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Op(NamedTuple):
     """What an op's PD_BUILD_STATIC_OP chain declares."""
 
+    name: str  # as it is registered
     function: str
     inputs: list[str]
     attributes: list[str]
@@ -31,7 +34,10 @@ class Op(NamedTuple):
     is_adapter: bool
 
 
-OPS = {name: Op(**fields) for name, fields in library.ops.items()}
+REGISTERED_OPS = [Op(name, **fields) for name, fields in library.ops.items()]
+
+# Today's. One has "_v2" in its registered name if a released op has taken the plain one.
+OPS = {op.name.replace("_v2", ""): op for op in REGISTERED_OPS if not op.is_adapter}
 
 _PADDLE_2 = paddle.__version__.startswith("2.")
 _GRAPH_TYPES = (paddle.pir.Value, paddle.static.Variable)
@@ -88,19 +94,15 @@ def dtype_name(value: Any) -> str | None:
     return _name_of(value.dtype) if is_tensor(value) else None
 
 
-def caller(function: str, **its_names: str) -> str:
-    """The argument `caller` of a function that runs another's op, so that errors use its names.
-
-    Each keyword is an argument of the op, and its value is what `function` calls that argument.
-    """
-    return " ".join([function, *map("=".join, its_names.items())])
-
-
 @opaque
-def run(op: str, arguments: dict[str, Any]) -> Sequence[paddle.Tensor]:
-    """Runs the op `pf_<op>`, which refuses any argument that it does not read.
+def run(
+    op: str, arguments: dict[str, Any], may_be_0d: Container[str] = ()
+) -> Sequence[paddle.Tensor]:
+    """Runs an op, which refuses any argument that it does not read.
 
-    Outputs that the call does not use may be left out, or be empty.
+    Outputs that the call does not use may be left out, or be empty. A function that runs another's
+    op passes its own name as the argument `caller`. `may_be_0d` names the options that the op also
+    takes as tensors with no axes.
     """
     if in_dynamic_mode():
         outputs = _call_directly(op, arguments)
@@ -108,7 +110,7 @@ def run(op: str, arguments: dict[str, Any]) -> Sequence[paddle.Tensor]:
             return outputs
 
     declared = OPS[op]
-    function = arguments.get("caller", declared.function).split()[0]
+    function = arguments.get("caller", declared.function)
     if in_dynamic_mode() and declared.updates_input:
         return _update_tracked(function, op, arguments)
 
@@ -117,7 +119,7 @@ def run(op: str, arguments: dict[str, Any]) -> Sequence[paddle.Tensor]:
     if in_dynamic_mode():
         outputs = _run_with_autograd(op, inputs, options)
     else:
-        _check_graph_tensors(function, declared, arguments)
+        _check_graph_tensors(function, declared, arguments, may_be_0d)
         outputs = _add_to_graph(op, inputs, options)
 
     # Otherwise a graph that trains would look for their gradients, and fail. An updated input keeps
@@ -129,12 +131,25 @@ def run(op: str, arguments: dict[str, Any]) -> Sequence[paddle.Tensor]:
     return outputs
 
 
+@opaque
+def run_padded(
+    op: str, arguments: dict[str, Any], may_be_0d: Container[str] = ()
+) -> Sequence[paddle.Tensor]:
+    """`run`, where `zero_padding=None` means whenever a gradient may follow. Unwritten rows can
+    hold NaN, which a GEMM's backward pass would spread. Any graph may be trained later."""
+    if arguments["zero_padding"] is None:
+        arguments = {**arguments, "zero_padding": not in_dynamic_mode() or paddle.is_grad_enabled()}
+    return run(op, arguments, may_be_0d)
+
+
 def _update_tracked(function: str, op: str, arguments: dict[str, Any]) -> Sequence[paddle.Tensor]:
     """Servers often run without `no_grad`, so only a backward pass is refused."""
     name = OPS[op].inputs[0]
-    if arguments[name].is_leaf:
+    # A backward pass through a tensor that shares the memory would miss the hook below.
+    if (is_leaf := arguments[name].is_leaf) or library.shares_memory(arguments[name]):
         raise ValueError(
-            f"{function}: {name} is a leaf that needs a gradient, so it cannot be updated in place"
+            f"{function}: {name} is a {'leaf' if is_leaf else 'view'} that needs a gradient, so it "
+            "cannot be updated in place; call this under paddle.no_grad()"
         )
 
     def refuse(gradient: paddle.Tensor) -> None:
@@ -146,28 +161,63 @@ def _update_tracked(function: str, op: str, arguments: dict[str, Any]) -> Sequen
     return outputs
 
 
+def saves_under_hooks() -> bool:
+    """Paddle has no query for `saved_tensors_hooks`. But under them, a PyLayer's context repacks
+    what it saves into a tuple, and an empty list shows that without calling them."""
+    context = paddle.base.core.eager.PyLayer()
+    context.container = []
+    return isinstance(context.container, tuple)
+
+
 def _run_with_autograd(op: str, inputs: list[Any], options: str) -> list[Any]:
+    if _PADDLE_2 and saves_under_hooks():  # it would crash
+        raise NotImplementedError(
+            f"{OPS[op].function}: Paddle 2 cannot run a custom op under saved_tensors_hooks"
+        )
     try:
-        return list(paddle.base.core.eager._run_custom_op(eager_name(op), *inputs, options))
+        return list(
+            paddle.base.core.eager._run_custom_op(eager_name(OPS[op].name), *inputs, options)
+        )
     except (ValueError, TypeError) as error:
         raise type(error)(_PADDLES_WRAPPING.sub("", str(error))) from None
 
 
-def _check_graph_tensors(function: str, declared: Op, arguments: dict[str, Any]) -> None:
+def _check_graph_tensors(
+    function: str, declared: Op, arguments: dict[str, Any], may_be_0d: Container[str]
+) -> None:
     for name, value in arguments.items():
         if not is_tensor(value):
             continue
         if hasattr(value, "is_dist") and value.is_dist():
             raise TypeError(f"{function}: {name} must be a dense tensor, and not a distributed one")
         # SOT passes a number that changes as a 0-D tensor, until that meets a TypeError.
-        if value.ndim == 0 and name not in declared.inputs:
+        if value.ndim == 0 and name not in declared.inputs and name not in may_be_0d:
             raise TypeError(f"{function}: {name} cannot be a tensor of shape []")
 
 
+def _add_to_pir_graph(declared: Op, name: str, inputs: list[Any], options: str) -> list[Any]:
+    """Later uses of an updated input must take the op's output, or saving would drop the op. Paddle
+    keeps a table for that, as after `x[i] = v`, which translated code and our own ops consult."""
+    package = "pir_dy2static" if find_spec("paddle.jit.pir_dy2static") else "dy2static"  # it moved
+    updates = import_module(f"paddle.jit.{package}.parameter_recorder")._global_inplace_map
+    program = paddle.static.default_main_program()
+
+    def latest(value: Any) -> Any:
+        updated = updates.get(program, value) if isinstance(value, paddle.pir.Value) else None
+        return value if updated is None else updated
+
+    inputs = paddle.utils.map_structure(latest, inputs)
+    outputs = list(paddle._C_ops._run_custom_op(name, *inputs, options))
+    if declared.updates_input:
+        updates.add(program, inputs[0], outputs[0])
+    return outputs
+
+
 def _add_to_graph(op: str, inputs: list[Any], options: str) -> list[Any]:
-    declared, name = OPS[op], f"static_op_pf_{op}"
+    declared = OPS[op]
+    name = f"static_op_pf_{declared.name}"
     if not _PADDLE_2 and paddle.framework.in_pir_mode():
-        return list(paddle._C_ops._run_custom_op(name, *inputs, options))
+        return _add_to_pir_graph(declared, name, inputs, options)
 
     helper = LayerHelper(name)
     outputs = [helper.create_variable(dtype="float32") for _ in declared.outputs]  # the op retypes

@@ -8,20 +8,12 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from ._paddle import opaque
-
-
-def _hooks_are_set() -> bool:
-    """Paddle has no query for this. But under hooks, a PyLayer's context repacks what it saves
-    into a tuple, and an empty list shows that without calling them."""
-    context = paddle.base.core.eager.PyLayer()
-    context.container = []
-    return isinstance(context.container, tuple)
+from ._paddle import opaque, saves_under_hooks
 
 
 @opaque
 def savable(x: Tensor) -> Tensor:
     """Copies a view only under hooks, since a copy of the experts would double their memory."""
-    if not (paddle.in_dynamic_mode() and paddle.is_grad_enabled() and _hooks_are_set()):
+    if not (paddle.in_dynamic_mode() and paddle.is_grad_enabled() and saves_under_hooks()):
         return x
     return x.clone() if x.offset or not x.is_contiguous() else x

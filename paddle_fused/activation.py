@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from ._paddle import opaque, run
+from ._paddle import opaque, run_padded
 
 __all__ = ["geglu", "glu", "group_swiglu_with_masked", "swiglu"]
 
@@ -20,7 +20,11 @@ def _check_swiglu_options(function: str, options: dict[str, Any]) -> None:
 
 @opaque  # SOT would break its graph at `is None` on a tensor
 def _run_gated(op: str, y: Tensor | None, arguments: dict[str, Any]) -> Tensor:
-    return (run(op, arguments) if y is None else run(f"{op}_pair", {**arguments, "y": y}))[0]
+    return (
+        run_padded(op, arguments)[0]
+        if y is None
+        else run_padded(f"{op}_pair", {**arguments, "y": y})[0]
+    )
 
 
 def swiglu(
@@ -32,7 +36,7 @@ def swiglu(
     up_bias: float = 0.0,
     interleaved: bool = False,
     counts: Tensor | None = None,
-    zero_padding: bool = False,
+    zero_padding: bool | None = None,
 ) -> Tensor:
     """`(u + up_bias) * g * sigmoid(beta * g)`.
 
@@ -64,7 +68,7 @@ def geglu(
     *,
     approximate: bool = False,
     counts: Tensor | None = None,
-    zero_padding: bool = False,
+    zero_padding: bool | None = None,
 ) -> Tensor:
     """`u * gelu(g)`, with the inputs of `swiglu`. `approximate` selects gelu's tanh form."""
     arguments = {"x": x, "approximate": approximate, "counts": counts, "zero_padding": zero_padding}
@@ -72,14 +76,16 @@ def geglu(
 
 
 def glu(
-    x: Tensor, axis: int = -1, *, counts: Tensor | None = None, zero_padding: bool = False
+    x: Tensor, axis: int = -1, *, counts: Tensor | None = None, zero_padding: bool | None = None
 ) -> Tensor:
     """`first * sigmoid(second)`, for the two halves of any axis. `counts` needs the last axis.
 
     >>> glu(paddle.to_tensor([[4.0], [0.0]]), axis=0).tolist()
     [[2.0]]
     """
-    return run("glu", {"x": x, "axis": axis, "counts": counts, "zero_padding": zero_padding})[0]
+    return run_padded(
+        "glu", {"x": x, "axis": axis, "counts": counts, "zero_padding": zero_padding}
+    )[0]
 
 
 @opaque
@@ -87,7 +93,7 @@ def group_swiglu_with_masked(
     input: Tensor,
     token_nums_per_expert: Tensor,
     *,
-    zero_padding: bool = False,
+    zero_padding: bool | None = None,
     **swiglu_options: Any,
 ) -> Tensor:
     """`swiglu` on the live rows of each expert, at a cost that follows those rows.
@@ -95,7 +101,8 @@ def group_swiglu_with_masked(
     Args:
         input: `[E, M, 2H]`. Row m of expert e is live when `m < token_nums_per_expert[e]`.
         token_nums_per_expert: `[E]` or `[E, 1]`, int32 or int64; clamped to `[0, M]`.
-        zero_padding: write zeros to the other rows, which are otherwise left unwritten.
+        zero_padding: write zeros to the other rows, which are otherwise left unwritten. By default
+            it does so unless this is an eager call under `paddle.no_grad()`.
         swiglu_options: `beta`, `limit`, `up_bias` and `interleaved`.
 
     Returns:
@@ -109,4 +116,4 @@ def group_swiglu_with_masked(
     if swiglu_options:
         _check_swiglu_options("group_swiglu_with_masked", swiglu_options)
         arguments.update(swiglu_options)
-    return run("group_swiglu_with_masked", arguments)[0]
+    return run_padded("group_swiglu_with_masked", arguments)[0]

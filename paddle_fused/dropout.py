@@ -62,7 +62,7 @@ def apply_dropout_mask(
         "start": None if start is None else _sizes("apply_dropout_mask", "start", start),
         "mask_offset": mask_offset,
     }
-    return run("apply_dropout_mask_v2", arguments)[0]
+    return run("apply_dropout_mask", arguments)[0]
 
 
 def make_dropout_mask(
@@ -88,4 +88,4 @@ def make_dropout_mask(
         "seed": seed,
         "offset": offset,
     }
-    return run("make_dropout_mask_v2", arguments)[0]
+    return run("make_dropout_mask", arguments)[0]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, overload
+from typing import Literal, NamedTuple
 
 from paddle import Tensor
 
-from ._paddle import require_strides, run
+from ._options import flag, is_text
+from ._paddle import require_strides, run, run_padded
+from .quant import ScaleLayout
 
 __all__ = [
     "Dispatched",
@@ -19,9 +21,12 @@ __all__ = [
     "sort_by_expert",
 ]
 
+Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
+GroupScore = Literal["top2_sum", "max"]
+
 
 class Dispatched(NamedTuple):
-    """The result of `dispatch`. The last four are int32 and stay on the device.
+    """The result of `dispatch`. Read it by field, since it may gain some. The tables are int32.
 
     Attributes:
         x: `[E, capacity, H]`, or `[R, H]` sorted by expert. R is T * K unless experts are aligned.
@@ -30,6 +35,7 @@ class Dispatched(NamedTuple):
         counts: `[E]`: the rows that each expert received.
         offsets: `[E + 1]`: each expert's first row, and then the end.
         dropped: `[1]`: how many choices found their expert full.
+        row_experts: the expert of each row, or -1 if it is unused; None unless it was asked for.
     """
 
     x: Tensor
@@ -38,6 +44,7 @@ class Dispatched(NamedTuple):
     counts: Tensor
     offsets: Tensor
     dropped: Tensor
+    row_experts: Tensor | None = None
 
 
 class Replicated(NamedTuple):
@@ -72,14 +79,14 @@ def route(
     logits: Tensor,
     top_k: int,
     *,
-    scoring: str = "softmax",
+    scoring: Scoring = "softmax",
     bias: Tensor | None = None,
     n_group: int = 1,
     topk_group: int = 1,
     renormalize: bool = True,
     routed_scale: float = 1.0,
     expert_ids: Tensor | None = None,
-    group_score: str = "top2_sum",
+    group_score: GroupScore = "top2_sum",
     token_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Chooses each token's `top_k` experts, best first, with ties to the lower id.
@@ -115,7 +122,7 @@ def route(
         "group_score": group_score,
         "token_mask": token_mask,
     }
-    weights, ids = run("route_v2", arguments)
+    weights, ids = run("route", arguments)
     return weights, ids
 
 
@@ -140,39 +147,7 @@ def choose_replicas(
         "num_physical": num_physical,
         "offset": offset,
     }
-    return Replicated(*run("choose_replicas", arguments))
-
-
-@overload
-def dispatch(
-    x: Tensor,
-    expert_ids: Tensor,
-    num_experts: int,
-    capacity: int | None = None,
-    *,
-    x_scale: Tensor | None = None,
-    first_expert: int = 0,
-    zero_padding: bool = False,
-    align: int = 1,
-    scale_layout: str | None = None,
-    return_row_experts: Literal[False] = False,
-) -> Dispatched: ...
-
-
-@overload
-def dispatch(
-    x: Tensor,
-    expert_ids: Tensor,
-    num_experts: int,
-    capacity: int | None = None,
-    *,
-    x_scale: Tensor | None = None,
-    first_expert: int = 0,
-    zero_padding: bool = False,
-    align: int = 1,
-    scale_layout: str | None = None,
-    return_row_experts: Literal[True],
-) -> tuple[Dispatched, Tensor]: ...
+    return Replicated(*run("choose_replicas", arguments, ("offset",)))
 
 
 def dispatch(
@@ -183,11 +158,11 @@ def dispatch(
     *,
     x_scale: Tensor | None = None,
     first_expert: int = 0,
-    zero_padding: bool = False,
-    align: int = 1,
-    scale_layout: str | None = None,
+    zero_padding: bool | None = None,
+    align: int | None = None,
+    scale_layout: ScaleLayout | None = None,
     return_row_experts: bool = False,
-) -> Dispatched | tuple[Dispatched, Tensor]:
+) -> Dispatched:
     """Copies each token's row to its experts, which fill in token order.
 
     Args:
@@ -195,16 +170,18 @@ def dispatch(
         expert_ids: `[T, K]`. Ids outside `[first_expert, first_expert + num_experts)` get slot -1.
         capacity: rows for each expert; later choices are dropped. None drops nothing.
         x_scale: `[T, S]` scales of quantised rows, row- or column-major, to be moved with them.
-        zero_padding: write zeros to unused rows, which are otherwise left unwritten.
-        align: each expert starts at a multiple of this, as a contiguous grouped GEMM needs.
-        scale_layout: of the moved scales, as in `quantize`. None is that of `quantize_fp8`.
-        return_row_experts: also return the int32 expert of each row, which is -1 if it is unused.
+        zero_padding: write zeros to unused rows, which are otherwise left unwritten. By default it
+            does so unless this is an eager call under `paddle.no_grad()`.
+        align: each expert starts at a multiple of this, as a grouped GEMM needs. The default is 1,
+            but a capacity with column-major scales is rounded up to a multiple of 128.
+        scale_layout: of the moved scales, as in `quantize`, and by default "row_major".
+        return_row_experts: fill the field `row_experts`.
 
     >>> sent = dispatch(paddle.to_tensor([[1.0], [2.0]]), paddle.to_tensor([[1, 0], [0, -1]]), 2)
     >>> sent.slots.tolist(), sent.counts.tolist()
     ([[2, 0], [1, -1]], [2, 1])
     """
-    if x_scale is not None and scale_layout in (None, "column_major"):
+    if is_text(scale_layout, "column_major"):
         require_strides("dispatch")
     arguments = {
         "x": x,
@@ -217,12 +194,14 @@ def dispatch(
         "align": align,
         "scale_layout": scale_layout,
     }
-    if return_row_experts:
-        outputs = run("dispatch_with_row_experts", {"caller": "dispatch", **arguments})
+    if flag("dispatch", "return_row_experts", return_row_experts):
+        outputs = run_padded("dispatch_with_row_experts", {"caller": "dispatch", **arguments})
+        row_experts = outputs[5]
     else:
-        outputs = run("dispatch_v2", arguments)
-    sent = Dispatched(outputs[0], None if x_scale is None else outputs[-1], *outputs[1:5])
-    return (sent, outputs[5]) if return_row_experts else sent
+        outputs, row_experts = run_padded("dispatch", arguments), None
+    rows, slots, counts, offsets, dropped = outputs[:5]
+    scales = None if x_scale is None else outputs[-1]
+    return Dispatched(rows, scales, slots, counts, offsets, dropped, row_experts)
 
 
 def sort_by_expert(
@@ -249,10 +228,9 @@ def combine(x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     Args:
         x: the experts' results, in either layout of `dispatch`.
         slots: `[T, K]`. A slot outside `x`, such as -1, is skipped whatever its weight.
-            For the gradient, no row may be named twice; `dispatch` never does that.
         weights: `[T, K]`.
 
     Returns:
         `[T, H]`, of the dtype of `x`.
     """
-    return run("combine_v2", {"x": x, "slots": slots, "weights": weights})[0]
+    return run("combine", {"x": x, "slots": slots, "weights": weights})[0]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple, Union
+from typing import Any, Literal, NamedTuple, Union
 
 from paddle import Tensor
 
+from ._options import choice, flag
 from ._paddle import nonce, run
 
 __all__ = ["Penalties", "Sampled", "sample", "sampling_probs", "top_p_sampling"]
@@ -14,6 +15,15 @@ __all__ = ["Penalties", "Sampled", "sample", "sampling_probs", "top_p_sampling"]
 # One value for all rows, or a tensor `[N]` or `[N, 1]` with N >= B.
 Real = Union[float, Tensor]
 Integer = Union[int, Tensor]
+
+TopPMode = Literal["non-truncated", "truncated"]
+LogprobsMode = Literal["raw", "processed", "filtered"]
+
+# In a graph, a number that depends on the inputs is a tensor with no axes.
+_MAY_BE_0D = frozenset(
+    """temperature top_k top_p min_p offset prompt_lens repetition frequency presence
+    min_new_tokens token_lens banned_lens max_tokens""".split()
+)
 
 
 class Penalties(NamedTuple):
@@ -25,8 +35,9 @@ class Penalties(NamedTuple):
         repetition: divides a positive logit, or multiplies a negative one, of any token seen.
         frequency: is subtracted for each time that the token was generated.
         presence: is subtracted once if the token was generated.
-        min_new_tokens: until this many are generated, `eos_ids` are never drawn.
-        eos_ids: `[n]` for all rows, or `[N, n]` padded with -1.
+        min_new_tokens: until this many are generated, `eos_ids` are never drawn, nor are the
+            `stop_ids` of `verify`. One of them must be given.
+        eos_ids: `[n]` for all rows, or `[N, n]` padded with -1. A column is ambiguous, and refused.
         token_lens: how many of a row's `token_ids` count. The rest are never read.
         prompt_ids: `[N, P]`, valid up to `prompt_lens`. `token_ids` then holds only the output.
         steps: a per-row tensor of the tokens generated so far, for `min_new_tokens`. By default
@@ -73,9 +84,11 @@ def _add_edits(
     """Adds the members of these two tuples to an op's arguments, each under its own name."""
     if penalties is not None:
         # to_static may hand a named tuple on as a plain one.
-        if not isinstance(penalties, tuple) or not 7 <= len(penalties) <= len(Penalties._fields):
+        if not isinstance(penalties, tuple) or len(penalties) != len(Penalties._fields):
             got = type(penalties).__name__
             raise TypeError(f"{function}: penalties must be a paddle_fused.Penalties, got {got}")
+        if penalties[0] is None:
+            raise TypeError(f"{function}: token_ids must be a paddle.Tensor, got None")
         arguments.update(zip(Penalties._fields, penalties))
     if logit_bias is not None:
         if not isinstance(logit_bias, (tuple, list)) or len(logit_bias) != 2:
@@ -93,10 +106,10 @@ def sample(
     top_k: Integer = 0,
     top_p: Real = 1.0,
     min_p: Real = 0.0,
-    top_p_mode: str = "non-truncated",
+    top_p_mode: TopPMode = "non-truncated",
     absolute_top_p: bool = False,
     seed: Integer | None = None,
-    offset: Integer = 0,
+    offset: Integer | None = None,
     penalties: Penalties | None = None,
     logit_bias: tuple[Tensor, Tensor] | None = None,
     banned_ids: Tensor | None = None,
@@ -104,7 +117,7 @@ def sample(
     token_bitmask: Tensor | None = None,
     vocab_size: int | None = None,
     num_logprobs: int | None = None,
-    logprobs_mode: str = "raw",
+    logprobs_mode: LogprobsMode = "raw",
 ) -> Sampled:
     """Draws one token for each row of `logits`, `[B, V]`, which is not modified.
 
@@ -120,7 +133,7 @@ def sample(
         absolute_top_p: `top_p` is a share of the mass before min-p, unless top-k is on.
         seed: with a tensor, a row's token does not depend on its batch. None or -1 is unseeded.
             Seeds count modulo 2^64.
-        offset: the request's step number. The same seed and offset repeat a draw.
+        offset: the request's step number, which a seed needs. The same pair repeats a draw.
         logit_bias: ids and values to add, both `[N, L]`; ids are padded with -1.
         banned_ids: `[N, L]` padded with -1, or `[L]` for all rows.
         banned_lens: how many of a row's `banned_ids` count. The rest are never read.
@@ -153,7 +166,7 @@ def sample(
         "logprobs_mode": logprobs_mode,
     }
     _add_edits("sample", arguments, penalties, logit_bias)
-    outputs = run("sample_v2", arguments)
+    outputs = run("sample", arguments, _MAY_BE_0D)
     return Sampled(outputs[0], outputs[1]) if num_logprobs is None else Sampled(*outputs)
 
 
@@ -164,7 +177,7 @@ def sampling_probs(
     top_k: Integer = 0,
     top_p: Real = 1.0,
     min_p: Real = 0.0,
-    top_p_mode: str = "non-truncated",
+    top_p_mode: TopPMode = "non-truncated",
     absolute_top_p: bool = False,
     penalties: Penalties | None = None,
     logit_bias: tuple[Tensor, Tensor] | None = None,
@@ -192,7 +205,7 @@ def sampling_probs(
         "vocab_size": vocab_size,
     }
     _add_edits("sampling_probs", arguments, penalties, logit_bias)
-    return run("sampling_probs_v2", arguments)[0]
+    return run("sampling_probs", arguments, _MAY_BE_0D)[0]
 
 
 def top_p_sampling(
@@ -202,7 +215,7 @@ def top_p_sampling(
     topp_seed: Tensor | None = None,
     seed: int = -1,
     k: int = 0,
-    mode: str = "truncated",
+    mode: TopPMode = "truncated",
     return_top: bool = False,
     name: str | None = None,
 ) -> tuple[Tensor, ...]:
@@ -216,7 +229,7 @@ def top_p_sampling(
         seed: one seed for independent rows; -1 takes one from Paddle's generator.
         k: how many best tokens `return_top` reports. It does not filter.
         mode: "truncated" gives the last token of the nucleus only the mass left under `ps`.
-            Any other mode keeps that token whole.
+            "non-truncated" keeps that token whole.
 
     Returns:
         The drawn probabilities and their int64 ids, both `[B, 1]`. With `return_top`, also the
@@ -226,6 +239,7 @@ def top_p_sampling(
     >>> probs.tolist(), ids.tolist()
     ([[0.75]], [[1]])
     """
+    return_top = flag("top_p_sampling", "return_top", return_top)
     arguments = {
         "x": x,
         "ps": ps,
@@ -234,8 +248,8 @@ def top_p_sampling(
         "seed": seed,
         "nonce": nonce(seed) if topp_seed is None else None,
         "k": k if return_top else 0,
-        "rule": "truncated" if mode == "truncated" else "non-truncated",
+        "rule": choice("top_p_sampling", "mode", mode, "truncated", "non-truncated"),
         "return_top": return_top,
     }
-    outputs = run("top_p_sampling_v2", arguments)
+    outputs = run("top_p_sampling", arguments)
     return tuple(outputs) if return_top else (outputs[0], outputs[1])

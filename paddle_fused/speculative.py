@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paddle import Tensor
 
 from ._paddle import nonce, run
-from .sampling import Integer, Penalties, _add_edits, sample
+from .sampling import _MAY_BE_0D, Integer, LogprobsMode, Penalties, Real, TopPMode, _add_edits
 
 __all__ = ["Verified", "verify"]
-
-_OPTIONS_OF_SAMPLE = tuple(sample.__kwdefaults__ or ())
 
 
 class Verified(NamedTuple):
@@ -20,7 +18,7 @@ class Verified(NamedTuple):
     Attributes:
         token_ids: `[B, n + 1]` int64: the accepted drafts and one more token, padded with -1.
         lengths: `[B]` int64: how many tokens each request emits.
-        valid: `[B]` bool; False where the last of them had every token masked, and is then 0.
+        valid: `[B]` bool; False where the output ended since the next position had no token left.
         logprobs, ranks: `[B, n + 1]`, as in `Sampled`; padded with NaN and with 0.
         top_ids, top_logprobs: `[B, n + 1, num_logprobs]`; padded with -1 and with NaN.
     """
@@ -44,9 +42,22 @@ def verify(
     max_tokens: Integer | None = None,
     penalize_prompt: bool = True,
     penalize_drafts: bool = True,
+    temperature: Real = 1.0,
+    top_k: Integer = 0,
+    top_p: Real = 1.0,
+    min_p: Real = 0.0,
+    top_p_mode: TopPMode = "non-truncated",
+    absolute_top_p: bool = False,
+    seed: Integer | None = None,
+    offset: Integer | None = None,
     penalties: Penalties | None = None,
     logit_bias: tuple[Tensor, Tensor] | None = None,
-    **options: Any,
+    banned_ids: Tensor | None = None,
+    banned_lens: Integer | None = None,
+    token_bitmask: Tensor | None = None,
+    vocab_size: int | None = None,
+    num_logprobs: int | None = None,
+    logprobs_mode: LogprobsMode = "raw",
 ) -> Verified:
     """Accepts a prefix of each request's drafts, and adds one token. No input is modified.
 
@@ -60,25 +71,22 @@ def verify(
         draft_ids: `[B, n]`, with n up to 255. A request's drafts end at the first -1, or where its
             rows do. An id outside the vocabulary is refused.
         row_starts: `[B + 1]`. A request with no rows is idle, and has length 0.
-        draft_probs: `[B, n, V]`: the distributions q that the drafts were drawn from. A draft is
-            then accepted with chance min(1, p / q).
+        draft_probs: `[B, n, V]`: the distributions q that the drafts were drawn from, after the
+            drafter's own filters. A draft is then accepted with chance min(1, p / q).
         stop_ids: `[N, L]` padded with -1, or `[L]` for all. The output ends after the first.
+            `min_new_tokens` holds them back, as it does `eos_ids`.
         max_tokens: the most that a request may emit; a number, or a tensor `[N]` or `[N, 1]`.
         penalize_prompt, penalize_drafts: False hides these from the penalties, as FastDeploy's
             speculative step does. Drafts always count towards `min_new_tokens`.
-        penalties, logit_bias, options: those of `sample`, by request. Only `token_bitmask` goes by
-            row: it is `[rows, words]`, or `[B, n + 1, words]` beside such logits.
+        token_bitmask: by row: `[rows, words]`, or `[B, n + 1, words]` beside such logits.
+
+    The other options are those of `sample`, by request.
 
     >>> logits = paddle.to_tensor([[[0.0, 9.0, 0.0], [0.0, 0.0, 9.0], [9.0, 0.0, 0.0]]])
     >>> result = verify(logits, paddle.to_tensor([[1, 0]]), temperature=0.0)
     >>> result.token_ids.tolist(), result.lengths.tolist()
     ([[1, 2, -1]], [2])
     """
-    for name in options:
-        if name not in _OPTIONS_OF_SAMPLE:
-            raise TypeError(f"verify: got an unexpected keyword argument '{name}'")
-    # Paddle 3.0's SOT fails on a `get` of a missing key that has no default.
-    seed, num_logprobs = options.get("seed", None), options.get("num_logprobs", None)
     arguments = {
         "logits": logits,
         "draft_ids": draft_ids,
@@ -88,9 +96,22 @@ def verify(
         "max_tokens": max_tokens,
         "penalize_prompt": penalize_prompt,
         "penalize_drafts": penalize_drafts,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "top_p_mode": top_p_mode,
+        "absolute_top_p": absolute_top_p,
+        "seed": seed,
+        "offset": offset,
+        "banned_ids": banned_ids,
+        "banned_lens": banned_lens,
+        "token_bitmask": token_bitmask,
+        "vocab_size": vocab_size,
+        "num_logprobs": num_logprobs,
+        "logprobs_mode": logprobs_mode,
         "nonce": nonce(seed),
-        **options,
     }
     _add_edits("verify", arguments, penalties, logit_bias)
-    outputs = run("verify", arguments)
+    outputs = run("verify", arguments, _MAY_BE_0D)
     return Verified(*(outputs[:3] if num_logprobs is None else outputs))

@@ -63,3 +63,7 @@ def offset_view(values, dtype, offset):
     view = whole[offset:].reshape(np.shape(values))
     assert view.data_ptr() - whole.data_ptr() == offset * whole.element_size()
     return view
+
+
+def block_format(ue8m0):
+    return "fp8_block_ue8m0" if ue8m0 else "fp8_block"

@@ -1,7 +1,7 @@
-"""Saves a program of every op into a new folder, which later versions must still load.
+"""Saves a program of every op into a release's folder, which later versions must still load.
 
-Run it for a release that adds an op or an option. It never rewrites a folder, since a user's saved
-program cannot be rewritten either.
+Run it for each release, under Paddle 3 and under Paddle 2, whose formats differ. It never rewrites
+a file, since a user's saved program cannot be rewritten either.
 """
 
 import dataclasses
@@ -13,13 +13,15 @@ from pathlib import Path
 import numpy as np
 import paddle
 from op_table import PROBS, SAVABLE, read
-from static_graphs import full_graph
+from static_graphs import input_specs
 
 import paddle_fused as pf
 from paddle_fused import fastdeploy as fd
-from paddle_fused._paddle import OPS
+from paddle_fused._paddle import REGISTERED_OPS
 
 FIXTURES = Path(__file__).parent / "fixtures"
+IS_PADDLE_2 = paddle.__version__.startswith("2.")
+PROGRAM = "all_ops_paddle2" if IS_PADDLE_2 else "all_ops"
 DRAWS = (
     pf.sample,
     pf.verify,
@@ -34,7 +36,7 @@ def signatures():
     return [
         f"{name}({', '.join(inputs)}; {', '.join(attributes)}) -> {', '.join(outputs)}"
         + " (in place)" * in_place
-        for name, (_, inputs, attributes, outputs, in_place, *_) in sorted(OPS.items())
+        for name, _, inputs, attributes, outputs, in_place, *_ in sorted(REGISTERED_OPS)
     ]
 
 
@@ -51,9 +53,14 @@ def arrays_for(example):
     return arrays
 
 
-def call_all(*tensors):
+@paddle.jit.not_to_static
+def call_all(tensors):
     remaining = iter(tensors)
     return [out for e in SAVABLE for out in e.call(*[next(remaining) for _ in e.inputs])]
+
+
+def forward(tensors):
+    return call_all(tensors)
 
 
 def without_call_stacks(node):
@@ -66,20 +73,34 @@ def without_call_stacks(node):
     return node
 
 
+def read_program(prefix):
+    """The saved file's suffix, and its bytes without call stacks."""
+    if not IS_PADDLE_2:
+        program = without_call_stacks(json.loads(prefix.with_suffix(".json").read_text()))
+        return ".json", json.dumps(program, separators=(",", ":")).encode()
+    program = paddle.base.core.ProgramDesc(prefix.with_suffix(".pdmodel").read_bytes())
+    for index in range(program.block(0).op_size()):
+        program.block(0).op(index).remove_attr("op_callstack")
+    return ".pdmodel", program.serialize_to_string()
+
+
 def main(target):
     paddle.set_device("cpu")
     inputs = [array for example in SAVABLE for array in arrays_for(example)]
-    outputs = read(call_all(*map(paddle.to_tensor, inputs)))
+    outputs = read(call_all(map(paddle.to_tensor, inputs)))
     specs = [dataclasses.replace(x, differentiable=False) for e in SAVABLE for x in e.inputs]
     with tempfile.TemporaryDirectory() as folder:
-        paddle.jit.save(full_graph(call_all, specs), f"{folder}/all_ops")
-        program = without_call_stacks(json.loads(Path(folder, "all_ops.json").read_text()))
+        graph = paddle.jit.to_static(forward, [input_specs(specs)], full_graph=True)
+        paddle.jit.save(graph, f"{folder}/all_ops")
+        suffix, program = read_program(Path(folder, "all_ops"))
 
-    target.mkdir()
-    (target / "all_ops.json").write_text(json.dumps(program, separators=(",", ":")))
-    np.savez_compressed(target / "all_ops_inputs.npz", *inputs)
-    np.savez_compressed(target / "all_ops_outputs.npz", *outputs)
-    (target / "op_signatures.txt").write_text("\n".join(signatures()) + "\n")
+    target.mkdir(exist_ok=True)
+    with (target / PROGRAM).with_suffix(suffix).open("xb") as file:
+        file.write(program)
+    np.savez_compressed(target / f"{PROGRAM}_inputs.npz", *inputs)
+    np.savez_compressed(target / f"{PROGRAM}_outputs.npz", *outputs)
+    if not IS_PADDLE_2:
+        (target / "op_signatures.txt").write_text("\n".join(signatures()) + "\n")
 
 
 if __name__ == "__main__":

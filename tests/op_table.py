@@ -164,6 +164,12 @@ def per_token_fp8(x, scales):
     return run("dynamic_per_token_scaled_fp8_quant", arguments)[0]
 
 
+@opaque
+def unscaled_permute(x, ids):
+    """As FastDeploy's NVFP4 layer calls it, which is the one form that a graph can hold."""
+    return fd.prefill_permute_to_masked_gemm(x, paddle.empty([0]), ids, 1, 2)
+
+
 BF16, FP16 = {"dtype": "bfloat16"}, {"dtype": "float16"}
 LOGITS = normal(B, VOCAB)
 PROBS = Input((B, VOCAB), "float32", lambda rng, shape: rng.dirichlet([0.3] * VOCAB, shape[0]))
@@ -218,24 +224,26 @@ FUNCTIONAL = [
             penalties=pf.Penalties(IDS, LENGTH, 1.5, REAL, 0.25, 9, EOS),
             logit_bias=(IDS, normal(B, 12)), token_bitmask=BITMASK, num_logprobs=3,
             logprobs_mode="processed", variant="with_logprobs"),
-    Example(pf.sample, LOGITS, top_p=REAL, min_p=0.01, absolute_top_p=True, seed=SEEDS,
+    Example(pf.sample, LOGITS, top_p=REAL, min_p=0.01, absolute_top_p=True, seed=SEEDS, offset=0,
             penalties=pf.Penalties(IDS, LENGTH, REAL, 0.5, 0.25, 3, EOS, token_lens=LENGTH,
                                    prompt_ids=IDS, steps=LENGTH, held_eos_logit=-1e10),
             banned_ids=IDS, banned_lens=LENGTH, variant="server"),
-    Example(pf.verify, normal(B, 3, 4), integers(-1, 4, B, 2), top_p=0.9, seed=SEEDS,
-            stop_ids=integers(0, 9, B, 1), max_tokens=LENGTH),
+    Example(pf.verify, normal(B, 3, 4), integers(-1, 4, B, 2), top_p=0.9, seed=SEEDS, offset=1,
+            stop_ids=integers(-9, 9, B, 2), max_tokens=LENGTH,
+            penalties=pf.Penalties(IDS, LENGTH, min_new_tokens=LENGTH, eos_ids=integers(0, 4, 1))),
     Example(pf.verify, normal(B, 3, 4, **BF16), integers(0, 4, B, 2, dtype="int32"),
             draft_probs=uniform(B, 2, 4, low=0, high=0.3), temperature=REAL, seed=3, offset=LENGTH,
             penalties=pf.Penalties(integers(-1, 4, B, 5), LENGTH, 1.5, REAL), penalize_prompt=False,
             token_bitmask=integers(1, 16, B, 3, 1, dtype="int32"), num_logprobs=2,
             variant="with_draft_probs"),
     Example(pf.verify, normal(B, 2), integers(0, 2, 3, 2), row_starts=integers(0, 5, 4), seed=5,
-            variant="packed"),
+            offset=integers(0, 9), top_p=uniform(), variant="packed"),
     Example(pf.sampling_probs, LOGITS, temperature=REAL, top_k=TOP_K, min_p=0.01, banned_ids=IDS),
     Example(pf.top_p_sampling, PROBS, REAL, topp_seed=SEEDS, k=2, return_top=True),
     Example(pf.top_p_sampling, PROBS, REAL, uniform(B, low=0, high=0.01), seed=3,
             mode="non-truncated", variant="threshold"),
     Example(fd.swigluoai, trained(B, 16, **BF16), 1.702, 7.0, "halves"),
+    Example(fd.group_swiglu_with_masked, trained(B, 4, 16), FULL_COUNTS, variant="upstream"),
     Example(fd.gelu_tanh, trained(B, 7, **FP16)),
     Example(fd.per_token_quant, normal(B, 200, **BF16), 128),
     Example(fd.per_token_quant, normal(B, 640, **FP16), 128, True, variant="ue8m0"),
@@ -291,11 +299,13 @@ INTO_BUFFERS = [
 
 # These return column-major scales, which only eager mode keeps.
 STRIDED = [
-    Example(pf.quantize_fp8, normal(B, 200)),
+    Example(pf.quantize, normal(B, 200), "fp8_block", scale_layout="column_major", variant="fp8"),
     Example(pf.quantize, normal(B, 160), "mxfp4", scale_layout="column_major", variant="columns"),
-    Example(pf.swiglu_fp8, normal(B, 4, 512, **BF16), COUNTS, ue8m0=True, zero_padding=True),
+    Example(pf.swiglu_quantize, normal(B, 4, 512, **BF16), "fp8_block_ue8m0", counts=COUNTS,
+            scale_layout="column_major", zero_padding=True, variant="columns"),
     Example(pf.dispatch, integers(0, 256, B, 16, dtype="uint8"), integers(0, 4, B, 2), 4, 4,
-            x_scale=uniform(B, 2), zero_padding=True, variant="scaled"),
+            x_scale=uniform(B, 2), scale_layout="column_major", zero_padding=True,
+            variant="scaled"),
     Example(fd.per_token_quant_padding, normal(B, 256, **BF16), 128),
     Example(fd.masked_per_token_quant, normal(B, 4, 256, **FP16), FULL_COUNTS, 128),
     Example(fd.fused_mask_swiglu_fp8_quant, normal(B, 4, 512, **BF16), FULL_COUNTS, 128, True),
@@ -307,7 +317,7 @@ STRIDED = [
 FLAT = uniform(B, VOCAB, low=1 / VOCAB, high=1 / VOCAB)
 UNSEEDED = [
     Example(lambda logits: pf.sample(logits, top_p=0.9).token_ids, FLAT, variant="sample"),
-    Example(lambda logits, seeds: pf.sample(logits, seed=seeds).token_ids, FLAT,
+    Example(lambda logits, seeds: pf.sample(logits, seed=seeds, offset=0).token_ids, FLAT,
             integers(-1, 0, B), variant="sample_with_seeds_of_minus_one"),
     Example(lambda logits, drafts: pf.verify(logits, drafts).token_ids, normal(B, 2, VOCAB),
             integers(0, VOCAB, B, 1), variant="verify"),
@@ -322,5 +332,6 @@ UNSEEDED = [
 # fmt: on
 
 SAVABLE = FUNCTIONAL + IN_PLACE + INTO_BUFFERS
+SAVABLE.append(Example(unscaled_permute, normal(B, 8), integers(0, 1, B, 2)))
 EXAMPLES = FUNCTIONAL + IN_PLACE + STRIDED
 DIFFERENTIABLE = [e for e in EXAMPLES if any(spec.differentiable for spec in e.inputs)]

@@ -8,7 +8,7 @@ namespace pf {
 enum class Activation : int {
   kSwiglu,              // u * g * sigmoid(beta * g)
   kSwigluClamped,       // the same with g and u limited, and a bias added to u
-  kSwigluClampedLogit,  // the same with only beta * g limited: FastDeploy's split swigluoai
+  kSwigluClampedLogit,  // the same with only beta * g limited
   kGeglu,               // u * gelu(g)
   kGegluTanh,           // the same with gelu's tanh approximation
   kGlu,                 // g * sigmoid(u): here the second half is the gate

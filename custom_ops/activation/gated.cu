@@ -23,8 +23,7 @@ void launch_pass(const GatedParams& params, Stream stream) {
 }  // namespace
 
 void run_gpu(const GatedParams& params, Stream stream) {
-  if (params.width == 0 || params.rows.capacity == 0 || params.rows.num_experts == 0) return;
-  if (params.pass == Pass::kQuantize) return quantize_on_gpu(params, stream);
+  if (params.is_empty()) return;
   if (params.pass == Pass::kRoundEachStep) return round_each_step_on_gpu(params, stream);
   dispatch_float_on_host(params.dtype, [&](auto type) {
     using T = decltype(type);

@@ -1,9 +1,8 @@
-// The parameters of the gated kernel: forward, backward, or forward with a quantising store.
+// The parameters of the gated kernel: forward or backward. quant/ extends them.
 #pragma once
 
 #include "activation/gate.h"
 #include "common/views.h"
-#include "quant/quantizer.h"
 
 namespace pf {
 
@@ -37,11 +36,12 @@ struct GatedParams {
   IndexDivisor bias_width{1};
 
   void* out = nullptr;
-  Quantizer quantizer;
 
   // The gradients of g and u are laid out as g and u are.
   const void* d_out = nullptr;
   void *d_g = nullptr, *d_u = nullptr;
+
+  bool is_empty() const { return width == 0 || rows.capacity == 0 || rows.num_experts == 0; }
 };
 
 void run_gpu(const GatedParams& params, Stream stream);

@@ -9,8 +9,9 @@ namespace pf {
 
 template <class Step, class Chunks>
 PF_KERNEL(Step::kMaxThreads, Step::kThreadsPerSm / Step::kMaxThreads)
-gated_kernel(const GatedParams given, const Chunking chunking, const typename Step::Layout layout) {
-  const GatedParams& params = Step::with_constants(given);
+gated_kernel(const typename Step::Params given, const Chunking chunking,
+             const typename Step::Layout layout) {
+  const typename Step::Params& params = Step::with_constants(given);
   if (std::is_same_v<Chunks, LiveChunks>) warm_up(given, chunking, layout);
 
   // A barrier between chunks guards a quantiser's shared memory, and makes it 2% faster too.
@@ -23,19 +24,12 @@ gated_kernel(const GatedParams given, const Chunking chunking, const typename St
   do {
     if (chunk.num_written > 0) Step::run(params, layout, chunk);
   } while (chunks.next(chunk, kInStep));
-
-  if (Step::kQuantizes && params.quantizer.num_spare_words) {
-    await_previous_kernel();
-    PF_UNROLL_BY(1)
-    for (int64_t i = grid_thread_idx(); i < params.quantizer.num_spare_words;
-         i += num_grid_threads())
-      params.quantizer.clear_spare_word(i, params.rows.capacity);
-  }
+  Step::finish(params);
 }
 
 // A lane loads `length` values at a time.
 template <class Step>
-void launch_gated(GatedParams params, int length, Stream stream) {
+void launch_gated(typename Step::Params params, int length, Stream stream) {
   const Rows& rows = params.rows;
   const typename Step::Layout layout(params);
   const int64_t units_per_row = layout.units_per_row();
@@ -50,7 +44,8 @@ void launch_gated(GatedParams params, int length, Stream stream) {
 
   // Only the device knows how many rows are live, so two waves of blocks share them. More would
   // cost small calls their launch time. A quantiser needs no second wave where the first has room
-  // for the 128 rows that an expert may get in a decode step.
+  // for the 128 rows that an expert may get in a decode step. A block costs about 1 ns to launch.
+  // On an H100, neither prefetching nor a guess of the counts makes the masked quantiser faster.
   const int64_t wave = runtime::sm_count() * (Step::kThreadsPerSm / shape.threads);
   const int64_t for_decoding = rows.num_experts * ceil_div(128 * units_per_row, shape.units);
   const int64_t waves = Step::kQuantizes && for_decoding <= wave ? 1 : 2;
@@ -80,7 +75,7 @@ void launch_gated(GatedParams params, int length, Stream stream) {
 
   // A few dense rows can have far more scales to clear than values.
   const int64_t threads =
-      max(num_chunks * shape.threads, rows.counts ? 0 : params.quantizer.num_spare_words);
+      max(num_chunks * shape.threads, rows.counts ? 0 : Step::threads_to_finish(params));
   launch(gated_kernel<Step, AllChunks>,
          {blocks_for(threads, shape.threads), shape.threads, Step::kSharedBytes}, stream, params,
          chunking, layout);
@@ -94,7 +89,6 @@ inline bool allows_vectors(const GatedParams& params) {
          (params.interleaved || (aligned(params.u) && aligned(params.d_u)));
 }
 
-void quantize_on_gpu(const GatedParams& params, Stream stream);
 void round_each_step_on_gpu(const GatedParams& params, Stream stream);
 
 }  // namespace pf

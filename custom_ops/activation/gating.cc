@@ -13,7 +13,7 @@ Gate read_gate(const Arguments& args, Activation activation, std::string_view be
             .beta = args.real(beta, 1),
             .limit = args.has("limit") ? args.real("limit") : kInfinity};
   args.require(isfinite(gate.beta), beta, " must be finite, got ", gate.beta);
-  args.require(gate.limit >= 0, "limit must not be negative, got ", gate.limit);
+  args.require(gate.limit >= 0, "limit must be 0 or more, got ", gate.limit);
   if (gate.limit == kLargestFloat) gate.limit = kInfinity;
   return gate;
 }
@@ -24,8 +24,8 @@ Gating read_swiglu(const Arguments& args) {
   args.require(isfinite(gate.up_bias), "up_bias must be finite, got ", gate.up_bias);
 
   // Some models' configs say 0 for no limit.
-  args.require(args.flag("zero_is_a_limit") || gate.limit > 0,
-               "a limit of 0 would make every result 0; pass None for no limit");
+  args.require_since(2, gate.limit > 0,
+                     "a limit of 0 would make every result 0; pass None for no limit");
   if (gate.limit < kInfinity || gate.up_bias != 0) gate.activation = Activation::kSwigluClamped;
   return {.gate = gate, .interleaved = args.flag("interleaved")};
 }

@@ -20,12 +20,15 @@ PF_DEVICE Values activate(const Gate& gate, const Values& g, const Values& u) {
 template <class Values, int kParts>
 class Parts {
  public:
+  using Params = GatedParams;
   using T = typename Values::Element;
   static constexpr int kUnits = kWarpSize * kParts * Values::kLength;
   static constexpr int kMaxThreads = 256, kSharedBytes = 0;
   static constexpr bool kQuantizes = false;
 
   PF_DEVICE static const GatedParams& with_constants(const GatedParams& params) { return params; }
+  PF_DEVICE static void finish(const GatedParams&) {}
+  static int64_t threads_to_finish(const GatedParams&) { return 0; }
 
   // Within a chunk, one multiplication tells how many rows have ended.
   struct Layout {

@@ -1,7 +1,5 @@
 #include "binding/arguments.h"
 
-#include <algorithm>
-
 namespace pf {
 namespace {
 
@@ -9,11 +7,12 @@ constexpr std::string_view kCaller = "caller";
 
 std::string type_name(const Value& value) {
   if (const auto* foreign = std::get_if<Foreign>(&value)) return std::string(foreign->type);
-  constexpr const char* kNames[] = {"None", "int", "int", "float", "str", "list", "tensor"};
+  constexpr const char* kNames[] = {"None", "bool", "int", "int", "float", "str", "list", "tensor"};
   return kNames[value.index()];
 }
 
 std::string describe(const Value& value) {
+  if (const auto* flag = std::get_if<Flag>(&value)) return flag->is_on ? "True" : "False";
   if (const auto* integer = std::get_if<int64_t>(&value)) return std::to_string(*integer);
   if (const auto* huge = std::get_if<HugeInteger>(&value)) return to_shortest(huge->rounded);
   if (const auto* real = std::get_if<double>(&value)) return to_shortest(*real);
@@ -22,18 +21,12 @@ std::string describe(const Value& value) {
   return std::holds_alternative<None>(value) ? "None" : "a " + type_name(value);
 }
 
-void replace_word(std::string& text, const std::string& word, const std::string& replacement) {
-  const auto in_word = [&](size_t at) {
-    return at < text.size() && (isalnum(text[at]) || text[at] == '_');
-  };
-  for (size_t at = 0; (at = text.find(word, at)) != text.npos;) {
-    const bool whole = !in_word(at - 1) && !in_word(at + word.size());
-    if (whole) text.replace(at, word.size(), replacement);
-    at += whole ? replacement.size() : word.size();
-  }
-}
-
 }  // namespace
+
+std::unordered_map<std::string_view, Aliases>& aliases_by_function() {
+  static std::unordered_map<std::string_view, Aliases> aliases;
+  return aliases;
+}
 
 Argument* Arguments::find(std::string_view name) const {
   for (Argument& argument : arguments_) {
@@ -55,6 +48,13 @@ bool Arguments::is_tensor(std::string_view name) const {
   return argument && std::holds_alternative<Array>(argument->value);
 }
 
+bool Arguments::is_number(std::string_view name) const {
+  const Argument* argument = find(name);
+  return !argument || std::holds_alternative<double>(argument->value) ||
+         std::holds_alternative<int64_t>(argument->value) ||
+         std::holds_alternative<HugeInteger>(argument->value);
+}
+
 const Array& Arguments::operator[](std::string_view name) const {
   static const Array absent;
   const Argument* argument = find(name);
@@ -66,10 +66,11 @@ const Array& Arguments::operator[](std::string_view name) const {
 bool Arguments::flag(std::string_view name, bool fallback) const {
   const Argument* argument = find(name);
   if (!argument) return fallback;
+  if (const auto* flag = std::get_if<Flag>(&argument->value)) return flag->is_on;
   if (const auto* integer = std::get_if<int64_t>(&argument->value)) return *integer;
   if (const auto* real = std::get_if<double>(&argument->value)) return *real;  // NumPy's bool
   if (std::holds_alternative<None>(argument->value)) return false;
-  refuse_kind(*argument, "True or False");
+  refuse_kind(name, "True or False");
 }
 
 int64_t Arguments::integer(std::string_view name, int64_t fallback) const {
@@ -78,7 +79,7 @@ int64_t Arguments::integer(std::string_view name, int64_t fallback) const {
   if (const auto* integer = std::get_if<int64_t>(&argument->value)) return *integer;
   if (std::holds_alternative<HugeInteger>(argument->value))
     refuse(name, " cannot be ", describe(argument->value), "; it must fit 64 bits");
-  refuse_kind(*argument, "an integer");
+  refuse_kind(name, "an integer");
 }
 
 int64_t Arguments::wrapped(std::string_view name, int64_t fallback) const {
@@ -93,25 +94,31 @@ float Arguments::real(std::string_view name, float fallback) const {
   if (const auto* real = std::get_if<double>(&argument->value)) return *real;
   if (const auto* integer = std::get_if<int64_t>(&argument->value)) return *integer;
   if (const auto* huge = std::get_if<HugeInteger>(&argument->value)) return huge->rounded;
-  refuse_kind(*argument, "a number");
+  refuse_kind(name, "a number");
 }
 
 std::string_view Arguments::text(std::string_view name, std::string_view fallback) const {
   const Argument* argument = find(name);
   if (!argument) return fallback;
   if (const auto* text = std::get_if<std::string_view>(&argument->value)) return *text;
-  refuse_kind(*argument, "a string");
+  refuse_kind(name, "a string");
+}
+
+const IntegerList& Arguments::list(std::string_view name) const {
+  static const IntegerList absent;
+  if (!has(name)) return absent;
+  if (const auto* list = std::get_if<IntegerList>(&find(name)->value)) return *list;
+  refuse_kind(name, "a list of integers");
 }
 
 Shape Arguments::dims(std::string_view name) const {
-  if (!has(name)) return {};
-  if (const auto* dims = std::get_if<Shape>(&find(name)->value)) return *dims;
-  refuse_kind(*find(name), "a list of up to 9 integers");
+  const IntegerList& sizes = list(name);
+  if (sizes.size() > Shape::kMaxRank) refuse_kind(name, "a list of up to 9 integers");
+  return {sizes.data(), sizes.data() + sizes.size()};
 }
 
-void Arguments::refuse_kind(const Argument& argument, const char* wanted) const {
-  refuse<TypeError>(argument.name, " cannot be ", describe(argument.value), "; it must be ",
-                    wanted);
+void Arguments::refuse_kind(std::string_view name, const char* wanted) const {
+  refuse<TypeError>(name, " cannot be ", describe(find(name)->value), "; it must be ", wanted);
 }
 
 void Arguments::require_all_read() const {
@@ -133,13 +140,17 @@ void Arguments::rename(std::string_view name, std::string_view new_name) {
   if (Argument* argument = find(name)) argument->name = new_name;
 }
 
-std::string Arguments::in_callers_words(const std::string& message) const {
-  std::istringstream caller(std::string(text(kCaller, function_)));
-  std::string function, reworded = message;
-  caller >> function;
-  for (std::string ours, theirs; getline(caller >> std::ws, ours, '=') >> theirs;)
-    replace_word(reworded, ours, theirs);
-  return function + ": " + reworded;
+std::string_view Arguments::caller() const {
+  const Argument* argument = find(kCaller);
+  const auto* name = argument ? std::get_if<std::string_view>(&argument->value) : nullptr;
+  return name ? *name : function_;
+}
+
+Name Arguments::printable(Name name) const {
+  const auto function = aliases_by_function().find(caller());
+  if (function == aliases_by_function().end()) return name;
+  const auto alias = function->second.find(name);
+  return alias == function->second.end() ? name : alias->second;
 }
 
 }  // namespace pf

@@ -3,6 +3,7 @@
 
 #include <sstream>
 #include <stdexcept>
+#include <unordered_map>
 #include <variant>
 
 #include "binding/array.h"
@@ -21,6 +22,10 @@ struct MemoryError : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
+// Each release whose ops refuse more, or answer otherwise, counts this up. A saved call keeps the
+// rules of the version that saved it.
+constexpr int kVersion = 3;
+
 struct None {};
 
 // A Python integer that does not fit 64 bits.
@@ -34,9 +39,21 @@ struct Foreign {
   std::string_view type;
 };
 
-// A bool is an integer, and a list of integers a Shape.
-using Value =
-    std::variant<None, int64_t, HugeInteger, double, std::string_view, Shape, Array, Foreign>;
+struct Flag {
+  bool is_on;
+};
+
+using IntegerList = std::vector<int64_t>;
+using Value = std::variant<None, Flag, int64_t, HugeInteger, double, std::string_view, IntegerList,
+                           Array, Foreign>;
+
+// An argument's name. In an error message, it gives way to the caller's own.
+using Name = std::string_view;
+
+// A function that runs another's op passes its name as the argument `caller`. This has, for any
+// function, what it calls those of the op's arguments that it does not call as the op does.
+using Aliases = std::unordered_map<Name, Name>;
+std::unordered_map<std::string_view, Aliases>& aliases_by_function();
 
 struct Argument {
   std::string_view name;
@@ -73,6 +90,7 @@ class Arguments {
   int64_t integer(std::string_view name, int64_t fallback = 0) const;
   float real(std::string_view name, float fallback = 0) const;
   std::string_view text(std::string_view name, std::string_view fallback = {}) const;
+  const IntegerList& list(std::string_view name) const;
   Shape dims(std::string_view name) const;
 
   // Any integer, modulo 2^64.
@@ -90,7 +108,7 @@ class Arguments {
       if (!names.empty()) names += &choice + 1 == choices.end() ? " or " : ", ";
       names += "'" + std::string(choice.name) + "'";
     }
-    refuse(name, " must be ", names, ", got '", chosen, "'");
+    refuse(name, " must be ", names, ", got '", std::string(chosen), "'");
   }
 
   template <class Error = ValueError, class... Parts>
@@ -98,25 +116,36 @@ class Arguments {
     if (!condition) refuse<Error>(message...);
   }
 
+  // For what earlier versions accepted.
+  template <class... Parts>
+  void require_since(int version, bool condition, const Parts&... message) const {
+    require(condition || version_ < version, message...);
+  }
+
   template <class Error = ValueError, class... Parts>
   [[noreturn]] __attribute__((noinline, cold)) void refuse(const Parts&... message) const {
     std::ostringstream out;
-    (out << ... << printable(message));
-    throw Error(in_callers_words(out.str()));
+    ((out << caller() << ": ") << ... << printable(message));
+    throw Error(out.str());
   }
+
+  // For a value of none of the kinds that are `wanted`, such as "a number".
+  [[noreturn]] void refuse_kind(std::string_view name, const char* wanted) const;
+
+  // Whether the argument is a number, or was not passed.
+  bool is_number(std::string_view name) const;
+
+  int version() const { return version_; }
 
   // A name that the op never read would otherwise be an option that silently does nothing.
   void require_all_read() const;
 
   // For the binders, and for the adapters of released ops.
-  void add(std::string_view name, const Value& value) { arguments_.push_back({name, value}); }
+  void add(std::string_view name, Value value) { arguments_.push_back({name, std::move(value)}); }
+  void set_version(int version) { version_ = version; }
   void set(std::string_view name, const Value& value);
   void rename(std::string_view name, std::string_view new_name);
   std::vector<Argument>& all() const { return arguments_; }
-
-  // A function that runs the op of another passes "its_name op_argument=its_argument ..." as the
-  // argument `caller`, so that errors speak of what the user wrote.
-  std::string in_callers_words(const std::string& message) const;
 
  protected:
   Argument* find(std::string_view name) const;
@@ -127,15 +156,16 @@ class Arguments {
     return part;
   }
   static std::string printable(float part) { return to_shortest(part); }
-
-  [[noreturn]] void refuse_kind(const Argument& argument, const char* wanted) const;
+  Name printable(Name name) const;
+  std::string_view caller() const;
 
   std::string_view function_;
+  int version_ = kVersion;
   mutable std::vector<Argument> arguments_;
 };
 
-// The options of a call as one attribute of a saved program, such as "top_k=50;bias=tensor;".
-// Their tensors travel beside it, in the same order.
+// The options of a call as one attribute of a saved program, in the form that option_text.cc
+// gives. Their tensors travel beside it, in the same order.
 std::string write_options(const Arguments& args, const std::vector<const Argument*>& options);
 
 // Adds the options to `args`, with views into `text`. A tensor past the last is absent.

@@ -5,9 +5,14 @@
 #include "common/cpu.h"
 #include "common/device.h"
 #include "common/philox.h"
+#include "common/repeat.h"
 
 namespace pf {
 namespace {
+
+constexpr int64_t kLargeCopy = 1 << 20;  // values
+
+struct EndOfRehearsal {};
 
 // A tensor without values may have no allocation, and then it has no place.
 paddle::Place place_of(const phi::DenseTensor& tensor) {
@@ -131,6 +136,7 @@ struct Call::Tensors {
   const CopyView& copy_view;
   paddle::Place place = paddle::CPUPlace();
   std::vector<paddle::Tensor> outputs, temporaries;
+  bool was_rehearsed = false;
 };
 
 Call::Call(const Op& op, Arguments args, Tensors& tensors)
@@ -173,7 +179,19 @@ void Call::choose_place() {
 
 // A gradient gets all the options of its op, and needs only some.
 void Call::check_options() const {
+  if (is_rehearsal_) throw EndOfRehearsal{};
   if (!op_.is_gradient) require_all_read();
+}
+
+// Runs the op's checks, up to its first allocation or launch, as if every view had been copied. A
+// view can stand for far more values than it holds, and a refusal must not wait for their copy.
+void Call::rehearse() const {
+  Call rehearsal = *this;
+  rehearsal.is_rehearsal_ = tensors_.was_rehearsed = true;
+  try {
+    op_.run(rehearsal);
+  } catch (const EndOfRehearsal&) {
+  }
 }
 
 const Array& Call::operator[](std::string_view name) const {
@@ -181,6 +199,15 @@ const Array& Call::operator[](std::string_view name) const {
   if (array.contiguous) return array;
   if (op_.updates_input && name == op_.inputs[0]) return updated(name);
   require(bool{tensors_.copy_view}, array.name, " must be contiguous");
+  if (is_rehearsal_) {
+    alignas(256) static char unread;
+    Array imagined{.name = array.name, .present = true, .shape = array.shape, .dtype = array.dtype};
+    imagined.data = &unread;
+    imagined.row_stride = array.shape[-1];
+    return std::get<Array>(find(name)->value = imagined);
+  }
+  if (array.shape.numel() > kLargeCopy && !tensors_.was_rehearsed) rehearse();
+
   const paddle::Tensor& copy = tensors_.temporaries.emplace_back(tensors_.copy_view(name));
   Array copied = to_array(*this, array.name, copy);
   copied.source = array.source;
@@ -205,7 +232,19 @@ const Array& Call::view(std::string_view name) const {
   return array.is_matrix ? array : (*this)[name];
 }
 
+Array Call::repeated(std::string_view name, int64_t count) const {
+  Array array = (*this)[name];
+  const int bytes = size_of(array.dtype);
+  const RepeatParams params{array.data, scratch_bytes(count * bytes), bytes, count};
+  run_here(params);
+  array.shape = {count};
+  array.data = params.to;
+  return array;
+}
+
 paddle::Tensor Call::allocate(const OutputSpec& spec) const {
+  if (is_rehearsal_) throw EndOfRehearsal{};
+
   // With strides, the storage is as long as the outermost axis reaches.
   int64_t reach = 0, bytes = 0;
   for (int axis = 0; axis < spec.strides.rank(); ++axis) {
@@ -252,7 +291,7 @@ std::vector<Array> Call::allocate_outputs() {
   return arrays;
 }
 
-void* Call::scratch_bytes(int64_t bytes) {
+void* Call::scratch_bytes(int64_t bytes) const {
   if (bytes == 0) return nullptr;
   return tensors_.temporaries.emplace_back(allocate({{bytes}, DType::kUint8})).data();
 }
@@ -265,6 +304,7 @@ bool Call::is_capturing() const {
 }
 
 uint64_t Call::fresh_seed() const {
+  if (is_rehearsal_) return 0;
   if (tensors_.place.GetType() == phi::AllocationType::CPU) {
     return phi::DefaultCPUGenerator()->Random64();
   }

@@ -46,6 +46,9 @@ class Call : public Arguments {
   // A tensor that the op writes to, and so cannot copy.
   const Array& updated(std::string_view name) const;
 
+  // A tensor of one value, as a tensor of `count` copies.
+  Array repeated(std::string_view name, int64_t count) const;
+
   // Allocates what the op's `infer` describes.
   std::vector<Array> allocate_outputs();
 
@@ -64,24 +67,30 @@ class Call : public Arguments {
   template <class Params>
   void launch(const Params& params) {
     check_options();
+    run_here(params);
+  }
+
+ private:
+  struct Tensors;
+
+  template <class Params>
+  void run_here(const Params& params) const {
 #ifdef PF_WITH_KERNELS
     if (runs_kernels_) return run_gpu(params, stream_);
 #endif
     run_cpu(params);
   }
 
- private:
-  struct Tensors;
-
   Call(const Op& op, Arguments args, Tensors& tensors);
   void choose_place();
   void check_options() const;
+  void rehearse() const;
   paddle::Tensor allocate(const OutputSpec& spec) const;
-  void* scratch_bytes(int64_t bytes);
+  void* scratch_bytes(int64_t bytes) const;
 
   const Op& op_;
   Tensors& tensors_;
-  bool runs_kernels_ = false;
+  bool runs_kernels_ = false, is_rehearsal_ = false;
   Stream stream_ = nullptr;
 };
 

@@ -24,42 +24,41 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-paddle::OpMetaInfo describe(const Op& op, const std::string& name) {
-  detail::Callbacks callbacks = detail::callbacks_of(op);
-  paddle::OpMetaInfo info(name);
-  info.Inputs(Names(op.inputs)).Outputs(Names(op.outputs)).Attrs(Names(op.attributes));
-  if (op.updates_input) info.SetInplaceMap({{op.inputs[0], op.outputs[0]}});
-  info.SetKernelFn(std::move(callbacks.run));
-  info.SetInferShapeFn(std::move(callbacks.infer_shapes));
-  return info.SetInferDtypeFn(std::move(callbacks.infer_dtypes));
+// Paddle must make, copy and destroy each OpMetaInfo: its size depends on how Paddle was built. The
+// builder puts the op `name`, or else its derivative of that order, into Paddle's map.
+void describe(const Op& op, std::string name, size_t order) {
+  const detail::Callbacks callbacks = detail::callbacks_of(op);
+  paddle::OpMetaInfoBuilder builder(std::move(name), order);
+  builder.Inputs(Names(op.inputs)).Outputs(Names(op.outputs)).Attrs(Names(op.attributes));
+  if (op.updates_input) builder.SetInplaceMap({{op.inputs[0], op.outputs[0]}});
+  builder.SetKernelFn(callbacks.run);
+  if (callbacks.infer_shapes) builder.SetInferShapeFn(callbacks.infer_shapes);
+  if (callbacks.infer_dtypes) builder.SetInferDtypeFn(callbacks.infer_dtypes);
 }
 
 // Without an op for the next derivative, Paddle would silently take that for 0, or 1 after an
 // update in place. This one fails.
-paddle::OpMetaInfo describe_refusal(const Op& op, const std::string& name) {
+void describe_refusal(const Op& op, std::string name) {
   Names inputs, outputs;
   for (const std::string& output : op.outputs) inputs.push_back(paddle::Grad(output));
   for (const std::string& input : op.inputs) {
     if (input != kOptionTensors) outputs.push_back(paddle::Grad(input));
   }
-  paddle::OpMetaInfo info(name);
   if (!op.is_gradient) {
     inputs.resize(1);
     outputs.resize(1);
   }
-  info.Inputs(Names(inputs)).Outputs(Names(outputs)).Attrs({kOptions});
-  if (!op.is_gradient) info.SetInplaceMap({{inputs[0], outputs[0]}});
-  return info.SetKernelFn(paddle::KernelFunc(detail::callbacks_of(op).refuse_next_derivative));
+  paddle::OpMetaInfoBuilder builder(std::move(name), op.is_gradient ? 2 : 1);
+  builder.Inputs(Names(inputs)).Outputs(Names(outputs)).Attrs({kOptions});
+  if (!op.is_gradient) builder.SetInplaceMap({{inputs[0], outputs[0]}});
+  builder.SetKernelFn(detail::callbacks_of(op).refuse_next_derivative);
 }
 
-// The op, and then its derivatives.
-MetaInfos describe_all(const Op& op, const std::string& name) {
-  MetaInfos infos{describe(op, name)};
+void describe_with_derivatives(const Op& op, const std::string& name) {
+  describe(op, name, 0);
   const Op& last = op.has_gradient ? *registered_ops().at(op.name + "_grad") : op;
-  if (op.has_gradient) infos.push_back(describe(last, name + "_grad"));
-  if (!last.adapt && (last.is_gradient || last.updates_input))
-    infos.push_back(describe_refusal(last, name + (op.has_gradient ? "_grad_grad" : "_grad")));
-  return infos;
+  if (op.has_gradient) describe(last, name, 1);
+  if (!last.adapt && (last.is_gradient || last.updates_input)) describe_refusal(last, name);
 }
 
 }  // namespace
@@ -70,17 +69,18 @@ void register_for_graphs() {
   for (const auto& [_, op] : registered_ops()) {
     if (op->is_gradient) continue;
     const std::string name = "static_op_pf_" + op->name;
+    describe_with_derivatives(*op, name);
 
     // Paddle 2 copies all of the map into the eager table, and its graphs can do without it.
     if (PF_PADDLE_MAJOR < 3) {
-      RegisterOperatorWithMetaInfo(describe_all(*op, name), nullptr);
-    } else {
-      map[name] = describe_all(*op, name);
+      RegisterOperatorWithMetaInfo(*new MetaInfos(std::move(map[name])), nullptr);
+      const_cast<std::unordered_map<std::string, MetaInfos>&>(map.GetMap()).erase(name);
     }
   }
   if (PF_PADDLE_MAJOR < 3) return;
   if (RegisterOperatorWithMetaInfoMap) {
-    RegisterOperatorWithMetaInfoMap(map, nullptr);
+    static auto* const never_destroyed = new auto(RegisterOperatorWithMetaInfoMap(map, nullptr));
+    static_cast<void>(never_destroyed);
   } else {
     RegisterOperatorWithMetaInfoMapReturningNothing(map, nullptr);
   }
@@ -88,7 +88,7 @@ void register_for_graphs() {
 
 std::string declare_for_autograd(const Op& op) {
   const std::string name = "eager_op_pf_" + op.name;
-  paddle::OpMetaInfoMap::Instance()[name] = describe_all(op, name);
+  if (!paddle::OpMetaInfoMap::Instance().GetMap().count(name)) describe_with_derivatives(op, name);
   return name;
 }
 

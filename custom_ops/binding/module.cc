@@ -82,10 +82,10 @@ Object call(const Op& op, PyObject* dict) {
     // A gradient that saved this tensor must notice the change.
     PyObject* updated = item(dict, op.inputs[0]);
     paddle::pybind::CastPyArg2Tensor(updated, 0).bump_inplace_version();
-    PyList_Append(list.get(), updated);
+    checked(PyList_Append(list.get(), updated));
   }
   for (const paddle::Tensor& output : outputs)
-    PyList_Append(list.get(), own(paddle::pybind::ToPyObject(output, false)).get());
+    checked(PyList_Append(list.get(), own(paddle::pybind::ToPyObject(output, false)).get()));
   return list;
 }
 
@@ -95,14 +95,14 @@ Object pack(const Op& op, PyObject* dict) {
 
   const Object inputs = own(PyList_New(0)), option_tensors = own(PyList_New(0));
   for (const std::string& name : op.inputs) {
-    if (name != kOptionTensors) PyList_Append(inputs.get(), item(dict, name));
+    if (name != kOptionTensors) checked(PyList_Append(inputs.get(), item(dict, name)));
   }
   std::vector<const Argument*> options;
   for (const Argument& argument : args.all()) {
     if (std::count(op.inputs.begin(), op.inputs.end(), argument.name)) continue;
     options.push_back(&argument);
     if (std::holds_alternative<Array>(argument.value))
-      PyList_Append(option_tensors.get(), item(dict, argument.name));
+      checked(PyList_Append(option_tensors.get(), item(dict, argument.name)));
   }
   return own(Py_BuildValue("OOs", inputs.get(), option_tensors.get(),
                            write_options(args, options).c_str()));
@@ -112,11 +112,11 @@ Object pack(const Op& op, PyObject* dict) {
 template <Object (*kFunction)(const Op&, PyObject*)>
 PyObject* on_op(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   const char* name = count == 2 && PyDict_Check(arguments[1]) ? PyUnicode_AsUTF8(arguments[0]) : "";
-  const auto found = registered_ops().find(name ? name : "");
-  if (found == registered_ops().end() || found->second->adapt)
+  const Op* op = find_op(name ? name : "");
+  if (!op)
     return PyErr_Format(PyExc_TypeError, "takes the name of an op and a dict of its arguments");
   try {
-    return kFunction(*found->second, arguments[1]).release();
+    return kFunction(*op, arguments[1]).release();
   } catch (const ErrorIsSet&) {
   } catch (const ValueError& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
@@ -125,7 +125,7 @@ PyObject* on_op(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   } catch (const MemoryError& error) {
     PyErr_SetString(PyExc_MemoryError, error.what());
   } catch (const std::exception& error) {
-    PyErr_Format(PyExc_RuntimeError, "%s: %s", found->second->function.c_str(), error.what());
+    PyErr_Format(PyExc_RuntimeError, "%s: %s", op->function.c_str(), error.what());
   }
   return nullptr;
 }
@@ -141,8 +141,22 @@ PyObject* declare(PyObject*, PyObject* name) {
   const char* text = PyUnicode_AsUTF8(name);
   const auto found = registered_ops().find(text ? text : "");
   if (found == registered_ops().end() || found->second->is_gradient)
-    return PyErr_Format(PyExc_TypeError, "takes the name of an op");
+    return PyErr_Format(PyExc_TypeError, "takes the registered name of an op");
   return PyUnicode_FromString(declare_for_autograd(*found->second).c_str());
+}
+
+// Paddle 2 hides `Holder()` from custom ops.
+struct Storage : phi::DenseTensor {
+  static long num_users(const DenseTensor& tensor) {
+    return (tensor.*&Storage::holder_).use_count();
+  }
+};
+
+PyObject* shares_memory(PyObject*, PyObject* tensor) {
+  if (!paddle::pybind::PyCheckTensor(tensor))
+    return PyErr_Format(PyExc_TypeError, "takes a tensor");
+  const paddle::Tensor& given = paddle::pybind::CastPyArg2Tensor(tensor, 0);
+  return PyBool_FromLong(given.is_dense_tensor() && Storage::num_users(dense(given)) > 1);
 }
 
 PyObject* to_list(const std::vector<std::string>& names) {
@@ -152,7 +166,7 @@ PyObject* to_list(const std::vector<std::string>& names) {
   return list;
 }
 
-// {name: the fields of `Op` in _paddle.py}
+// {registered name: the fields of `Op` in _paddle.py}
 PyObject* describe_ops() {
   PyObject* table = PyDict_New();
   for (const auto& [name, op] : registered_ops()) {
@@ -177,6 +191,7 @@ PyMethodDef methods[] = {
      "pack(op, arguments) -> (inputs, option tensors, options as text)"},
     {"connect", connect, METH_VARARGS, "connect(graph_types, is_grad_enabled, copy_view)"},
     {"declare_for_autograd", declare, METH_O, "declare_for_autograd(op) -> its name in eager mode"},
+    {"shares_memory", shares_memory, METH_O, "shares_memory(tensor) -> whether another does"},
     {},
 };
 

@@ -13,13 +13,21 @@ std::string_view to_text(PyObject* object) {
   return {text, static_cast<size_t>(size)};
 }
 
+// Clears the error by which a conversion said no. Any other, such as a signal handler's, goes on.
+void clear_refusal() {
+  for (PyObject* kind : {PyExc_TypeError, PyExc_ValueError, PyExc_OverflowError}) {
+    if (PyErr_ExceptionMatches(kind)) return PyErr_Clear();
+  }
+  throw ErrorIsSet{};
+}
+
 Value to_integer(PyObject* integer) {
   int overflow;
   const int64_t value = PyLong_AsLongLongAndOverflow(integer, &overflow);
   if (!overflow) return value;
   const double rounded = PyLong_AsDouble(integer);
   const bool is_finite = !PyErr_Occurred();
-  PyErr_Clear();
+  if (!is_finite) clear_refusal();
   return HugeInteger{.rounded = is_finite ? rounded : overflow * HUGE_VAL,
                      .wrapped = static_cast<int64_t>(PyLong_AsUnsignedLongLongMask(integer))};
 }
@@ -27,36 +35,36 @@ Value to_integer(PyObject* integer) {
 // NumPy's scalars, and whatever else behaves as a number.
 Value to_number(PyObject* object) {
   if (const Object integer{PyNumber_Index(object)}) return to_integer(integer.get());
-  PyErr_Clear();
+  clear_refusal();
   const double real = PyFloat_AsDouble(object);
   if (!PyErr_Occurred()) return real;
-  PyErr_Clear();
+  clear_refusal();
   return Foreign{Py_TYPE(object)->tp_name};
 }
 
-Value to_dims(PyObject* list) {
-  const Py_ssize_t rank = PyList_GET_SIZE(list);
-  if (rank > Shape::kMaxRank) return Foreign{"list"};
-  int64_t dims[Shape::kMaxRank];
-  for (Py_ssize_t axis = 0; axis < rank; ++axis) {
-    PyObject* item = PyList_GET_ITEM(list, axis);
-    const Value size = paddle::pybind::PyCheckTensor(item) ? None{} : to_number(item);
-    if (!std::holds_alternative<int64_t>(size)) return Foreign{"list"};
-    dims[axis] = std::get<int64_t>(size);
+Value to_list(PyObject* list) {
+  IntegerList integers;
+  for (Py_ssize_t at = 0; at < PyList_GET_SIZE(list); ++at) {
+    PyObject* item = PyList_GET_ITEM(list, at);
+    const Value number = paddle::pybind::PyCheckTensor(item) ? None{} : to_number(item);
+    if (!std::holds_alternative<int64_t>(number)) return Foreign{"list"};
+    integers.push_back(std::get<int64_t>(number));
   }
-  return Shape(dims, dims + rank);
+  return integers;
 }
 
 // A tensor is only noted here: to describe it may fail, and the error needs all the other names.
 Value to_value(std::string_view name, PyObject* object, PyObject* graph_types) {
   if (object == Py_None) return None{};
+  if (PyBool_Check(object)) return Flag{object == Py_True};
   if (PyLong_Check(object)) return to_integer(object);
   if (PyUnicode_Check(object)) return to_text(object);
   if (paddle::pybind::PyCheckTensor(object))
     return Array{.source = &paddle::pybind::CastPyArg2Tensor(object, 0)};
   if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
-  if (PyList_Check(object)) return to_dims(object);
-  if (PyObject_IsInstance(object, graph_types) > 0) return Array{.name = name, .present = true};
+  if (PyList_Check(object)) return to_list(object);
+  if (checked(PyObject_IsInstance(object, graph_types)))
+    return Array{.name = name, .present = true};
   return to_number(object);
 }
 
@@ -72,6 +80,8 @@ Arguments bind(const Op& op, PyObject* dict, PyObject* graph_types) {
   for (Argument& argument : args.all()) {
     auto* array = std::get_if<Array>(&argument.value);
     if (array && array->source) *array = to_array(args, argument.name, *array->source);
+    const auto* text = std::get_if<std::string_view>(&argument.value);
+    args.require(!text || text->find('\0') == text->npos, argument.name, " cannot hold a NUL");
   }
   for (const std::string& name : op.inputs) {
     args.require<TypeError>(name == kOptionTensors || args[name], name,

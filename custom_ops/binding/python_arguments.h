@@ -23,6 +23,12 @@ inline Object own(PyObject* object) {
   return Object(object);
 }
 
+// The same for a call that fails with -1.
+inline int checked(int status) {
+  if (status < 0) throw ErrorIsSet{};
+  return status;
+}
+
 // The result has views into the dict, and its order. An instance of `graph_types` stands for a
 // tensor of a static graph, of which nothing is known.
 Arguments bind(const Op& op, PyObject* dict, PyObject* graph_types);

@@ -1,6 +1,8 @@
 // Runs and infers our ops for Paddle's executors, which pass arguments by position.
 #include "binding/register.h"
 
+#include <deque>
+
 #include "binding/paddle.h"
 
 namespace pf {
@@ -8,6 +10,21 @@ namespace pf {
 std::unordered_map<std::string_view, Op*>& registered_ops() {
   static std::unordered_map<std::string_view, Op*> ops;
   return ops;
+}
+
+const Op* find_op(std::string_view name) {
+  static const auto by_name = [] {
+    std::unordered_map<std::string_view, const Op*> ops;
+    static std::deque<std::string> names;
+    for (const auto& [_, op] : registered_ops()) {
+      std::string& plain = names.emplace_back(op->name);
+      if (const size_t at = plain.find("_v2"); at != plain.npos) plain.erase(at, 3);
+      if (!op->adapt) ops[plain] = op;
+    }
+    return ops;
+  }();
+  const auto found = by_name.find(name);
+  return found == by_name.end() ? nullptr : found->second;
 }
 
 namespace detail {
@@ -19,14 +36,14 @@ std::string_view without(std::string_view text, std::string_view suffix) {
 }
 
 Value to_value(const paddle::any& attribute) {
-  if (const auto* flag = paddle::any_cast<bool>(&attribute)) return int64_t{*flag};
+  if (const auto* flag = paddle::any_cast<bool>(&attribute)) return Flag{*flag};
   if (const auto* integer = paddle::any_cast<int64_t>(&attribute)) return *integer;
   if (const auto* real = paddle::any_cast<float>(&attribute)) return double{*real};
   if (const auto* text = paddle::any_cast<std::string>(&attribute)) return std::string_view(*text);
 
   // Paddle forgets the element type of an empty list when it builds a gradient.
   const auto* dims = paddle::any_cast<Dims>(&attribute);
-  return dims ? Shape(dims->data(), dims->data() + dims->size()) : Shape();
+  return dims ? *dims : Dims();
 }
 
 // Completes `args`, which holds the declared inputs. Returns the op that takes them.
@@ -34,8 +51,9 @@ const Op& add_attributes(const Op& op, const Attributes& attributes,
                          const std::vector<Array>& option_tensors, Arguments& args) {
   if (!op.adapt) {
     read_options(std::get<std::string_view>(to_value(attributes.at(0))), option_tensors, args);
-    return op;
+    return args.version() == 2 ? restate_options(op, args) : op;
   }
+  args.set_version(1);
 
   // In a released op, `name_scalar` stands in for an absent input `name`.
   for (size_t i = 0; i < attributes.size(); ++i) {
@@ -45,7 +63,7 @@ const Op& add_attributes(const Op& op, const Attributes& attributes,
   }
   const std::string current(op.adapt(args));
   for (Argument& argument : args.all()) argument.was_read = true;
-  return *registered_ops().at(op.is_gradient ? current + "_grad" : current);
+  return *find_op(op.is_gradient ? current + "_grad" : current);
 }
 
 // One spec for each fresh output. Paddle aborts if inference throws, so a bad call gets any specs,

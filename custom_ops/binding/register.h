@@ -17,6 +17,12 @@ constexpr char kOptions[] = "options: std::string";
 // By `Op::name`.
 std::unordered_map<std::string_view, Op*>& registered_ops();
 
+// One of today's ops, or null. The name lacks the "_v2" of an op whose own a released op has taken.
+const Op* find_op(std::string_view name);
+
+// Rewrites the options that version 2 saved, and returns the op that now takes them. See released/.
+const Op& restate_options(const Op& op, Arguments& args);
+
 namespace detail {
 
 using Dims = std::vector<int64_t>;

@@ -16,10 +16,16 @@ class ChooseInMemory {
   }
 
   PF_HD static bool choose(const Scores& scores, uint32_t* keys, int* chosen) {
-    make_keys(scores, keys);
-    if (scores.has_groups() && !keep_best_groups(scores, keys)) return false;
+    if (!rank(scores, keys)) return false;
     take_best(scores.params, keys, chosen);
     return true;
+  }
+
+ protected:
+  // Gives each expert its key. False if too few groups can be chosen.
+  PF_HD static bool rank(const Scores& scores, uint32_t* keys) {
+    make_keys(scores, keys);
+    return !scores.has_groups() || keep_best_groups(scores, keys);
   }
 
  private:

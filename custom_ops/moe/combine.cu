@@ -78,76 +78,14 @@ combine_kernel(const CombineParams given, const IndexDivisor items_per_row) {
         sums[i] += (params.bias.is_weighted ? weights[0] : 1.0f) * bias[i];
     }
   }
-  const float gain = params.normalizes ? params.factor / total : params.factor;
+  const float gain = params.gain(total);
   PF_UNROLL
   for (float& sum : sums) sum *= gain;
   Vector<T>::round(sums).store_some(static_cast<T*>(params.out) + token * params.width + column,
                                     left);
 }
 
-// A warp takes a token.
-PF_KERNEL(kThreads, 4)
-list_rows_kernel(const ListRowsParams params) {
-  constexpr int kLoads = 8;
-  const CombineParams& mapped = params.mapped;
-  const int64_t token = grid_thread_idx() / kWarpSize;
-  await_previous_kernel();
-  if (token >= mapped.num_tokens) return;
-  int length = 0;
-  for_each_spread(0, mapped.top_k, kLoads * kWarpSize, [&](int first) {
-    const int own = first + lane_idx();
-    int64_t rows[kLoads];
-    mapped.slots.gather<kLoads>(own * mapped.num_tokens + token, kWarpSize * mapped.num_tokens,
-                                ceil_div(mapped.top_k - own, kWarpSize), rows);
-    PF_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
-      const LaneMask held = ballot(mapped.holds(rows[i]));
-      if (mapped.holds(rows[i]))
-        params.list(token, length + count_lanes(held & lanes_before()), own + i * kWarpSize,
-                    rows[i]);
-      length += count_lanes(held);
-    }
-  });
-  if (lane_idx() == 0) params.lengths[token] = length;
-}
-
-// A warp takes a slot: it writes that row's gradient and sums the weight's.
-template <class T>
-PF_KERNEL(kThreads, 4)
-combine_gradient_kernel(const CombineGradientParams params) {
-  constexpr int kLength = kVectorLength<T>;
-  const CombineParams& forward = params.forward;
-  await_previous_kernel();
-  const int64_t slot = grid_thread_idx() / kWarpSize;
-  if (slot >= forward.num_tokens * forward.top_k) return;
-
-  const int64_t row = forward.slots[slot], token = slot / forward.top_k;
-  const float weight = forward.weights[slot];
-  float dot = 0;
-  for (int64_t column = lane_idx() * kLength; forward.holds(row) && column < forward.width;
-       column += kWarpSize * kLength) {
-    const int64_t left = forward.width - column, at = row * forward.width + column;
-    const auto x = Vector<T>::load_some(static_cast<const T*>(forward.x) + at, left);
-    const auto d_out = Vector<T>::load_some(
-        static_cast<const T*>(params.d_out) + token * forward.width + column, left);
-    float d_x[kLength];
-    PF_UNROLL
-    for (int i = 0; i < kLength; ++i) {
-      dot += x[i] * d_out[i];
-      d_x[i] = weight * d_out[i];
-    }
-    Vector<T>::round(d_x).store_some(static_cast<T*>(params.d_x) + at, left);
-  }
-  dot = warp_reduce(dot, Sum{});
-  if (lane_idx() == 0) params.d_weights.set(slot, dot);
-}
-
 }  // namespace
-
-void run_gpu(const ListRowsParams& params, Stream stream) {
-  launch(list_rows_kernel, {ceil_div(params.mapped.num_tokens, kThreads / kWarpSize), kThreads},
-         stream, params);
-}
 
 void run_gpu(const CombineParams& params, Stream stream) {
   const auto launch_for = [&](auto type) {
@@ -165,16 +103,6 @@ void run_gpu(const CombineParams& params, Stream stream) {
   } else {
     dispatch_float_on_host(params.dtype, launch_for);
   }
-}
-
-void run_gpu(const CombineGradientParams& params, Stream stream) {
-  const CombineParams& forward = params.forward;
-  fill_zeros(params.d_x, forward.num_rows * forward.width * size_of(forward.dtype), stream);
-  dispatch_float_on_host(forward.dtype, [&](auto type) {
-    launch(combine_gradient_kernel<decltype(type)>,
-           {ceil_div(forward.num_tokens * forward.top_k, kThreads / kWarpSize), kThreads}, stream,
-           params);
-  });
 }
 
 }  // namespace pf

@@ -28,7 +28,6 @@ struct CombineParams {
   int top_k = 0;
   void* out = nullptr;
 
-  // What FastDeploy's ops add.
   bool slots_by_choice = false;      // [K, T]
   const int32_t* lengths = nullptr;  // how many of a token's choices count
   ExpertBias bias;
@@ -37,36 +36,38 @@ struct CombineParams {
 
   PF_HD bool holds(int64_t row) const { return 0 <= row && row < num_rows; }
   PF_HD int num_choices(int64_t token) const { return lengths ? lengths[token] : top_k; }
+
+  // `total` is the sum of the weights that counted.
+  PF_HD float gain(float total) const {
+    return !normalizes ? factor : total == 0 ? 0.0f : factor / total;
+  }
+
   PF_HD int64_t slot_step() const { return slots_by_choice ? num_tokens : 1; }
   PF_HD int64_t slot_index(int64_t token, int k) const {
     return (slots_by_choice ? token : token * top_k) + k * slot_step();
   }
 };
 
-// Turns FastDeploy's map [E, T], of each token's row with each expert, into lists [T, E].
-struct ListRowsParams {
-  CombineParams mapped;  // its slots are the map, and its weights are by row
+// The first and the last of the slots that read a row. Both words only grow, from 0 for none.
+struct RowReaders {
+  uint32_t not_first, after_last;
 
-  int32_t *lengths = nullptr, *rows = nullptr, *experts = nullptr;
-  float* weights = nullptr;
-
-  PF_HD void list(int64_t token, int place, int expert, int64_t row) const {
-    const int64_t at = token * mapped.top_k + place;
-    rows[at] = row;
-    experts[at] = expert;
-    weights[at] = mapped.weights[row];
-  }
+  PF_HD uint32_t first() const { return ~not_first; }
+  PF_HD uint32_t last() const { return after_last - 1; }
 };
 
+// The gradient of a row that several slots read is their sum, in slot order.
 struct CombineGradientParams {
   CombineParams forward;
   const void* d_out = nullptr;
   void* d_x = nullptr;
   MutableReals d_weights;
+
+  // Scratch. The first is null if the rows are empty.
+  RowReaders* readers = nullptr;  // by row
+  int32_t* next_slots = nullptr;  // by slot: the next that reads its row, unless it is the last
 };
 
-void run_gpu(const ListRowsParams& params, Stream stream);
-void run_cpu(const ListRowsParams& params);
 void run_gpu(const CombineParams& params, Stream stream);
 void run_cpu(const CombineParams& params);
 void run_gpu(const CombineGradientParams& params, Stream stream);

@@ -33,7 +33,7 @@ struct ScaleRouting {
   }
 };
 
-// FastDeploy's W4A8 layers quantise a row on its way, with a fixed scale for each expert.
+// Quantises a row on its way, with a fixed scale for each expert, as W4A8 layers do.
 struct ExpertScaling {
   const float* scales = nullptr;
   DType dtype = DType::kBFloat16;  // of the input

@@ -1,5 +1,6 @@
 // Routing, dispatch and combine on the CPU. Threads share out the tokens.
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "common/cpu_convert.h"
@@ -91,10 +92,23 @@ void move_row(const DispatchParams& params, int64_t token, int expert, int64_t r
     params.write_scale(expert, row, column, params.scales.read(token, column));
 }
 
+// Taking the best expert again and again costs K * E steps on one thread, so it sorts.
+struct ChooseBySorting : ChooseInMemory<OneThread> {
+  static bool choose(const Scores& scores, uint32_t* keys, int* chosen) {
+    if (!rank(scores, keys)) return false;
+    int experts[kMaxExperts];
+    std::iota(experts, experts + scores.params.num_experts, 0);
+    std::partial_sort_copy(
+        experts, experts + scores.params.num_experts, chosen, chosen + scores.params.top_k,
+        [=](int a, int b) { return keys[a] != keys[b] ? keys[a] > keys[b] : a < b; });
+    return true;
+  }
+};
+
 }  // namespace
 
 void run_cpu(const RouteParams& params) {
-  using Router = TokenRouter<OneThread, ChooseInMemory<OneThread>>;
+  using Router = TokenRouter<OneThread, ChooseBySorting>;
   cpu::parallel_for(params.num_tokens, int64_t{params.num_experts} * params.top_k,
                     [&](int64_t first, int64_t last) {
                       std::vector<uint32_t> workspace(Router::workspace_words(params));
@@ -116,8 +130,6 @@ void run_cpu(const ReplicaParams& params) {
   }
 }
 
-void run_cpu(const RoomsFromHost& rooms) { std::copy_n(rooms.values, rooms.count, rooms.to); }
-
 void run_cpu(const Placement& placement) {
   place(placement, [](int, int) {});
 }
@@ -137,19 +149,9 @@ void run_cpu(const DispatchParams& params) {
   });
 }
 
-void run_cpu(const ListRowsParams& params) {
-  const CombineParams& mapped = params.mapped;
-  std::fill_n(params.lengths, mapped.num_tokens, 0);
-  for (int expert = 0; expert < mapped.top_k; ++expert) {
-    for (int64_t token = 0; token < mapped.num_tokens; ++token) {
-      const int64_t row = mapped.slots[expert * mapped.num_tokens + token];
-      if (mapped.holds(row)) params.list(token, params.lengths[token]++, expert, row);
-    }
-  }
-}
-
 void run_cpu(const CombineParams& params) {
   const int64_t width = params.width;
+  if (width == 0) return;
   cpu::parallel_for(params.num_tokens, width * params.top_k, [&](int64_t first, int64_t last) {
     std::vector<float> sums(width), values(width);
     const auto add = [&](const void* rows, int64_t row, float weight) {
@@ -171,7 +173,7 @@ void run_cpu(const CombineParams& params) {
         if (const int64_t expert = params.bias.row_for(choice); expert >= 0)
           add(params.bias.rows, expert, params.bias.is_weighted ? weight : 1.0f);
       }
-      if (const float gain = params.normalizes ? params.factor / total : params.factor; gain != 1) {
+      if (const float gain = params.gain(total); gain != 1) {
         for (float& sum : sums) sum *= gain;
       }
       cpu::narrow(sums.data(), width, params.out, params.dtype, token * width);
@@ -181,23 +183,35 @@ void run_cpu(const CombineParams& params) {
 
 void run_cpu(const CombineGradientParams& params) {
   const CombineParams& forward = params.forward;
-  const int64_t width = forward.width;
+  const int64_t width = forward.width, num_slots = forward.num_tokens * forward.top_k;
+  const auto reads = [&](int64_t slot) { return width && forward.holds(forward.slots[slot]); };
   fill_zeros(params.d_x, forward.num_rows * width * size_of(forward.dtype));
-  cpu::parallel_for(forward.num_tokens * forward.top_k, width, [&](int64_t first, int64_t last) {
-    std::vector<float> x(round_up(width, 8)), d_out(x.size());
-    for (int64_t slot = first; slot < last; ++slot) {
-      const int64_t row = forward.slots[slot];
-      float dot = 0;
-      if (forward.holds(row)) {
-        cpu::widen(forward.x, forward.dtype, row * width, width, x.data());
+  if (params.readers) std::fill_n(params.readers, forward.num_rows, RowReaders{});
+  for (uint32_t slot = 0; slot < num_slots; ++slot) {
+    if (!reads(slot)) continue;
+    RowReaders& readers = params.readers[forward.slots[slot]];
+    if (readers.after_last) params.next_slots[readers.last()] = slot;
+    readers = {max(readers.not_first, ~slot), slot + 1};
+  }
+
+  // A row's first reader does the work of all.
+  cpu::parallel_for(num_slots, width, [&](int64_t first, int64_t last) {
+    std::vector<float> x(round_up(width, 8)), d_out(x.size()), d_x(width);
+    for (int64_t own = first; own < last; ++own) {
+      const int64_t row = forward.slots[own];
+      if (!reads(own)) params.d_weights.set(own, 0);
+      if (!reads(own) || own != params.readers[row].first()) continue;
+      cpu::widen(forward.x, forward.dtype, row * width, width, x.data());
+      std::fill(d_x.begin(), d_x.end(), -0.0f);  // adding to it keeps the sign of any zero
+      for (int64_t slot = own;; slot = params.next_slots[slot]) {
         cpu::widen(params.d_out, forward.dtype, slot / forward.top_k * width, width, d_out.data());
         cpu::vectorized([&, weight = forward.weights[slot]] {
-          dot = cpu::sum_of(x.size(), [&](int i) { return x[i] * d_out[i]; });
-          for (int64_t i = 0; i < width; ++i) d_out[i] *= weight;
+          params.d_weights.set(slot, cpu::sum_of(x.size(), [&](int i) { return x[i] * d_out[i]; }));
+          for (int64_t i = 0; i < width; ++i) d_x[i] += weight * d_out[i];
         });
-        cpu::narrow(d_out.data(), width, params.d_x, forward.dtype, row * width);
+        if (slot == params.readers[row].last()) break;
       }
-      params.d_weights.set(slot, dot);
+      cpu::narrow(d_x.data(), width, params.d_x, forward.dtype, row * width);
     }
   });
 }

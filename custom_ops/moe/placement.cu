@@ -63,17 +63,7 @@ sort_few_kernel(const Placement placement) {
   if (lane_idx() == 0) *placement.of_experts.end = count_lanes(openers) * placement.align.value();
 }
 
-PF_KERNEL(RoomsFromHost::kMost, 1)
-write_rooms_kernel(const RoomsFromHost rooms) {
-  await_previous_kernel();
-  if (thread_idx() < rooms.count) rooms.to[thread_idx()] = rooms.values[thread_idx()];
-}
-
 }  // namespace
-
-void run_gpu(const RoomsFromHost& rooms, Stream stream) {
-  launch(write_rooms_kernel, {1, RoomsFromHost::kMost}, stream, rooms);
-}
 
 void count_chunks(const Placement& placement, Stream stream) {
   if (!placement.chunk_counts) return;

@@ -41,7 +41,7 @@ struct ExpertTables {
   // One value each.
   int32_t *end = nullptr, *dropped = nullptr;
   int64_t* largest_count = nullptr;
-  float* unused = nullptr;  // gets 0
+  float* zeroed = nullptr;  // for an op with a constant output, which then needs no launch
 };
 
 struct Placement {
@@ -64,7 +64,8 @@ struct Placement {
   PF_HD bool has_capacity() const { return capacity >= 0; }
   PF_HD int num_slots() const { return num_tokens * top_k; }
 
-  // Up to a few thousand slots, each block counts for itself and there is one launch.
+  // Up to a few thousand slots, each block counts for itself and there is one launch. At 8,192
+  // slots that is no faster on an H100 than a launch that counts first.
   PF_HD int chunk_slots() const {
     return num_slots() <= 4096 ? 4096 : max(2048, num_slots() / 32 + 1);
   }
@@ -106,7 +107,7 @@ struct Placement {
     if (of_experts.end) *of_experts.end = end;
     if (of_experts.dropped) *of_experts.dropped = dropped;
     if (of_experts.largest_count) *of_experts.largest_count = largest_count;
-    if (of_experts.unused) *of_experts.unused = 0;
+    if (of_experts.zeroed) *of_experts.zeroed = 0;
   }
 
   // `row` is -1 for a slot that has none.
@@ -138,18 +139,6 @@ struct Placement {
   PF_HD ExpertRows rows_after(uint32_t end) const { return rows_from(end, num_rows, 0); }
 };
 
-// Rooms that the host knows travel as a kernel's parameters. A copy would make the host wait, and
-// could not be captured in a graph.
-struct RoomsFromHost {
-  static constexpr int kMost = 256;
-
-  int32_t* to = nullptr;
-  int count = 0;
-  int32_t values[kMost];
-};
-
-void run_gpu(const RoomsFromHost& rooms, Stream stream);
-void run_cpu(const RoomsFromHost& rooms);
 void run_gpu(const Placement& placement, Stream stream);
 void run_cpu(const Placement& placement);
 

@@ -26,14 +26,14 @@ RouteParams read_route(const Call& call, const Array& logits, Scoring scoring) {
                " experts, got ", groups);
   call.require(0 < top_groups && top_groups <= groups, "topk_group must be in [1, ", groups,
                "], got ", top_groups);
-  call.require(0 < top_k && top_k <= experts / groups * top_groups, "top_k must be in [1, ",
-               experts / groups * top_groups, "], got ", top_k);
+  call.require(0 < top_k && top_k <= experts / groups * top_groups, Name("top_k"),
+               " must be in [1, ", experts / groups * top_groups, "], got ", top_k);
   const float routed_scale = call.real("routed_scale", 1);
-  call.require(isfinite(routed_scale), "routed_scale must be finite, got ", routed_scale);
+  call.require(isfinite(routed_scale), Name("routed_scale"), " must be finite, got ", routed_scale);
 
   const Array& bias = call["bias"];
-  call.require(!bias || bias.shape == Shape{experts} || bias.shape == Shape{1, experts},
-               "bias must have shape [", experts, "], got ", bias.shape);
+  call.require(!bias || bias.shape == Shape{experts} || bias.shape == Shape{1, experts}, bias.name,
+               " must have shape [", experts, "], got ", bias.shape);
   return {.logits = reals(call, logits),
           .num_tokens = logits.shape.leading().numel(),
           .num_experts = static_cast<int>(experts),
@@ -44,6 +44,19 @@ RouteParams read_route(const Call& call, const Array& logits, Scoring scoring) {
           .bias = reals(call, bias),
           .renormalize = call.flag("renormalize", true),
           .routed_scale = routed_scale};
+}
+
+OutputSpecs choice_specs(const Arguments& args, const Array& logits) {
+  const Shape shape{logits.shape.leading().numel(), args.integer("top_k")};
+  return {{shape, DType::kFloat}, {shape, DType::kInt64}};
+}
+
+void launch_route(Call& call, RouteParams params) {
+  const std::vector<Array> outputs = call.allocate_outputs();
+  params.weights = outputs[0].as<float>();
+  params.ids = mutable_integers(outputs[1]);
+  if (outputs.size() > 2) params.dense_weights = outputs[2].as<float>();
+  call.launch(params);
 }
 
 int expert_count(const Call& call, std::string_view what, int64_t count) {
@@ -87,8 +100,8 @@ int64_t aligned_rows(int64_t num_slots, int64_t num_experts, int64_t align) {
 DispatchParams read_dispatch(const Call& call, const Array& x, const Placement& placement) {
   call.require<TypeError>(is_float(x.dtype) || (size_of(x.dtype) == 1 && x.dtype >= DType::kUint8),
                           x.name, " must be float32, 16-bit, FP8, int8 or uint8, got ", x.dtype);
-  call.require(x.shape.leading().numel() == placement.num_tokens, "expert_ids must have shape [",
-               x.shape.leading().numel(), ", K], got ",
+  call.require(x.shape.leading().numel() == placement.num_tokens, Name("expert_ids"),
+               " must have shape [", x.shape.leading().numel(), ", K], got ",
                Shape{placement.num_tokens, placement.top_k});
   const int64_t row_bytes = x.shape[-1] * size_of(x.dtype);
   call.require(row_bytes <= kMaxRowBytes, "a row of ", x.name, " may hold ", kMaxRowBytes,
@@ -137,19 +150,49 @@ void launch_dispatch(Call& call, DispatchParams params) {
   call.launch(params);
 }
 
+ReplicaParams read_replicas(const Call& call) {
+  const Array &ids = call["expert_ids"], &table = call["replicas"];
+  const Placement choices = read_placement(call, ids, 1);
+  call.require(
+      table.shape.rank() == 1 || (table.shape.rank() == 2 && table.shape[1] <= kMaxExperts),
+      table.name, " must have shape [E] or [E, W] with W <= ", kMaxExperts, ", got ", table.shape);
+  call.require(0 < table.shape[0] && table.shape[0] <= kMaxExperts, "the length of ", table.name,
+               " must be in [1, ", kMaxExperts, "], got ", table.shape[0]);
+  return {.expert_ids = choices.expert_ids,
+          .num_slots = choices.num_slots(),
+          .num_experts = static_cast<int>(table.shape[0]),
+          .top_k = SmallDivisor(ids.shape[1]),
+          .table = integers(call, table),
+          .width = static_cast<int>(table.shape.rank() == 1 ? 1 : table.shape[1]),
+          .steps_by_golden_ratio = call.version() < 3};
+}
+
 CombineParams read_combined_rows(const Call& call, const Array& x) {
   // Paddle 2.6 has no FP8 type, and holds those bytes as uint8.
   const bool is_fp8 = x.dtype == DType::kFp8 || (PF_PADDLE_MAJOR < 3 && x.dtype == DType::kUint8);
-  call.require<TypeError>(is_fp8 || is_float(x.dtype), "x must be float32, 16-bit or FP8, got ",
-                          x.dtype);
-  call.require(x.shape.rank() == 2 || x.shape.rank() == 3,
-               "x must have shape [R, H] or [E, capacity, H], got ", x.shape);
-  call.require(x.shape[-1] <= kMaxRowBytes, "a row of x may hold ", kMaxRowBytes,
+  call.require<TypeError>(is_fp8 || is_float(x.dtype), x.name,
+                          " must be float32, 16-bit or FP8, got ", x.dtype);
+  call.require(x.shape.rank() == 2 || x.shape.rank() == 3, x.name,
+               " must have shape [R, H] or [E, capacity, H], got ", x.shape);
+  call.require(x.shape[-1] <= kMaxRowBytes, "a row of ", x.name, " may hold ", kMaxRowBytes,
                " values, got shape ", x.shape);
   return {.dtype = is_fp8 ? DType::kFp8 : x.dtype,
           .x = x.data,
           .num_rows = x.shape.leading().numel(),
           .width = x.shape[-1]};
+}
+
+CombineParams read_combine(const Call& call, const Array& x) {
+  const Array &slots = call["slots"], &weights = call["weights"];
+  CombineParams params = read_combined_rows(call, x);
+  require_choices(call, slots);
+  require_float(call, weights);
+  require_shape(call, weights, slots.shape);
+  params.slots = integers(call, slots);
+  params.weights = reals(call, weights);
+  params.num_tokens = slots.shape[0];
+  params.top_k = slots.shape[1];
+  return params;
 }
 
 }  // namespace pf

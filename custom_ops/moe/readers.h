@@ -4,12 +4,19 @@
 #include "binding/checks.h"
 #include "moe/combine.h"
 #include "moe/dispatch.h"
+#include "moe/replicas.h"
 #include "moe/route.h"
 
 namespace pf {
 
 // The leading axes of `logits` are tokens.
 RouteParams read_route(const Call& call, const Array& logits, Scoring scoring);
+
+// The weights and the ids.
+OutputSpecs choice_specs(const Arguments& args, const Array& logits);
+
+// Allocates those two outputs, and the dense weights if the op describes a third.
+void launch_route(Call& call, RouteParams params);
 
 int expert_count(const Call& call, std::string_view what, int64_t count);
 int row_count(const Call& call, int64_t count);
@@ -32,7 +39,13 @@ ScaleRouting route_scales(const Array& scale, const OutputSpec& spec, ScaleLayou
 void launch_placement(Call& call, Placement placement);
 void launch_dispatch(Call& call, DispatchParams params);
 
+// With no outputs yet.
+ReplicaParams read_replicas(const Call& call);
+
 // With no slots or weights yet.
 CombineParams read_combined_rows(const Call& call, const Array& x);
+
+// With `slots`, and `weights` if there are any.
+CombineParams read_combine(const Call& call, const Array& x);
 
 }  // namespace pf

@@ -1,24 +1,9 @@
-// The ops of redundant experts.
+// The op of redundant experts.
 #include "binding/register.h"
 #include "moe/readers.h"
-#include "moe/replicas.h"
 
 namespace pf {
 namespace {
-
-ReplicaParams read_replicas(const Call& call) {
-  const Array &ids = call["expert_ids"], &table = call["replicas"];
-  const Placement choices = read_placement(call, ids, 1);
-  call.require(
-      table.shape.rank() == 1 || (table.shape.rank() == 2 && table.shape[1] <= kMaxExperts),
-      "replicas must have shape [E] or [E, W] with W <= ", kMaxExperts, ", got ", table.shape);
-  return {.expert_ids = choices.expert_ids,
-          .num_slots = choices.num_slots(),
-          .num_experts = expert_count(call, "the length of replicas", table.shape[0]),
-          .top_k = SmallDivisor(ids.shape[1]),
-          .table = integers(call, table),
-          .width = static_cast<int>(table.shape.rank() == 1 ? 1 : table.shape[1])};
-}
 
 OutputSpecs infer_replicas(const Arguments& args) {
   return {{args["expert_ids"].shape, DType::kInt64},
@@ -43,26 +28,6 @@ void run_replicas(Call& call) {
   call.launch(params);
 }
 
-// FastDeploy keeps a running sum of the loads, and each expert's number of copies in a table.
-OutputSpecs infer_counted(const Arguments& args) {
-  return {{args["expert_ids"].shape, DType::kInt64}};
-}
-
-void run_counted(Call& call) {
-  ReplicaParams params = read_replicas(call);
-  const Array &loads = call["loads"], &lengths = call["lengths"];
-  require_dtype(call, loads, DType::kInt32);
-  for (const Array* table : {&loads, &lengths}) {
-    if (!(table->shape == Shape{params.num_experts, 1}))
-      require_shape(call, *table, {params.num_experts});
-  }
-  params.lengths = integers(call, lengths);
-  params.loads = loads.as<int32_t>();
-  params.adds_to_loads = true;
-  params.ids = call.allocate_outputs()[0].as<int64_t>();
-  call.launch(params);
-}
-
 }  // namespace
 }  // namespace pf
 
@@ -73,12 +38,3 @@ PD_BUILD_STATIC_OP(pf_choose_replicas)
     .SetKernelFn(pf::run_replicas)
     .SetInferShapeFn(pf::infer_replicas)
     .SetInferDtypeFn(pf::infer_replicas);
-
-PD_BUILD_STATIC_OP(pf_choose_and_count_replicas)
-    .Inputs({"loads", "expert_ids", "replicas", "lengths", pf::kOptionTensors})
-    .Outputs({"loads_out", "ids"})
-    .Attrs({pf::kOptions})
-    .SetInplaceMap({{"loads", "loads_out"}})
-    .SetKernelFn(pf::run_counted)
-    .SetInferShapeFn(pf::infer_counted)
-    .SetInferDtypeFn(pf::infer_counted);

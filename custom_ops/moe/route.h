@@ -23,9 +23,10 @@ struct RouteParams {
   float* weights = nullptr;
   MutableIntegers ids;
 
-  // If set, FastDeploy's noaux_tc rules apply, and this gets the weights at their experts' columns.
+  // If set, this gets the weights at their experts' columns, and they are plain shares of their
+  // sum plus 1e-20.
   float* dense_weights = nullptr;
-  bool clears_hopeless_rows = false;  // as grouped_topk does
+  bool clears_hopeless_rows = false;  // those with too few groups of a finite score
 
   // If set, `weights` and `given_ids` are the forward results, and only this is written.
   MutableReals d_logits;

@@ -21,7 +21,7 @@ enum class Code { kE4m3, kInt8, kE2m1 };
 
 // Each scale is about a block's largest magnitude over the largest code.
 enum class Scaling {
-  kFlooredFloat,  // FastDeploy's, which has a floor and overlooks NaN
+  kFlooredFloat,  // the same with a floor, and it overlooks NaN
   kFlooredPower,  // the same, rounded up to an exponent byte
   kFloat,
   kPower,         // rounded up to an exponent byte, E8M0

@@ -6,20 +6,20 @@ namespace pf {
 namespace {
 
 template <class T, Source kSource>
-void launch_quantize(const GatedParams& params, Stream stream) {
+void launch_quantize(const QuantizeParams& params, Stream stream) {
   if (format_of(params.quantizer.format).block == kWholeRow)
     return launch_gated<QuantizeRows<T, kSource>>(params, kRunLength, stream);
   launch_gated<QuantizeBlocks<T, kSource>>(params, kRunLength, stream);
 }
 
-bool is_plain_swiglu(const GatedParams& params) {
+bool is_plain_swiglu(const QuantizeParams& params) {
   const Integers& counts = params.rows.counts;
   return params.u && params.gate.activation == Activation::kSwiglu && params.gate.beta == 1 &&
          !params.interleaved && (!counts || counts.dtype == DType::kInt32);
 }
 
 template <FormatId... kIds>
-void launch_plain_swiglu(const GatedParams& params, Stream stream) {
+void launch_plain_swiglu(const QuantizeParams& params, Stream stream) {
   const auto launch_if_chosen = [&](auto id) {
     constexpr FormatId kId = decltype(id)::value;
     using Step = std::conditional_t<format_of(kId).block == kWholeRow,
@@ -33,7 +33,8 @@ void launch_plain_swiglu(const GatedParams& params, Stream stream) {
 
 }  // namespace
 
-void quantize_on_gpu(const GatedParams& params, Stream stream) {
+void run_gpu(const QuantizeParams& params, Stream stream) {
+  if (params.is_empty()) return;
   const bool is_ragged = !allows_vectors(params) || params.width % kRunLength;
   if (!is_ragged && params.dtype == DType::kBFloat16 && is_plain_swiglu(params)) {
     return launch_plain_swiglu<FormatId::kFp8Block, FormatId::kFp8BlockUe8m0, FormatId::kFp8Token,

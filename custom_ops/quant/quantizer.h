@@ -11,7 +11,7 @@ struct BlockScale {
   uint32_t bits;    // of the float, or the byte
   float gain;       // multiplies the values
   bool has_codes;   // or else they are all 0
-  float range = 1;  // then divides them, in FastDeploy's format
+  float range = 1;  // then divides them, under Scaling::kFlooredFloat
 };
 
 struct BlockPlace {
@@ -21,7 +21,7 @@ struct BlockPlace {
 struct Quantizer {
   FormatId format = FormatId::kFp8Block;
 
-  // For FastDeploy's and Paddle's variants.
+  // The first multiplies a block's range, and the second joins a scale before it is rounded up.
   float range_factor = 1.0f, ue8m0_offset = 0.0f;
   float least_range = 0.0f, most_range = kInfinity;
   float range_code = 0.0f;  // if set, a row's range gets this code, and is stored as its scale

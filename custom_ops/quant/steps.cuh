@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activation/steps.cuh"
+#include "quant/quantize.h"
 #include "quant/store.cuh"
 
 namespace pf {
@@ -15,7 +16,7 @@ class Runs {
   static constexpr bool kRagged = kSource == Source::kEitherRagged;
   static constexpr int kCount = kSource == Source::kPlain ? 2 : 1;
 
-  PF_DEVICE static RunPlace place_of(const GatedParams& params, uint32_t expert, uint32_t row,
+  PF_DEVICE static RunPlace place_of(const QuantizeParams& params, uint32_t expert, uint32_t row,
                                      uint32_t run, bool written) {
     const uint32_t whole_runs = static_cast<uint64_t>(params.width) / kRunLength;
     const int left = run < whole_runs               ? kRunLength
@@ -28,7 +29,7 @@ class Runs {
   }
 
   // What is not loaded is 0.
-  PF_DEVICE void load(int index, const GatedParams& params, RunPlace place, bool live) {
+  PF_DEVICE void load(int index, const QuantizeParams& params, RunPlace place, bool live) {
     const int shift = shift_of(params);
     const auto read = [&](const void* tensor, int skipped) {
       const T* from = static_cast<const T*>(tensor) + place.input;
@@ -40,7 +41,7 @@ class Runs {
   }
 
   // Rounding to T makes the fused op equal to the two separate ones.
-  PF_DEVICE void activate(const GatedParams& params) {
+  PF_DEVICE void activate(const QuantizeParams& params) {
     if (!is_gated(params)) return;
     if (params.interleaved) Run<T>::unzip(values_[0], up_);
     dispatch_among<Activation::kSwiglu, Activation::kSwigluClamped>(
@@ -52,11 +53,11 @@ class Runs {
   PF_DEVICE const Run<T>& operator[](int index) const { return values_[index]; }
 
  private:
-  PF_DEVICE static int shift_of(const GatedParams& params) {
+  PF_DEVICE static int shift_of(const QuantizeParams& params) {
     return kSource != Source::kPlain && params.interleaved;
   }
 
-  PF_DEVICE static bool is_gated(const GatedParams& params) {
+  PF_DEVICE static bool is_gated(const QuantizeParams& params) {
     return kRagged ? params.u != nullptr : kSource == Source::kGated;
   }
 
@@ -64,10 +65,27 @@ class Runs {
 };
 
 struct QuantizingStep {
+  using Params = QuantizeParams;
   static constexpr bool kSkipsPadding = true, kQuantizes = true;
   static constexpr int kThreadsPerSm = 1024;
 
-  PF_DEVICE static const GatedParams& with_constants(const GatedParams& params) { return params; }
+  PF_DEVICE static const QuantizeParams& with_constants(const QuantizeParams& params) {
+    return params;
+  }
+
+  // After their chunks, the threads clear what pads the scales.
+  PF_DEVICE static void finish(const QuantizeParams& params) {
+    if (!params.quantizer.num_spare_words) return;
+    await_previous_kernel();
+    PF_UNROLL_BY(1)
+    for (int64_t i = grid_thread_idx(); i < params.quantizer.num_spare_words;
+         i += num_grid_threads())
+      params.quantizer.clear_spare_word(i, params.rows.capacity);
+  }
+
+  static int64_t threads_to_finish(const QuantizeParams& params) {
+    return params.quantizer.num_spare_words;
+  }
 };
 
 // A unit is a run, and a row is padded to whole blocks.
@@ -79,7 +97,7 @@ struct QuantizeBlocks : QuantizingStep {
   struct Layout {
     SmallDivisor runs_per_row;
 
-    explicit Layout(const GatedParams& params)
+    explicit Layout(const QuantizeParams& params)
         : runs_per_row(round_up(params.width, format_of(params.quantizer.format).block) /
                        kRunLength) {}
 
@@ -87,7 +105,8 @@ struct QuantizeBlocks : QuantizingStep {
     ChunkShape chunk_shape(int threads) const { return {threads, threads * Values::kCount}; }
   };
 
-  PF_DEVICE static void run(const GatedParams& params, const Layout& layout, const Chunk& whole) {
+  PF_DEVICE static void run(const QuantizeParams& params, const Layout& layout,
+                            const Chunk& whole) {
     const Chunk chunk = whole.of_warp(kWarpSize * Values::kCount);
     if (chunk.num_written == 0) return;
 
@@ -137,7 +156,7 @@ struct QuantizeRows : QuantizingStep {
     int turns;
     SmallDivisor warps_per_row;
 
-    explicit Layout(const GatedParams& params)
+    explicit Layout(const QuantizeParams& params)
         : turns(ceil_div(params.width, kPerWarp * kMaxThreads / kWarpSize)),
           warps_per_row(ceil_div(params.width, int64_t{kPerWarp} * turns)) {}
 
@@ -149,7 +168,8 @@ struct QuantizeRows : QuantizingStep {
     }
   };
 
-  PF_DEVICE static void run(const GatedParams& params, const Layout& layout, const Chunk& chunk) {
+  PF_DEVICE static void run(const QuantizeParams& params, const Layout& layout,
+                            const Chunk& chunk) {
     const SmallDivisor::Result warp = layout.warps_per_row.divide(warp_idx());
     const int unit = warp.quotient, warps = layout.warps_per_row.value();
     const bool live = unit < chunk.num_live, written = unit < chunk.num_written;
@@ -200,7 +220,7 @@ struct QuantizeRows : QuantizingStep {
 // constant. Small calls are bound by the length of their path, and FP4 by its instructions.
 template <class Step, FormatId kId>
 struct WithPlainSwiglu : Step {
-  PF_DEVICE static GatedParams with_constants(GatedParams params) {
+  PF_DEVICE static QuantizeParams with_constants(QuantizeParams params) {
     params.gate = {Activation::kSwiglu, 1.0f, kInfinity, 0.0f};
     params.interleaved = false;
     params.rows.counts.dtype = DType::kInt32;

@@ -1,9 +1,8 @@
 """Our kernels under FastDeploy's names and signatures, and `install`, which swaps them in."""
 
 from .._paddle import keep_untranslated as _keep_untranslated
-from ..activation import group_swiglu_with_masked
 from .linking import extension_options
-from .ops.activation import fused_bias_act, gelu_tanh, swigluoai
+from .ops.activation import fused_bias_act, gelu_tanh, group_swiglu_with_masked, swigluoai
 from .ops.dispatch import (
     count_tokens_per_expert_func,
     depermute_prefill_combine,

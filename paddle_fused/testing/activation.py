@@ -1,7 +1,7 @@
 """What the gated activations mean, in float64.
 
 The options are those of the ops, with NumPy arrays in place of tensors. Rows past `counts` are
-always zero here; the ops leave them unwritten unless `zero_padding` is set.
+always zero here; the ops write them only under `zero_padding`.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def swiglu(
     up_bias: float = 0.0,
     interleaved: bool = False,
     counts: ArrayLike | None = None,
-    zero_padding: bool = False,
+    zero_padding: bool | None = None,
 ) -> Floats:
     g, u = _operands(x, y, interleaved)
     if limit is not None:
@@ -63,7 +63,7 @@ def geglu(
     *,
     approximate: bool = False,
     counts: ArrayLike | None = None,
-    zero_padding: bool = False,
+    zero_padding: bool | None = None,
 ) -> Floats:
     g, u = _operands(x, y)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -76,7 +76,11 @@ def geglu(
 
 
 def glu(
-    x: ArrayLike, axis: int = -1, *, counts: ArrayLike | None = None, zero_padding: bool = False
+    x: ArrayLike,
+    axis: int = -1,
+    *,
+    counts: ArrayLike | None = None,
+    zero_padding: bool | None = None,
 ) -> Floats:
     first, second = np.split(np.asarray(x, np.float64), 2, axis)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -13,19 +13,24 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .activation import Floats, _zero_padded, swiglu
-from .quant import Bytes, _pad, _single, decode_fp8, dequantize_fp8, encode_fp8, quantize_fp8
 from .tensors import round_to
 
 __all__ = [
     "decode_fp4",
+    "decode_fp8",
     "dequantize",
     "encode_fp4",
+    "encode_fp8",
     "quantize",
     "swiglu_quantize",
     "swizzle",
     "unswizzle",
 ]
 
+Bytes = NDArray[np.uint8]
+
+_BLOCK, _FLOOR = 128, float(np.float32(1e-10))  # of the two fp8_block formats
+_NAN = 0x7F
 _FP4_LEVELS = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _FLOAT32 = np.finfo(np.float32)
 
@@ -37,6 +42,35 @@ _FORMATS = {
     "mxfp4": (32, 6),
     "nvfp4": (16, 6),
 }
+
+
+def _single(values: Floats) -> Floats:
+    """Rounds to float32's precision, without its overflow."""
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(round_to(fraction, "float32"), exponent)
+
+
+def _pad(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, -array.shape[axis] % multiple)
+    return np.pad(array, widths)
+
+
+def decode_fp8(codes: ArrayLike) -> Floats:
+    byte = np.asarray(codes).astype(np.int64)
+    exponent, mantissa = byte >> 3 & 15, byte & 7
+    magnitude = np.ldexp((exponent > 0) + mantissa / 8, np.maximum(exponent, 1) - 7)
+    return np.where(byte & _NAN == _NAN, np.nan, np.where(byte & 0x80, -magnitude, magnitude))
+
+
+def encode_fp8(values: ArrayLike) -> Bytes:
+    """The nearest value, ties to the even code, saturating at ±448. Every NaN is 0x7F."""
+    x = np.asarray(values, np.float64)
+    levels = decode_fp8(np.arange(_NAN))
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    down, up = np.searchsorted(midpoints, abs(x)), np.searchsorted(midpoints, abs(x), "right")
+    codes = np.where(down % 2, up, down) + 0x80 * np.signbit(x)
+    return np.where(np.isnan(x), _NAN, codes).astype(np.uint8)
 
 
 def encode_fp4(values: ArrayLike) -> Bytes:
@@ -96,6 +130,36 @@ def _scales_and_gains(largest: Floats, format: str, g: Floats) -> tuple[NDArray[
     return byte, np.where(is_finite, np.exp2(-power), np.nan)
 
 
+def _quantize_blocks(
+    x: ArrayLike,
+    counts: ArrayLike | None,
+    ue8m0: bool,
+    range_factor: float = 1.0,
+    ue8m0_offset: float = 0.0,
+) -> tuple[Bytes, NDArray[Any]]:
+    """A NaN does not count towards its block's scale. An infinity makes that scale infinite."""
+    values = _zero_padded(np.asarray(x, np.float64), counts)
+    *leading, width = values.shape
+    padded = _pad(values, -1, _BLOCK)
+    blocks = padded.reshape(*leading, padded.shape[-1] // _BLOCK, _BLOCK)
+    largest = _single(np.fmax.reduce(abs(blocks), axis=-1, initial=_FLOOR) * range_factor)
+    scale = _single(largest / 448)
+
+    with np.errstate(invalid="ignore"):
+        if ue8m0:
+            power = np.ceil(np.log2(_single(np.maximum(scale, _FLOOR) + ue8m0_offset)))
+            scaled = blocks / np.exp2(power)[..., None]
+            exponents = _zero_padded(np.minimum(power + 127, 255), counts)
+            words = _pad(exponents.astype(np.uint8), -1, 4).view("<i4")
+        else:
+            scaled = _single(_single(blocks * 448) / largest[..., None])
+            words = _zero_padded(scale, counts)
+
+    if counts is None:
+        words = words.reshape(math.prod(leading), words.shape[-1])
+    return encode_fp8(scaled.reshape(padded.shape)[..., :width]), words
+
+
 def quantize(
     x: ArrayLike,
     format: str,
@@ -103,15 +167,14 @@ def quantize(
     counts: ArrayLike | None = None,
     scale_layout: str = "row_major",
     global_scale: ArrayLike | None = None,
-    zero_padding: bool = False,
+    zero_padding: bool | None = None,
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """`q` and `scale`, with the op's shapes. NumPy arrays stand in place of tensors."""
     values = _zero_padded(np.asarray(x, np.float64), counts)
     *leading, width = values.shape
     rows = [math.prod(leading)] if counts is None else leading
     if format in ("fp8_block", "fp8_block_ue8m0"):
-        codes, words = quantize_fp8(values, counts, ue8m0=format == "fp8_block_ue8m0")
-        return codes, words[: rows[0]]
+        return _quantize_blocks(values, counts, format == "fp8_block_ue8m0")
 
     block, top = _FORMATS[format]
     blocks = values.reshape(*rows, width // (block or width), block or width)
@@ -136,7 +199,7 @@ def swiglu_quantize(
     counts: ArrayLike | None = None,
     scale_layout: str = "row_major",
     global_scale: ArrayLike | None = None,
-    zero_padding: bool = False,
+    zero_padding: bool | None = None,
     dtype: str = "float32",
     **swiglu_options: Any,
 ) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -145,6 +208,19 @@ def swiglu_quantize(
     return quantize(
         hidden, format, counts=counts, scale_layout=scale_layout, global_scale=global_scale
     )
+
+
+def _dequantize_blocks(q: ArrayLike, scale: ArrayLike) -> Floats:
+    """Integer scales are read as packed UE8M0."""
+    values, scales = decode_fp8(q), np.asarray(scale)
+    if scales.dtype.kind == "i":
+        exponents = np.ascontiguousarray(scales, "<i4").view(np.uint8)
+        scales = np.where(exponents == 255, np.inf, np.exp2(exponents - 127.0))
+    *leading, width = values.shape
+    if scales.ndim == 2:
+        scales = scales[: math.prod(leading)].reshape(*leading, scales.shape[-1])
+    with np.errstate(invalid="ignore"):
+        return values * np.repeat(scales, _BLOCK, -1)[..., :width]
 
 
 def dequantize(
@@ -157,7 +233,7 @@ def dequantize(
 ) -> Floats:
     """The values that a GEMM sees, from dense or masked results."""
     if format in ("fp8_block", "fp8_block_ue8m0"):
-        return dequantize_fp8(q, scale)
+        return _dequantize_blocks(q, scale)
 
     block, top = _FORMATS[format]
     decode: Any = {448: decode_fp8, 6: decode_fp4, 127: np.asarray}[top]

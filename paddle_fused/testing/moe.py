@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .formats import swizzle
 
-__all__ = ["Dispatched", "combine", "dispatch", "route", "row_experts", "sort_by_expert"]
+__all__ = ["Dispatched", "combine", "dispatch", "route", "sort_by_expert"]
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -28,6 +28,7 @@ class Dispatched(NamedTuple):
     counts: Integers
     offsets: Integers
     dropped: Integers
+    row_experts: Integers
 
 
 def _nan_last(values: Floats) -> Floats:
@@ -118,11 +119,14 @@ def dispatch(
     *,
     x_scale: ArrayLike | None = None,
     first_expert: int = 0,
-    align: int = 1,
+    align: int | None = None,
     scale_layout: str | None = None,
 ) -> Dispatched:
     """As with `zero_padding=True`. Rows and scales keep their dtypes."""
     ids = np.asarray(expert_ids, np.int64)
+    if align is None and capacity is not None and scale_layout == "column_major":
+        capacity += -capacity % 128
+    align = align or 1
     slots = np.full(ids.shape, -1)
     counts, offsets = np.zeros(num_experts, np.int64), np.zeros(num_experts + 1, np.int64)
     dropped = np.zeros(1, np.int64)
@@ -147,15 +151,11 @@ def dispatch(
     scales = None if x_scale is None else move(x_scale)
     if scales is not None and scale_layout == "swizzled":
         scales = swizzle(scales)
-    return Dispatched(move(x), scales, slots, counts, offsets, dropped)
-
-
-def row_experts(sent: Dispatched) -> Integers:
-    """What `return_row_experts` adds."""
-    experts = np.full(sent.x.shape[:-1], -1)
-    for expert, (first, count) in enumerate(zip(sent.offsets, sent.counts)):
-        experts.flat[first : first + count] = expert
-    return experts
+    rows = move(x)
+    row_experts = np.full(rows.shape[:-1], -1)
+    for expert, (first, count) in enumerate(zip(offsets, counts)):
+        row_experts.flat[first : first + count] = expert
+    return Dispatched(rows, scales, slots, counts, offsets, dropped, row_experts)
 
 
 def sort_by_expert(
@@ -167,7 +167,7 @@ def sort_by_expert(
     sent = dispatch(no_values, ids, num_experts, first_expert=first_expert, align=align)
     choices = np.full(len(sent.x), ids.size)
     choices[sent.slots[sent.slots >= 0]] = np.flatnonzero(sent.slots >= 0)
-    return choices, row_experts(sent)[::align], sent.offsets[-1:]
+    return choices, sent.row_experts[::align], sent.offsets[-1:]
 
 
 def combine(x: ArrayLike, slots: ArrayLike, weights: ArrayLike) -> Floats:

@@ -35,14 +35,19 @@ class Positions(NamedTuple):
 
 
 def _padded(lists: list[list[int]]) -> Integers:
-    table = np.full((len(lists), max(map(len, lists), default=0)), -1)
+    table = np.full((len(lists), max([2, *map(len, lists)])), -1)  # a column is ambiguous
     for row, ids in zip(table, lists):
         row[: len(ids)] = ids
     return table
 
 
 def _penalties(
-    given: Penalties, drafts: Integers, vocab: int, sees_prompt: bool, sees_drafts: bool
+    given: Penalties,
+    drafts: Integers,
+    stop_ids: ArrayLike | None,
+    vocab: int,
+    sees_prompt: bool,
+    sees_drafts: bool,
 ) -> tuple[Any, ...]:
     """What a decoder would pass at each position, had it emitted the drafts before it."""
     requests, prompts, outputs, steps = [], [], [], []
@@ -54,8 +59,9 @@ def _penalties(
         steps.append(step if step < 0 else min(step + position, 2**63 - 1))
 
     numbers: Any = (np.array([_of_row(value, row) for row in requests]) for value in given[2:6])
+    held = [_list_of_row(given.eos_ids, row) + _list_of_row(stop_ids, row) for row in requests]
     lists: dict[str, Any] = {
-        "eos_ids": _padded([_list_of_row(given.eos_ids, row) for row in requests]),
+        "eos_ids": _padded(held),
         "prompt_ids": _padded(prompts),
         "steps": np.array(steps, np.int64),
     }
@@ -70,6 +76,7 @@ def positions(
     row_starts: ArrayLike | None = None,
     penalize_prompt: bool = True,
     penalize_drafts: bool = True,
+    stop_ids: ArrayLike | None = None,
     **options: Any,
 ) -> Positions:
     """`options` are those of `sampling_probs`, which then gives the distribution p of each row."""
@@ -99,7 +106,7 @@ def positions(
         if name == "penalties":
             vocab = options.get("vocab_size") or width
             seen = penalize_prompt, penalize_drafts
-            options[name] = _penalties(Penalties(*value), drafts, vocab, *seen)
+            options[name] = _penalties(Penalties(*value), drafts, stop_ids, vocab, *seen)
         elif name == "logit_bias":
             options[name] = tuple(by_request(name, part) for part in value)
         elif name == "token_bitmask":
@@ -148,10 +155,10 @@ def output_lengths(
         budget = np.inf if max_tokens is None else _of_row(max_tokens, request)
         stops = _list_of_row(stop_ids, request)
         for position in np.flatnonzero(layout.present[request]):
-            if position >= budget:
+            if position >= budget or not flags[position]:
                 break
             lengths[request] += 1
             token = tokens[position]
-            if not flags[position] or token != layout.drafts[request, position] or token in stops:
+            if token != layout.drafts[request, position] or token in stops:
                 break
     return lengths

@@ -73,7 +73,7 @@ def check(variant, shape, dtype, counts=None, count_dtype="int32", offsets=(0, 0
     if counts is not None:
         g, u, d_out = (poison_padding(rows, counts) for rows in (g, u, d_out))
         live = reference.live_rows(counts, shape[1])
-        masking["counts"] = to_tensor(counts, count_dtype)
+        masking = {"zero_padding": False, **masking, "counts": to_tensor(counts, count_dtype)}
 
     arrays = variant.arrange(g, u)
     inputs = [offset_view(array, dtype, offset) for array, offset in zip(arrays, offsets)]
@@ -196,7 +196,7 @@ def test_one_hot_expert_is_shared_by_all_threads():
 @pytest.mark.parametrize("num_experts", [3, 12_289])
 def test_padded_rows_are_left_unwritten(num_experts):
     x, counts = to_tensor(np.ones((num_experts, 2, 8))), to_tensor([1] * num_experts, "int32")
-    out = to_numpy(group_swiglu_with_masked(x, counts))
+    out = to_numpy(group_swiglu_with_masked(x, counts, zero_padding=False))
     assert np.isfinite(out[:, 0]).all() and np.isnan(out[:, 1]).all()
 
 
@@ -299,8 +299,8 @@ BAD_VALUES = {
     "swiglu: axis 0 of x must have even length": lambda: swiglu(ones(3), interleaved=True),
     "geglu: y must have shape [2, 4], got [4]": lambda: geglu(ones(2, 4), ones(4)),
     "swiglu: interleaved needs one input": lambda: swiglu(ones(2), ones(2), interleaved=True),
-    "swiglu: limit must not be negative, got -1": lambda: swiglu(ones(2), limit=-1),
-    "swiglu: limit must not be negative, got nan": lambda: swiglu(ones(2), limit=nan),
+    "swiglu: limit must be 0 or more, got -1": lambda: swiglu(ones(2), limit=-1),
+    "swiglu: limit must be 0 or more, got nan": lambda: swiglu(ones(2), limit=nan),
     "beta must be finite, got inf": lambda: swiglu(ones(2), beta=inf),
     "up_bias must be finite, got nan": lambda: swiglu(ones(2), up_bias=nan),
     "group_swiglu_with_masked: input must have 3 axes": lambda: masked(ones(2, 4), ints(2)),

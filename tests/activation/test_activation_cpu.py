@@ -40,9 +40,9 @@ def results(dtype):
         x = to_tensor(values, dtype)
         out, gradients = forward_and_backward(function, [x], function(x))
         yield name, [out, *gradients]
-    for op in (ops.quantize_fp8, ops.swiglu_fp8):
-        for ue8m0 in (False, True):
-            yield f"{op.__name__} {ue8m0}", map(to_numpy, op(x, ue8m0=ue8m0, **masking))
+    for op in (ops.quantize, ops.swiglu_quantize):
+        for format in ("fp8_block", "fp8_block_ue8m0"):
+            yield f"{op.__name__} {format}", map(to_numpy, op(x, format, **masking))
 
 
 def digests():

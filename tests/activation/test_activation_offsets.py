@@ -10,7 +10,7 @@ import pytest
 from inputs import INPUT_BOUND, uniform
 
 import paddle_fused as ops
-from paddle_fused.testing import activation, dropout, quant, to_numpy, to_tensor
+from paddle_fused.testing import activation, dropout, formats, to_numpy, to_tensor
 from paddle_fused.testing._activation_asserts import assert_activation, assert_gradient
 from paddle_fused.testing._compare import assert_equal
 from paddle_fused.testing._differences import elementwise_gradients
@@ -73,15 +73,16 @@ class TestSmall:
         out = ops.group_swiglu_with_masked(self.tensor(x, [self.experts, capacity, 2]), counts)
         assert_activation(self.read(out), activation.swiglu(x, interleaved=True), DTYPE)
 
-    @pytest.mark.parametrize("masked, ue8m0", [(False, False), (True, True)])
+    @pytest.mark.parametrize("masked, format", [(False, "fp8_block"), (True, "fp8_block_ue8m0")])
     @pytest.mark.parametrize("fused", [False, True])
-    def test_fp8(self, fused, masked, ue8m0):
+    def test_fp8(self, fused, masked, format):
         values, (leading, counts) = uniform((3, 2 * self.width), DTYPE), self.masking(masked)
         x = self.tensor(values, [*leading, 2 * self.width])
-        q, scale = (ops.swiglu_fp8 if fused else ops.quantize_fp8)(x, counts, ue8m0=ue8m0)
+        op = ops.swiglu_quantize if fused else ops.quantize
+        q, scale = op(x, format, counts=counts, scale_layout="column_major", zero_padding=False)
         if fused:
             values = to_numpy(ops.swiglu(to_tensor(values, DTYPE)))
-        expected_q, expected_scale = quant.quantize_fp8(values, ue8m0=ue8m0)
+        expected_q, expected_scale = formats.quantize(values, format)
         assert_equal(self.read(q), expected_q)
         assert_equal(scale.numpy()[np.unravel_index(self.probes, leading)], expected_scale[:3])
 

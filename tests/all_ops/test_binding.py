@@ -1,5 +1,6 @@
 """What the binder and autograd do with every op: names, kinds of value, and misuse."""
 
+import inspect
 import re
 
 import numpy as np
@@ -50,23 +51,14 @@ def test_a_name_that_the_op_does_not_read_is_refused_before_it_runs(example, mon
 @pytest.mark.host
 def test_every_op_takes_its_options_by_name():
     for name, op in _paddle.OPS.items():
-        if not op.is_adapter:
-            assert op.inputs[-1] == "option_tensors@VECTOR@OPTIONAL", name
-            assert op.attributes == ["options: std::string"], name
+        assert op.inputs[-1] == "option_tensors@VECTOR@OPTIONAL", name
+        assert op.attributes == ["options: std::string"], name
 
 
 def test_an_option_that_a_call_lacks_takes_its_default():
     logits = to_tensor([[0.0, 1.0, 2.0]])
     assert_same(
-        read(_paddle.run("sampling_probs_v2", {"logits": logits})), read(pf.sampling_probs(logits))
-    )
-
-
-def test_options_are_saved_as_this_text():
-    x = to_tensor([1.0])
-    values = dict(a=None, b=x, c="raw", d=[1, -2], e=True, f=2.0, g=0.1, h=-np.inf, i=2**64 + 5)
-    assert library.pack("gelu_tanh", {"input": x, **values})[2] == (
-        "a=None;b=tensor;c='raw';d=[1, -2];e=1;f=2.0;g=0.1;h=-inf;i=1.8446744073709552e+19%5;"
+        read(_paddle.run("sampling_probs", {"logits": logits})), read(pf.sampling_probs(logits))
     )
 
 
@@ -130,6 +122,36 @@ def test_an_update_in_place_refuses_to_pass_a_gradient(example):
         tensors[index].sum().backward()
 
 
+@pytest.mark.paddle_kernels
+@pytest.mark.skipif(paddle.__version__.startswith("2."), reason="its slices may be copies")
+def test_an_update_in_place_refuses_a_view_whose_base_could_pass_a_gradient():
+    base, mask = to_tensor([[1.0, 2.0, 3.0]], stop_gradient=False) * 1, to_tensor([[1]], "int32")
+    with pytest.raises(ValueError, match="^apply_token_mask: logits is a view that needs a grad"):
+        fd.apply_token_mask(base[:, :2], mask)
+    assert base.tolist() == [[1, 2, 3]]
+    with paddle.no_grad():
+        fd.apply_token_mask(base[:, :2], mask)
+    assert base.tolist() == [[1, -np.inf, 3]]
+
+
+@pytest.mark.host
+@pytest.mark.paddle_kernels
+@pytest.mark.parametrize("is_translated", [True, False])
+def test_a_saved_program_obeys_a_mask_whose_result_is_ignored(is_translated, tmp_path):
+    def step(logits):
+        fd.apply_token_mask(logits, paddle.full([1, 1], 0b0011, "int32"))
+        return logits.argmax(-1) if is_translated else pf.sample(logits, top_k=1).token_ids
+
+    def forward(logits):
+        return step(logits)
+
+    # Paddle translates the function that it is given, but no nested one that this calls.
+    specs = [paddle.static.InputSpec([1, 4])]
+    function = step if is_translated else forward
+    paddle.jit.save(paddle.jit.to_static(function, specs, full_graph=True), str(tmp_path / "step"))
+    assert paddle.jit.load(str(tmp_path / "step"))(row()).tolist() == [1]
+
+
 @pytest.mark.host
 @pytest.mark.paddle_kernels
 def test_an_update_in_place_refuses_to_pass_a_gradient_in_a_graph():
@@ -187,20 +209,25 @@ def row():
     return to_tensor([[1.0, 2.0, 3.0, 4.0]])
 
 
+def one():
+    return to_tensor([1.0])
+
+
 def ids():
     return to_tensor([[0]], "int64")
 
 
 # fmt: off
 REFUSALS = [
-    ("swiglu_fp8: x must be a paddle.Tensor, got numpy.ndarray", lambda: pf.swiglu_fp8(np.ones(4))),
+    ("quantize: x must be a paddle.Tensor, got numpy.ndarray",
+     lambda: pf.quantize(np.ones(4), "mxfp8")),
     ("sample: logit_bias must be a pair", lambda: pf.sample(row(), logit_bias={1: 2.0})),
     ("sample: logit_bias must be a pair", lambda: pf.sample(row(), logit_bias={1: 2.0, 2: 1.0})),
     ("sampling_probs: penalties must be", lambda: pf.sampling_probs(row(), penalties=1.1)),
     ("sample: top_p must be in [0, 1], got 1.000001", lambda: pf.sample(row(), top_p=1 + 1e-6)),
     ("swiglu: a limit of 0 would make every result 0; pass None",
      lambda: pf.swiglu(row(), limit=0.0)),
-    ("swiglu_fp8: a limit of 0", lambda: pf.swiglu_fp8(row(), limit=0)),
+    ("swiglu_quantize: a limit of 0", lambda: pf.swiglu_quantize(row(), "mxfp8", limit=0)),
     ("swiglu: interleaved cannot be 'false'", lambda: pf.swiglu(row(), interleaved="false")),
     ("geglu: approximate cannot be 'none'", lambda: pf.geglu(row(), approximate="none")),
     ("route: renormalize cannot be 'false'", lambda: pf.route(row(), 1, renormalize="false")),
@@ -218,6 +245,24 @@ REFUSALS = [
      lambda: fd.moe_topk_select(ids(), None, 1, True)),
     ("rejection_top_p_sampling: top_p must be a paddle.Tensor, got float",
      lambda: fd.rejection_top_p_sampling(row(), 0.5)),
+    ("dispatch: capacity cannot be False", lambda: pf.dispatch(row(), ids(), 1, False)),
+    ("sample: top_k cannot be True", lambda: pf.sample(row(), top_k=True)),
+    ("swiglu: beta cannot be True", lambda: pf.swiglu(row(), beta=True)),
+    ("sample: temperature must be 0 or more, got nan",
+     lambda: pf.sample(row(), temperature=np.nan)),
+    ("sample: temperature cannot be a list; it must be a number or a tensor",
+     lambda: pf.sample(row(), temperature=[0.5])),
+    ("sample: top_p_mode cannot hold a NUL", lambda: pf.sample(row(), top_p_mode="truncated\0")),
+    ("top_p_sampling: mode must be", lambda: pf.top_p_sampling(row(), one(), mode="truncate")),
+    ("top_k_top_p_sampling: mode must be", lambda: fd.top_k_top_p_sampling(row(), one(), mode="")),
+    ("top_k_top_p_sampling: order must be",
+     lambda: fd.top_k_top_p_sampling(row(), one(), order="top_k")),
+    ("swigluoai: type must be", lambda: fd.swigluoai(row(), 1.0, 7.0, "interleaved")),
+    ("swigluoai: limit must be positive", lambda: fd.swigluoai(row(), 1.0, 0, "interleave")),
+    ("fp8_quant_blockwise: epsilon must be",
+     lambda: fd.fp8_quant_blockwise(to_tensor([[1.0]], "bfloat16"), np.nan)),
+    ("quantize: nvfp4 needs a global_scale", lambda: pf.quantize(row(), "nvfp4")),
+    ("swiglu_quantize: nvfp4 needs a global_scale", lambda: pf.swiglu_quantize(row(), "nvfp4")),
     ("swiglu: axis 1 of x must have even length",
      lambda: pf.swiglu(to_tensor([[1.0]], stop_gradient=False))),
 ]
@@ -228,6 +273,53 @@ REFUSALS = [
 def test_a_refusal_starts_with_the_function_and_names_the_argument(start, call):
     with pytest.raises((TypeError, ValueError), match=f"^{re.escape(start)}"):
         call()
+
+
+def plain_options(example):
+    """Each parameter of the op that takes a string or a bool, and the example's arguments."""
+    args, options = example.bind(example.tensors())
+    bound = inspect.signature(example.op).bind(*args, **options)
+    bound.apply_defaults()
+    names = [name for name, value in bound.arguments.items() if isinstance(value, (str, bool))]
+    return names, bound
+
+
+# These are read by neither upstream nor us.
+IGNORED = (
+    "enable_softmax_top_k_fused",
+    "return_transpose_only",
+    "is_cuda_platform",
+    "norm_topk_prob",
+)
+
+
+@each(EXAMPLES)
+def test_an_array_for_a_string_or_a_bool_is_refused_by_name(example):
+    for name in set(plain_options(example)[0]) - set(IGNORED):
+        bound = plain_options(example)[1]
+        bound.arguments[name] = np.zeros(2)
+        with pytest.raises(TypeError, match=f"^{example.op.__name__}: "):
+            example.op(*bound.args, **bound.kwargs)
+
+
+@pytest.mark.host
+@pytest.mark.paddle_kernels
+@pytest.mark.parametrize("call, message", [(pf.sample, "vocabulary"), (pf.swiglu, "even length")])
+def test_a_large_view_is_refused_before_it_is_copied(call, message):
+    view = paddle.as_strided(to_tensor([1.0]), [2**16, 2**23 + 1], [0, 0])  # 2 TB as a copy
+    with pytest.raises(ValueError, match=message):
+        call(view)
+
+
+@pytest.mark.host
+@pytest.mark.paddle_kernels
+def test_a_large_view_that_passes_its_checks_draws_as_its_copy_does():
+    view = paddle.as_strided(to_tensor(np.arange(8.0) / 8), [2**18, 8], [0, 1])
+    draws = []
+    for logits in view, to_tensor(np.tile(np.arange(8.0) / 8, (2**18, 1))):
+        paddle.seed(1)
+        draws.append(read(pf.sample(logits)))
+    assert_same(*draws)
 
 
 def test_numpy_bools_are_flags():

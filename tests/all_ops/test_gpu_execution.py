@@ -169,7 +169,7 @@ def test_repeats_are_bit_identical_at_the_size_of_a_model():
     decoder = Decoder(tokens=2048, experts=64, vocab=1024)
 
     def steps():
-        results = [pf.sample(logits, top_k=50, top_p=0.9, seed=1, num_logprobs=5)]
+        results = [pf.sample(logits, top_k=50, top_p=0.9, seed=1, offset=0, num_logprobs=5)]
         decoder.step(None, 0, lambda result: results.append(result) or result)
         sampled, routed, sent, _, combined, drawn = results
         return read([sampled, routed, sent.slots, combined, drawn])

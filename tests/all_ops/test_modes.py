@@ -54,7 +54,7 @@ REFUSED = [
     Example(pf.route, normal(B, 4), -2, variant="negative_k"),
     Example(pf.dispatch, normal(B), integers(0, 2, B, 2), -4, 2),
     Example(pf.combine, normal(4, 8), integers(0, 2, B), normal(B)),
-    Example(pf.sample, LOGITS, top_p=2.0, seed=1),
+    Example(pf.sample, LOGITS, top_p=2.0, seed=1, offset=0),
     Example(pf.sample, normal(B), num_logprobs=2**40, variant="one_axis"),
     Example(pf.top_p_sampling, LOGITS, normal(B), k=-3, return_top=True),
     Example(fd.per_token_quant, normal(), 128),

@@ -5,7 +5,7 @@ from backend import EMULATED
 from property_cases import EXTREME_FLOATS, FLOATS, INTEGERS, for_random_cases
 
 import paddle_fused as pf
-from paddle_fused.testing import activation, dropout, moe, quant, round_to, sampling, to_numpy
+from paddle_fused.testing import activation, dropout, formats, moe, round_to, sampling, to_numpy
 from paddle_fused.testing._activation_asserts import assert_activation, assert_quantized
 from paddle_fused.testing._compare import assert_equal, assert_rounded
 from paddle_fused.testing._frequencies import assert_kept
@@ -57,21 +57,26 @@ def test_gated_activations(case):
     assert_activation(got, expected, dtype)
 
 
+BLOCK_FORMATS = "fp8_block", "fp8_block_ue8m0"
+
+
 @for_random_cases(80)
-def test_quantize_fp8(case):
+def test_fp8_blocks(case):
     dtype, (shape, options) = case.pick(*FLOATS), random_rows(case, case.size(700))
-    x, options["ue8m0"] = case.floats(shape, dtype, EXTREME_FLOATS), case.chance()
-    outputs = pf.quantize_fp8(case.tensor(x, dtype), **case.on_device(options))
-    assert_quantized(outputs, quant.quantize_fp8(x, **options))
+    x, format = case.floats(shape, dtype, EXTREME_FLOATS), case.pick(*BLOCK_FORMATS)
+    outputs = pf.quantize(
+        case.tensor(x, dtype), format, scale_layout="column_major", **case.on_device(options)
+    )
+    assert_quantized(outputs, formats.quantize(x, format, **options))
 
 
 @for_random_cases(60)
-def test_swiglu_fp8_equals_the_two_ops(case):
+def test_fused_fp8_blocks_equal_the_two_ops(case):
     dtype, (shape, rows) = case.pick(*FLOATS), random_rows(case, 2 * case.size(700))
     x = case.tensor(case.floats(shape, dtype, EXTREME_FLOATS), dtype)
-    options, ue8m0 = swiglu_options(case) | case.on_device(rows), case.chance()
-    expected = quant.quantize_fp8(to_numpy(pf.swiglu(x, **options)), ue8m0=ue8m0, **rows)
-    assert_quantized(pf.swiglu_fp8(x, ue8m0=ue8m0, **options), expected)
+    options, format = swiglu_options(case) | case.on_device(rows), case.pick(*BLOCK_FORMATS)
+    expected = formats.quantize(to_numpy(pf.swiglu(x, **options)), format, **rows)
+    assert_quantized(pf.swiglu_quantize(x, format, **options), expected)
 
 
 @for_random_cases(100)
@@ -215,7 +220,7 @@ def test_verify(case):
     options |= {name: value for name, value in more.items() if case.chance(0.4)}
 
     tensors = case.tensor(logits, dtype), case.tensor(drafts)
-    result = pf.verify(*tensors, seed=case.size(99), **case.on_device(options))
+    result = pf.verify(*tensors, seed=case.size(99), offset=0, **case.on_device(options))
     Expected(logits, drafts, **options).assert_possible(result)
 
 

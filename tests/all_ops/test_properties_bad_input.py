@@ -105,7 +105,7 @@ def test_an_empty_batch_gives_outputs_of_the_usual_types(example):
 
 
 def wrong_tensor(case, tensor):
-    shape = list(tensor.shape) if isinstance(tensor, paddle.Tensor) else [3]
+    shape = list(tensor.shape) if isinstance(tensor, paddle.Tensor) and tensor.ndim else [3]
     if case.chance():
         dtype = case.pick(*WRONG_DTYPES)
     else:

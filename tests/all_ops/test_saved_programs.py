@@ -5,16 +5,16 @@ import re
 import numpy as np
 import paddle
 import pytest
-from make_fixtures import FIXTURES, signatures
+from make_fixtures import FIXTURES, PROGRAM, signatures
 from op_table import read
 
 import paddle_fused as pf
 from paddle_fused._library import eager_name
-from paddle_fused._paddle import OPS
+from paddle_fused._paddle import REGISTERED_OPS
 from paddle_fused.testing import to_numpy, to_tensor
 
 # Oldest first.
-VERSIONS = [FIXTURES, *sorted(FIXTURES.glob("v*"))]
+VERSIONS = sorted(FIXTURES.glob("v*"))
 each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 
 # A faster kernel may round differently: by one step of a 16-bit type, or a few of float32.
@@ -22,7 +22,7 @@ RTOL = {"float32": 2e-5, "float16": 2.0**-10, "uint16": 2.0**-7}
 
 
 def stored(folder, name):
-    with np.load(folder / f"all_ops_{name}.npz") as arrays:
+    with np.load(folder / f"{PROGRAM}_{name}.npz") as arrays:
         return [arrays[f"arr_{index}"] for index in range(len(arrays))]
 
 
@@ -45,17 +45,18 @@ def test_every_op_is_pinned_and_in_a_saved_program():
     used = set(re.findall(r"static_op_pf_(\w*[^\W_])", programs))
     used.add("swiglu_fp8")  # its scales are column-major, which a saved program cannot hold
     used |= {"sampler_step", "speculative_step"}  # only a server's eager steps run these
-    assert used == {name for name in OPS if not name.endswith("_grad")}
+    assert used == {op.name for op in REGISTERED_OPS if not op.name.endswith("_grad")}
 
 
 def test_the_first_release_has_adapters_and_nothing_else_does():
-    first = [line.split("(")[0] for line in pinned(FIXTURES)]
-    assert sorted(name for name, op in OPS.items() if op.is_adapter) == sorted(first)
+    first = [line.split("(")[0] for line in pinned(VERSIONS[0])]
+    assert sorted(op.name for op in REGISTERED_OPS if op.is_adapter) == sorted(first)
 
 
 @each_version
 def test_the_saved_program_holds_no_paths(folder):
     assert not re.findall(r"\w/\w+|\.py\b", (folder / "all_ops.json").read_text())
+    assert not any(re.findall(rb"\.py\b", path.read_bytes()) for path in folder.glob("*.pdmodel"))
 
 
 GATE = -1, 1.5, 3.0, 0.0, False, False
@@ -97,10 +98,13 @@ def test_a_released_op_has_the_gradient_of_todays(op, arguments, today):
 
 @pytest.mark.host
 @pytest.mark.paddle_kernels
-@pytest.mark.skipif(paddle.__version__.startswith("2."), reason="saved in the format of Paddle 3")
-@each_version
+@pytest.mark.parametrize(
+    "folder",
+    [folder for folder in VERSIONS if (folder / f"{PROGRAM}_inputs.npz").exists()],
+    ids=lambda folder: folder.name,
+)
 def test_the_saved_program_gives_the_stored_outputs(folder):
-    program = paddle.jit.load(str(folder / "all_ops"))
+    program = paddle.jit.load(str(folder / PROGRAM))
     outputs = read(program(*map(paddle.to_tensor, stored(folder, "inputs"))))
     expected = stored(folder, "outputs")
     assert [(a.shape, a.dtype) for a in outputs] == [(a.shape, a.dtype) for a in expected]

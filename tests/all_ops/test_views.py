@@ -33,9 +33,11 @@ def view_of(values, dtype, gap, filler):
 
 CALLS = {
     "greedy": lambda x: pf.sample(x, temperature=0),
-    "sample": lambda x: pf.sample(x, top_p=0.9, seed=1),
-    "logprobs": lambda x: pf.sample(x, top_k=9, seed=1, num_logprobs=2),
-    "edits": lambda x: pf.sample(x, seed=1, penalties=pf.Penalties(ids(), 0, 9.0), num_logprobs=9),
+    "sample": lambda x: pf.sample(x, top_p=0.9, seed=1, offset=0),
+    "logprobs": lambda x: pf.sample(x, top_k=9, seed=1, offset=0, num_logprobs=2),
+    "edits": lambda x: pf.sample(
+        x, seed=1, offset=0, penalties=pf.Penalties(ids(), 0, 9.0), num_logprobs=9
+    ),
     "sampling_probs": lambda x: pf.sampling_probs(x, penalties=pf.Penalties(ids(), 0, 9.0)),
     "top_p_sampling": lambda x: pf.top_p_sampling(x, to_tensor([0.5] * 3), seed=1),
     "compute_logprobs": fd.compute_logprobs,
@@ -79,13 +81,16 @@ def test_views_of_what_verify_reads(gap):
 
     views = stacked_view(logits), view_of(drafts, "int64", gap, 0), stacked_view(probs)
     fresh = to_tensor(logits), to_tensor(drafts, "int64"), to_tensor(probs)
-    got, expected = (read(pf.verify(x, d, draft_probs=q, seed=1)) for x, d, q in (views, fresh))
+    got, expected = (
+        read(pf.verify(x, d, draft_probs=q, seed=1, offset=0)) for x, d, q in (views, fresh)
+    )
     assert_same(got, expected)
     assert expected[1].max() == 3
 
 
 def test_column_major_scales():
-    rows, scales = pf.quantize_fp8(to_tensor(448 * np.kron([[1, 2], [4, 8]] * 2, np.ones(128))))
+    x = to_tensor(448 * np.kron([[1, 2], [4, 8]] * 2, np.ones(128)))
+    rows, scales = pf.quantize(x, "fp8_block", scale_layout="column_major")
     experts = to_tensor([[1], [0], [1], [0]], "int32")
     sent = pf.dispatch(rows, experts, 2, 2, x_scale=scales)
     assert read(sent.x_scale)[0].tolist() == [[[4, 8]] * 2, [[1, 2]] * 2]

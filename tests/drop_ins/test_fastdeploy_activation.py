@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from inputs import (
     INPUT_BOUND,
+    block_format,
     blocks_of_all_sizes,
     each_dtype,
     offset_view,
@@ -12,8 +13,8 @@ from inputs import (
 )
 
 from paddle_fused import fastdeploy as ops
-from paddle_fused import quantize_fp8
-from paddle_fused.testing import activation, quant, to_numpy, to_tensor
+from paddle_fused import quantize
+from paddle_fused.testing import activation, formats, to_numpy, to_tensor
 from paddle_fused.testing._activation_asserts import (
     assert_activation,
     assert_gradient,
@@ -63,7 +64,7 @@ def test_masked_swiglu_takes_upstreams_keywords(count_dtype):
 
 @each_dtype
 @pytest.mark.parametrize("width", [16, 13])
-@pytest.mark.parametrize("layout", ["interleave", "halves", ""])
+@pytest.mark.parametrize("layout", ["interleave", "halves"])
 def test_swigluoai_is_a_different_function_for_each_type(layout, width, dtype):
     alpha, limit = 1.702, 2.5 + 2**-12
 
@@ -109,10 +110,11 @@ def test_gelu_tanh_takes_any_shape_at_any_address(shape, dtype):
 @pytest.mark.parametrize("shape", [(0, 256), (1, 64), (4, 448), (5, 500), (7, 768), (2, 2880)])
 def test_dense_scales_are_row_major_or_padded_columns(shape, dtype, ue8m0):
     x, rows = blocks_of_all_sizes(shape, dtype), shape[0]
-    q, scale = quant._quantize(x, None, ue8m0, ue8m0_offset=DENSE_OFFSET)
+    q, scale = formats._quantize_blocks(x, None, ue8m0, ue8m0_offset=DENSE_OFFSET)
     arguments = dict(input=to_tensor(x, dtype), block_size=128, use_ue8m0=ue8m0)
     plain, padded = ops.per_token_quant(**arguments), ops.per_token_quant_padding(**arguments)
-    assert_quantized(plain, (q, scale[:rows]))
+    assert_quantized(plain, (q, scale))
+    scale = np.pad(scale, [(0, -rows % 4), (0, 0)])
     assert_quantized(padded, (q, scale))
     if rows:
         assert (plain[1].strides, padded[1].strides) == ([scale.shape[1], 1], [1, len(scale)])
@@ -124,7 +126,7 @@ def test_the_fused_op_equals_the_two_masked_ops(width, blocks, words, ue8m0):
     counts, count_tensor = [5, 0, 2], to_tensor([5, 0, 2], "int32")
     x = to_tensor(poison_padding(uniform((3, 5, 2 * width)), counts), "bfloat16")
     activated = ops.group_swiglu_with_masked(x, count_tensor)
-    expected = quant.quantize_fp8(to_numpy(activated), counts, ue8m0=ue8m0)
+    expected = formats.quantize(to_numpy(activated), block_format(ue8m0), counts=counts)
     options = dict(block_size=128, use_ue8m0=ue8m0)
     results = [
         ops.fused_mask_swiglu_fp8_quant(input=x, token_nums_per_expert=count_tensor, **options)
@@ -155,7 +157,7 @@ class TestEveryQuantizer:
         for setting, factor in settings.items():
             monkeypatch.setenv(RANGE_VARIABLE, setting)
             q, scale = (to_numpy(tensor).flat[0] for tensor in quantize_block(name, 448))
-            assert (quant.decode_fp8(q), scale) == (448 / factor, factor)
+            assert (formats.decode_fp8(q), scale) == (448 / factor, factor)
 
     def test_other_block_sizes_are_refused(self, name):
         with pytest.raises(ValueError, match=f"{name}: block_size must be 128, got 64"):
@@ -167,9 +169,10 @@ def test_the_range_variable_changes_only_these_ops(ue8m0, monkeypatch):
     monkeypatch.setenv(RANGE_VARIABLE, "1")
     x = blocks_of_all_sizes((8, 640), "bfloat16")
     tensor = to_tensor(x, "bfloat16")
-    expected = quant._quantize(x, None, ue8m0, range_factor=7, ue8m0_offset=DENSE_OFFSET)
+    expected = formats._quantize_blocks(x, None, ue8m0, range_factor=7, ue8m0_offset=DENSE_OFFSET)
     assert_quantized(ops.per_token_quant(tensor, 128, ue8m0), expected)
-    assert_equal(quantize_fp8(tensor, ue8m0=ue8m0)[1], quant.quantize_fp8(x, ue8m0=ue8m0)[1])
+    format = block_format(ue8m0)
+    assert_equal(quantize(tensor, format)[1], formats.quantize(x, format)[1])
 
 
 @pytest.mark.parametrize("name", QUANTIZERS[2:])

@@ -373,3 +373,11 @@ def test_bad_arguments_are_refused():
     for message, call in bad_calls().items():
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.parametrize("width", [3, 8])
+def test_a_normalised_token_with_no_slot_is_zero(width):
+    slots, ids = to_tensor([[-1, 0]], "int32"), to_tensor([[0], [0]], "int32")
+    rows, weights = to_tensor(np.ones((1, width))), to_tensor([[0.5], [0.5]])
+    out = fd.moe_expert_reduce(rows, weights, slots, ids, None, True, 2.0)
+    assert out.tolist() == [[0] * width, [2] * width]

@@ -12,7 +12,7 @@ from upstream.fastdeploys import stand_in
 from paddle_fused import fastdeploy as fd
 from paddle_fused.testing import round_to, to_numpy, to_tensor
 from paddle_fused.testing._compare import assert_between
-from paddle_fused.testing.quant import encode_fp8
+from paddle_fused.testing.formats import encode_fp8
 
 ACTIVATIONS = {
     "swiglu": lambda x: x / (1 + np.exp(-x)),

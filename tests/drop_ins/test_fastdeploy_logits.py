@@ -240,7 +240,7 @@ def test_a_bad_index_on_the_host_raises(kind, index):
 def test_a_bad_index_that_only_the_op_sees_is_skipped():
     tensor, mask = to_tensor(np.zeros((3, 2))), to_tensor([[1], [1]], "int32")
     indices = to_tensor([-1, 3, 1, 2, 2**32], "int64")
-    run("apply_token_mask_v2", {"logits": tensor, "token_bitmask": mask, "indices": indices})
+    run("apply_token_mask", {"logits": tensor, "token_bitmask": mask, "indices": indices})
     assert to_numpy(tensor).tolist() == [[0, 0], [0, -inf], [0, 0]]
 
 

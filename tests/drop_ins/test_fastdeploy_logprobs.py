@@ -151,6 +151,21 @@ def test_speculative_rows_take_the_options_of_their_own_request():
     assert_logprobs_close(to_numpy(compute_logprobs(to_tensor(logits), options)), expected)
 
 
+def test_each_of_many_speculative_requests_finds_its_rows():
+    rng = np.random.default_rng(0)
+    counts, temperatures = rng.integers(-1, 4, 700), 2.0 ** rng.integers(-2, 3, 700)
+    options = SimpleNamespace(
+        temp_scaled_logprobs=to_tensor(np.ones(700), "bool"),
+        temperature=to_tensor(temperatures),
+        share_inputs={"accept_num": to_tensor(counts, "int32")},
+    )
+    by_row = np.append(np.repeat(temperatures, counts.clip(0)), np.ones(300))
+    for rows in len(by_row), 500:  # with rows of no request, and with requests of no row
+        logits = np.tile([0.0, 1.0], (rows, 1))
+        got = to_numpy(compute_logprobs(to_tensor(logits), options))
+        assert_logprobs_close(got, log_softmax(logits / by_row[:rows, None]))
+
+
 def test_the_tensors_have_upstreams_methods():
     logprobs = to_tensor([[-1, -2, -3], [-6, -5, -4]])
     tensors = gather_logprobs(logprobs, 1, to_tensor([2, 2], "int64"))

@@ -197,6 +197,17 @@ def test_a_block_leaves_an_earlier_install_in_force():
     assert not is_installed()
 
 
+def test_a_block_takes_back_the_parts_that_it_added():
+    swiglu = paddle.incubate.nn.functional.swiglu
+    outer = ours.install(["sampler"])
+    for _ in range(2):
+        with ours.install(["activation", "sampler"]):
+            assert is_ours(paddle.incubate.nn.functional.swiglu)
+        assert paddle.incubate.nn.functional.swiglu is swiglu and is_installed()
+        assert not any(name.endswith("swiglu") for name in outer.replaced)
+    outer.undo()
+
+
 def test_only_the_outermost_block_undoes():
     with ours.install():
         with pytest.raises(KeyError), ours.install():

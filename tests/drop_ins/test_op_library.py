@@ -116,7 +116,8 @@ def has_row(name):
     return True
 
 def rows():
-    names = (f"{kind}_op_pf_{op}" for op in paddle_fused._paddle.OPS for kind in ("static", "eager"))
+    ops = paddle_fused._paddle.REGISTERED_OPS
+    names = (f"{kind}_op_pf_{op.name}" for op in ops for kind in ("static", "eager"))
     return list(filter(has_row, names))
 
 x = paddle.to_tensor([1.0, 2.0])

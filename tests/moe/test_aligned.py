@@ -36,11 +36,9 @@ def test_each_expert_starts_at_a_multiple_of_align(tokens, top_k, experts, align
     assert not (expected.offsets % align).any()
     given = to_tensor(x), to_tensor(ids, "int64"), experts
     assert_dispatched(dispatch(*given, zero_padding=True, **layout), expected, True)
-    sent, row_experts = dispatch(*given, return_row_experts=True, **layout)
+    sent = dispatch(*given, zero_padding=False, return_row_experts=True, **layout)
     assert_dispatched(sent, expected)
-    assert_array_equal(
-        row_experts.numpy(), reference.row_experts(expected).astype("i4"), strict=True
-    )
+    assert_array_equal(sent.row_experts.numpy(), expected.row_experts.astype("i4"), strict=True)
 
 
 @pytest.mark.parametrize("tokens, top_k, experts, align", LAYOUTS)
@@ -69,7 +67,7 @@ def test_the_worst_routing_just_fills_the_rows(counts, align):
 
 def test_rows_of_a_masked_layout_have_experts_too():
     ids = to_tensor([[1], [1], [1], [0]], "int32")
-    _, experts = dispatch(zeros(4, 8), ids, 3, 2, align=2, return_row_experts=True)
+    experts = dispatch(zeros(4, 8), ids, 3, 2, align=2, return_row_experts=True).row_experts
     assert experts.tolist() == [[0, -1], [1, 1], [-1, -1]]
 
 
@@ -80,7 +78,6 @@ def test_nan_in_the_gaps_reaches_no_result_and_no_gradient(return_row_experts):
         to_tensor([[0], [1], [0]], "int32"),
     )
     sent = dispatch(x, ids, 2, align=4, zero_padding=True, return_row_experts=return_row_experts)
-    sent = sent[0] if return_row_experts else sent
     assert to_numpy(sent.x).ravel().tolist() == [1, 4, 0, 0, 2, 0, 0, 0]
     holed = to_tensor(np.where(to_numpy(sent.x) == 0, np.nan, to_numpy(sent.x)))
     assert combine(holed, sent.slots, to_tensor(np.ones((3, 1)))).tolist() == x.tolist()
@@ -108,11 +105,12 @@ def stored(tensor):
 
 @pytest.mark.parametrize("format, given, wanted", SCHEMES)
 @pytest.mark.parametrize("size", [(141, 160), (9, 512), (690, 640)], ids=str)
-@pytest.mark.parametrize("layout", [{}, {"align": 128}, {"capacity": 131}])
+@pytest.mark.parametrize("layout", [{}, {"align": 128}, {"capacity": 131, "align": 1}])
 def test_dispatching_codes_equals_quantising_dispatched_rows(format, given, wanted, size, layout):
     x = normal(np.random.default_rng(1), *size, dtype="bfloat16")
     ids = skewed_ids(size[0], 3, 3) // 2
-    q, scale = quantize(to_tensor(x, "bfloat16"), format, scale_layout=given)
+    scaling = {"global_scale": 1.0} if format == "nvfp4" else {}
+    q, scale = quantize(to_tensor(x, "bfloat16"), format, scale_layout=given, **scaling)
     options = {"x_scale": scale, "scale_layout": wanted, "zero_padding": True, **layout}
     sent = dispatch(q, to_tensor(ids, "int32"), 3, **options)
 
@@ -124,13 +122,14 @@ def test_dispatching_codes_equals_quantising_dispatched_rows(format, given, want
         counts=counts,
         scale_layout=wanted,
         zero_padding=True,
+        **scaling,
     )
     assert sent.x.dtype == codes.dtype and sent.x_scale.dtype == scales.dtype
     assert sent.x_scale.get_strides() == scales.get_strides()
     assert_array_equal(stored(sent.x), stored(codes))
     expected = stored(scales)
     if format.startswith("fp8_block"):  # which gives a row of zeros a scale
-        expected = np.where(reference.row_experts(plain)[..., None] < 0, 0, expected)
+        expected = np.where(plain.row_experts[..., None] < 0, 0, expected)
     assert_array_equal(stored(sent.x_scale), expected)
 
 

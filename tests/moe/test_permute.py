@@ -9,7 +9,7 @@ from backend import HAS_FP8
 from inputs import DTYPES, normal, stored, zeros
 from numpy.testing import assert_array_equal
 
-from paddle_fused import combine, dispatch, quantize_fp8
+from paddle_fused import combine, dispatch, quantize
 from paddle_fused.testing import moe as reference
 from paddle_fused.testing import to_numpy, to_tensor
 from paddle_fused.testing._compare import FP8, assert_rounded
@@ -21,7 +21,7 @@ from paddle_fused.testing._moe_asserts import (
     assert_dispatched,
     assert_live_rows_equal,
 )
-from paddle_fused.testing.quant import decode_fp8
+from paddle_fused.testing.formats import decode_fp8
 
 nan = np.nan
 large = pytest.mark.large
@@ -43,8 +43,9 @@ def make_ids(rng, tokens, top_k, experts, dtype="int64"):
 
 def check_dispatch(x, ids, experts, capacity, dtype="float32", id_dtype="int64", **options):
     tensor = stored(x, dtype)
-    sent = dispatch(tensor, to_tensor(ids, id_dtype), experts, capacity, **options)
     zero_padding = options.pop("zero_padding", False)
+    given = tensor, to_tensor(ids, id_dtype), experts, capacity
+    sent = dispatch(*given, zero_padding=zero_padding, **options)
     expected = reference.dispatch(x, ids, experts, capacity, **options)
     assert_dispatched(sent, expected, zero_padding)
     assert sent.x.dtype == tensor.dtype
@@ -131,11 +132,11 @@ def test_rows_may_start_at_any_address(dtype):
 @pytest.mark.parametrize(
     "dtype, tokens, columns, capacity, strides",
     [
-        ("float32", 11, 6, 5, [30, 1, 5]),
+        ("float32", 11, 6, 5, [48, 1, 8]),
         ("float32", 1, 56, 4, [224, 1, 4]),
-        ("float32", 300, 3, 130, [390, 1, 130]),
-        ("int32", 11, 2, 5, [16, 1, 8]),  # packed exponents are read four rows at a time
-        ("uint8", 11, 7, 5, [35, 1, 5]),
+        ("float32", 300, 3, 130, [396, 1, 132]),
+        ("int32", 11, 2, 5, [16, 1, 8]),
+        ("uint8", 11, 7, 5, [56, 1, 8]),
         ("float32", 11, 6, None, [1, 36]),
         ("float32", 1500, 2, None, [1, 4500]),
         ("int32", 1, 14, None, [1, 4]),
@@ -152,6 +153,8 @@ def test_scales_follow_their_rows(dtype, tokens, columns, capacity, strides, zer
         4,
         capacity,
         x_scale=to_tensor(scale, dtype),
+        scale_layout="column_major",
+        align=1,
         first_expert=2,
         zero_padding=zero_padding,
     )
@@ -161,13 +164,15 @@ def test_scales_follow_their_rows(dtype, tokens, columns, capacity, strides, zer
 
 
 @pytest.mark.paddle_kernels  # Paddle makes the column-major scales contiguous first
-@pytest.mark.parametrize("ue8m0", [False, True])
-def test_quantising_commutes_with_dispatch(ue8m0):
+@pytest.mark.parametrize("format", ["fp8_block", "fp8_block_ue8m0"])
+@pytest.mark.parametrize("layout", ["row_major", "column_major"])
+def test_quantising_commutes_with_dispatch(format, layout):
     rng = np.random.default_rng(4)
     x, ids = to_tensor(normal(rng, 7, 768), "bfloat16"), to_tensor(make_ids(rng, 7, 2, 3), "int64")
-    q, scale = quantize_fp8(x, ue8m0=ue8m0)
-    before, plain = dispatch(q, ids, 3, 5, x_scale=scale), dispatch(x, ids, 3, 5)
-    after = quantize_fp8(plain.x, plain.counts, ue8m0=ue8m0)
+    q, scale = quantize(x, format, scale_layout=layout)
+    before = dispatch(q, ids, 3, 5, x_scale=scale, scale_layout=layout, align=1)
+    plain = dispatch(x, ids, 3, 5)
+    after = quantize(plain.x, format, counts=plain.counts, scale_layout=layout)
     for actual, expected in zip(before, after):
         assert actual.get_strides() == expected.get_strides()
         assert_live_rows_equal(actual, to_numpy(expected), to_numpy(plain.slots))
@@ -240,7 +245,7 @@ def test_dispatch_gradient_sums_each_tokens_rows(dtype, capacity, width):
     x, ids = normal(rng, 6, width, dtype=dtype), make_ids(rng, 6, 3, 4)
     leaf = to_tensor(x, dtype, stop_gradient=False)
     sent = dispatch(leaf, to_tensor(ids, "int64"), 4, capacity)
-    assert all(tensor.stop_gradient for tensor in sent[2:])
+    assert all(tensor.stop_gradient for tensor in sent[2:6])
     d_rows, expected = (
         normal(rng, *sent.x.shape, dtype=dtype),
         reference.dispatch(x, ids, 4, capacity),
@@ -360,3 +365,30 @@ def test_a_token_may_have_more_choices_than_a_layer_has_experts():
     out = combine(sent.x, sent.slots, to_tensor(np.ones((1, choices))))
     assert out.tolist() == [[3 * choices]]
     assert paddle.grad(out, x, to_tensor([[1.0]]))[0].tolist() == [[choices]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "tokens, top_k, rows, width", [(1, 2, 1, 2), (70, 3, 150, 20), (50, 4, 3, 300), (9, 2, 4, 0)]
+)
+def test_the_gradient_of_a_row_that_several_slots_read_is_their_sum(
+    dtype, tokens, top_k, rows, width
+):
+    """Small integers, so that every sum is exact."""
+    rng = np.random.default_rng(tokens)
+    x, d_out = rng.integers(-1, 2, (rows, width)), rng.integers(-1, 2, (tokens, width))
+    slots, weights = (
+        rng.integers(-(rows > 1), rows, (tokens, top_k)),
+        rng.integers(1, 3, (tokens, top_k)),
+    )
+    tensors = to_tensor(x, dtype, stop_gradient=False), to_tensor(weights, stop_gradient=False)
+    out = combine(tensors[0], to_tensor(slots, "int32"), tensors[1])
+    d_x, d_weights = map(to_numpy, paddle.grad(out, tensors, to_tensor(d_out, dtype)))
+    reads = slots[..., None] == np.arange(rows)
+    np.testing.assert_array_equal(d_x, np.einsum("tkr,tk,th->rh", reads, weights, d_out))
+    np.testing.assert_array_equal(d_weights, np.einsum("tkr,rh,th->tk", reads, x, d_out))
+
+
+def test_combine_does_not_visit_tokens_that_have_no_values():
+    slots, weights = (to_tensor(np.zeros((2**40, 0)), dtype) for dtype in ("int32", "float32"))
+    assert list(combine(to_tensor(np.zeros((1, 0))), slots, weights).shape) == [2**40, 0]

@@ -33,16 +33,23 @@ def test_each_choice_goes_to_a_copy_of_its_expert(shape, experts, physical):
     OpChecks().check_choose_replicas(shape, experts, physical)
 
 
-@pytest.mark.parametrize("spacing", [1, 2, 3, 4, 6, 8, 16])
 @pytest.mark.parametrize("copies", [2, 3, 4])
-def test_copies_share_the_load_whatever_the_layout_of_the_batch(spacing, copies):
-    ids = np.full((1024, 2), 1)
-    ids[::spacing, 0] = 0
-    _, counts, loads = choose(
-        ids, [list(range(copies)), [copies] + [-1] * (copies - 1)], copies + 1
+def test_consecutive_tokens_take_the_copies_in_turn(copies):
+    chosen = np.reshape(
+        choose(np.zeros((60 * copies, 1)), [range(copies)], copies)[0], (60, copies)
     )
-    assert loads[0] == len(ids[::spacing]) == sum(counts[:copies])
-    assert max(counts[:copies]) - min(counts[:copies]) <= 10
+    assert (np.sort(chosen) == np.arange(copies)).all()
+
+
+@pytest.mark.parametrize("copies", [2, 3, 4])
+def test_tokens_at_any_spacing_spread_no_worse_than_by_fair_dice(copies):
+    """Over 64 uses at each spacing up to 300, which has the Fibonacci numbers 89, 144 and 233."""
+    chosen = np.ravel(choose(np.zeros((64 * 300, 1)), [range(copies)], copies)[0])
+    counts = np.array(
+        [np.bincount(chosen[::step][:64], minlength=copies) for step in range(1, 301)]
+    )
+    deviations = (counts - 64 / copies) / np.sqrt(64 / copies * (1 - 1 / copies))
+    assert abs(deviations).max() < 4.5 and deviations.var() < 1.25
 
 
 def test_an_offset_continues_the_batch_and_spreads_single_tokens():

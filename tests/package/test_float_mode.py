@@ -59,9 +59,9 @@ def calls(rows):
     weights = paddle.to_tensor(rng.random([rows, 2], "float32"))
     return [
         lambda: pf.sampling_probs(zeros, top_k=2),
-        lambda: pf.sample(x, top_p=0.75, seed=1, num_logprobs=2),
+        lambda: pf.sample(x, top_p=0.75, seed=1, offset=0, num_logprobs=2),
         lambda: pf.swiglu(x),
-        lambda: pf.quantize_fp8(x)[1],
+        lambda: pf.quantize(x, "fp8_block")[1],
         lambda: pf.apply_dropout_mask(x, mask, 0.5),
         lambda: pf.route(x, 4),
         lambda: pf.combine(x.reshape([1, rows, 256]), slots, weights),

@@ -39,7 +39,7 @@ def test_it_names_the_kernels_that_ran(small, place, capsys):
 @pytest.mark.parametrize(
     "name, fault",
     [
-        ("group_swiglu_with_masked", lambda op, x, counts: op(x, counts, beta=1.01)),
+        ("group_swiglu_with_masked", lambda op, *args, **_: op(*args, beta=1.01)),
         ("top_p_sampling", lambda op, x, _, seed: op(x, to_tensor(np.ones(8)), seed=seed)),
         ("top_p_sampling", lambda op, x, _, seed: op(x, to_tensor(np.zeros(8)), seed=seed)),
     ],

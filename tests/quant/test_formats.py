@@ -32,6 +32,8 @@ checks = OpChecks()
 def run(values, format, dtype="float32", **options):
     """The op's results, which must be the reference's too."""
     values = round_to(values, dtype)
+    if format == "nvfp4":
+        options.setdefault("global_scale", 1.0)
     outputs = quantize(to_tensor(values, dtype), format, **on_device(options))
     assert_quantized_as(outputs, values, format, **options)
     return [to_numpy(output) for output in outputs]
@@ -78,7 +80,9 @@ def test_a_row_of_any_width_has_one_scale(format, width):
 @each_format
 def test_an_unaligned_input(format):
     values = round_to(np.random.default_rng(0).standard_normal((5, 96)), "bfloat16")
-    assert_quantized_as(quantize(offset_view(values, "bfloat16", 1), format), values, format)
+    options = {"global_scale": 1.0} if format == "nvfp4" else {}
+    outputs = quantize(offset_view(values, "bfloat16", 1), format, **options)
+    assert_quantized_as(outputs, values, format, **options)
 
 
 @each_format
@@ -198,7 +202,7 @@ def test_int8_rounds_to_even_and_a_tiny_row_keeps_a_finite_scale():
         (64, "fp4", {}, "format must be"),
         (64, "mxfp8", dict(scale_layout="tiled"), "scale_layout must be"),
         (48, "mxfp8", {}, "whole blocks of 32"),
-        (24, "nvfp4", {}, "whole blocks of 16"),
+        (24, "nvfp4", dict(global_scale=1.0), "whole blocks of 16"),
         (0, "fp8_token", {}, "a value in each row"),
         (64, "int8_token", dict(scale_layout="column_major"), "a row has one scale"),
         (128, "fp8_block", dict(scale_layout="swizzled"), "blocks of 16 or 32"),

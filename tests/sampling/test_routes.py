@@ -107,7 +107,7 @@ def test_sample(place, kind, case):
     given, views = for_all_rows(options, count), {batch: logits[:batch] for batch in batches}
 
     def draw(batch, seeds):
-        result = pf.sample(views[batch], seed=seeds, **given)
+        result = pf.sample(views[batch], seed=seeds, offset=0, **given)
         return result.token_ids, *result[2:]
 
     ids, *report = on_every_route(place, draw)
@@ -131,7 +131,7 @@ def test_rows_that_are_aligned_only_to_pairs(place, case, dtype):
     views = {batch: logits[:batch] for batch in batches}
 
     def draw(batch, seeds):
-        return pf.sample(views[batch], seed=seeds, **given).token_ids
+        return pf.sample(views[batch], seed=seeds, offset=0, **given).token_ids
 
     [ids] = on_every_route(place, draw)
     narrow, wide = narrow_and_wide(scores, **options)
@@ -170,7 +170,7 @@ def test_verify(place, kind, case, with_probs):
     def draw(batch, seeds):
         x, ids, first_rows, q = views[batch]
         more = {"draft_probs": q} if with_probs else {}
-        return pf.verify(x, ids, row_starts=first_rows, seed=seeds, **more, **given)
+        return pf.verify(x, ids, row_starts=first_rows, seed=seeds, offset=0, **more, **given)
 
     outputs = on_every_route(place, draw)
     if "token_bitmask" in options:
@@ -216,7 +216,7 @@ def test_calls_that_overlap_on_the_card_keep_their_own_scratch():
     options = for_all_rows(CASES["logprobs"](151_936), 2)
 
     def draw_all(after=lambda: None):
-        return [(pf.sample(x, seed=3, **options), after())[0] for x in inputs]
+        return [(pf.sample(x, seed=3, offset=0, **options), after())[0] for x in inputs]
 
     expected = read(draw_all(paddle.device.synchronize))
     with captured(draw_all) as replay:

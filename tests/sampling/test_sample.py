@@ -63,7 +63,7 @@ KNOWN = {
     "padding": ([0, 0, inf, nan], dict(vocab_size=2), [1, 1, 0, 0]),
     "bitmask": ([0, 9, 0, 9], dict(token_bitmask=np.int32([[0b0101]])), [1, 0, 1, 0]),
     "short_bitmask": ([0] * 40, dict(token_bitmask=np.int32([[-(2**31)]])), np.arange(40) == 31),
-    "long_bitmask": ([0, 0], dict(token_bitmask=np.int32([[-1] * 9])), [1, 1]),
+    "long_bitmask": ([0] * 9, dict(token_bitmask=np.int32([[-1] * 8])), [1] * 9),
     "ban_beats_bias": ([0, 0], dict(banned_ids=[[1]], logit_bias=([[1]], [[inf]])), [1, 0]),
     "bias_of_minus_inf": ([0, 0], dict(logit_bias=([[0]], [[-inf]])), [0, 1]),
     "last_bias_wins": ([0, 2], dict(logit_bias=([[0, -1, 0]], [[9.0, nan, 2.0]])), [1, 1]),

@@ -62,7 +62,9 @@ def test_rows_that_scan_themselves_draw_the_same_tokens(place, vocab, dtype):
 def test_a_misaligned_view_gives_the_same_bits(dtype):
     row = make_rows(["flat"], 1029, dtype)
     tensor = repeated_tensor(row, 9, dtype)[1:]
-    ids = paddle_fused.sample(tensor, top_p=0.7, seed=to_tensor([5] * 8, "int64")).token_ids
+    ids = paddle_fused.sample(
+        tensor, top_p=0.7, seed=to_tensor([5] * 8, "int64"), offset=0
+    ).token_ids
     assert (to_numpy(ids) == sample(row, dtype, top_p=0.7, seed=[5]).token_ids).all()
     assert (
         to_numpy(paddle_fused.sampling_probs(tensor, top_p=0.7))
@@ -132,7 +134,7 @@ def test_repeated_calls_give_the_same_bits(place):
     logits = repeated_tensor(make_rows(["peaked"] * 8, 131072), rows)
 
     def run():
-        result = paddle_fused.sample(logits, top_k=50, top_p=0.9, seed=1, num_logprobs=5)
+        result = paddle_fused.sample(logits, top_k=50, top_p=0.9, seed=1, offset=0, num_logprobs=5)
         probs = paddle_fused.sampling_probs(logits[:2], top_k=50, top_p=0.9)
         return [part.numpy().tobytes() for part in (*result, probs)]
 

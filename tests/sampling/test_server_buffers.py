@@ -158,10 +158,6 @@ def test_neutral_rows_draw_what_they_would_without_lists():
     assert (sample(logits, **lists, **options)[0] == sample(logits, **options)[0]).all()
 
 
-def test_the_released_seven_penalties_may_be_a_plain_tuple():
-    assert_scores([[2, 2]], [[1, 2]], penalties=([[0]], 1, 2.0, 0.0, 0.0, 0, None))
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

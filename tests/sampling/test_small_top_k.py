@@ -20,7 +20,7 @@ def rows():
             noise,
             noise * 0,
             np.where(token % TILE < 3, 9, noise),  # the first of the tied tiles is not enough
-            np.where(token < 3 * TILE, noise + 9, noise),  # too many tokens reach the floor
+            np.where(token < 3 * TILE, noise + 9, noise),  # too many tokens reach the lower bound
             np.where(token % 500 == 7, noise, -np.inf),  # fewer tokens than k
         ]
     )

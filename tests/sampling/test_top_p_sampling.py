@@ -82,10 +82,10 @@ def test_known_distributions(name, mode):
     assert_drawn_from(ids, expected)
 
 
-def test_the_default_mode_truncates_and_any_other_does_not():
+def test_the_default_mode_truncates_and_the_other_does_not():
     x, ps = [[0.5, 0.5]], [0.5 + 2**-20]
     assert supports(draw_ids(top_p_sampling, x, ps, count=50)) == [{0}]
-    assert supports(draw_ids(top_p_sampling, x, ps, count=50, mode="other")) == [{0, 1}]
+    assert supports(draw_ids(top_p_sampling, x, ps, count=50, mode="non-truncated")) == [{0, 1}]
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -158,7 +158,7 @@ def test_a_row_with_no_token_ends_the_output_and_accepts_no_draft_of_0(with_prob
     logits[0, 1] = nan
     probs = np.full((2, 2, 5), 0.2) if with_probs else None
     result = verify(logits, [[1, 0]] * 2, draft_probs=probs)
-    assert outputs(result) == [[1, 0], [1, 0, 2]] and result.valid.tolist() == [False, True]
+    assert outputs(result) == [[1], [1, 0, 2]] and result.valid.tolist() == [False, True]
 
 
 @pytest.mark.parametrize("count", [0, 16, 31, 32, 64, 255])
@@ -316,7 +316,6 @@ def zeros(*shape, dtype="int64"):
         (dict(top_p=zeros(1, dtype="f4")), ValueError, "N >= 2"),
         (dict(stop_ids=zeros(1, 4)), ValueError, "stop_ids must have shape"),
         (dict(max_tokens=-1), ValueError, "max_tokens must not be negative"),
-        (dict(repetition=2.0), TypeError, "unexpected keyword argument 'repetition'"),
     ],
 )
 def test_bad_arguments(changes, error, message):

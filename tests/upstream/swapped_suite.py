@@ -36,8 +36,6 @@ if RELEASE.name in ("2.4", "2.5"):
 
 # Tests whose calls we leave to the original. A key is any part of a test's id.
 FALLS_BACK = {"TestMoERedundantTopKSelect"}  # with its flags upstream skips the table of replicas
-if not RELEASE.passes_bad_word_lengths:
-    FALLS_BACK.add("::test_penalty_op")  # its one list of bad words has the shape [1, 1]
 
 DEFAULT_DTYPE = pytest.StashKey[str]()
 

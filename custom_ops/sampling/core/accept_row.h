@@ -3,8 +3,8 @@
 //
 // Beyond what rules.h lists, the Row offers:
 //
-//   everywhere(value)          the first warp's value, in every thread
-//   draw_excess(excess, q)     a token drawn by that weight, or -1 if all is 0; q may be null
+//   broadcast(value)             the first warp's value, in every thread
+//   draw_residual(residual, q)   a token drawn by that weight, or -1 if all is 0; q may be null
 #pragma once
 
 #include "sampling/core/rules.h"
@@ -12,13 +12,13 @@
 
 namespace pf {
 
-// Of the row's random numbers. DrawUsual takes those before them.
-constexpr int kExcessBits = 2 * kMaxCandidates, kAcceptanceBits = kExcessBits + 1;
+// Of the row's random numbers. DrawTopPOnly takes those before them.
+constexpr int kResidualBits = 2 * kMaxCandidates, kAcceptanceBits = kResidualBits + 1;
 
 // max(p - q, 0) in the unit of the row's weights.
-class Excess {
+class Residual {
  public:
-  PF_HD Excess(const Weights& weights, const Support& support)
+  PF_HD Residual(const Weights& weights, const Support& support)
       : weights_(weights),
         cut_(support.cut),
         at_cut_(support.share ? to_weight(support.share) : weights(cut_.score)),
@@ -60,20 +60,21 @@ struct FindSupport {
 template <class Row>
 PF_HD uint32_t accept_or_redraw(Row& row, const Request& request, Proposal proposal, int vocab) {
   if (!proposal.probs || request.greedy) {
-    if (const Key token = row.specialized(DrawUsual{request}); token != kNoKey)
+    if (const Key token = row.specialized(DrawTopPOnly{request}); token != kNoKey)
       return token_of(token);
   }
   const Key draft =
       proposal.probs && proposal.draft < vocab ? row.key_of(proposal.draft) : first_key(-kInfinity);
-  const Excess excess(
+  const Residual residual(
       row.weights(),
-      row.everywhere(row.within_best(request.greedy ? 0 : request.top_k, FindSupport{request})));
-  if (excess.accepts(draft, proposal.chance, row.bits(kAcceptanceBits).low)) return token_of(draft);
+      row.broadcast(row.within_best(request.greedy ? 0 : request.top_k, FindSupport{request})));
+  if (residual.accepts(draft, proposal.chance, row.bits(kAcceptanceBits).low))
+    return token_of(draft);
 
   // If q is nowhere under p, the refusal came from rounding or from a q that sums to more than 1.
   PF_UNROLL_BY(1)
   for (;; proposal.probs = {}) {
-    const int token = row.draw_excess(excess, proposal.probs);
+    const int token = row.draw_residual(residual, proposal.probs);
     if (token >= 0 || !proposal.probs) return max(token, 0);
   }
 }
@@ -85,7 +86,7 @@ PF_HD void accept_row(Row& row, const DrawParams& params, int64_t row_idx, const
   row.seed(random.apart_from_sample());
   const bool valid = row.best_score() > -kInfinity;
   const uint32_t token = valid ? accept_or_redraw(row, request, proposal, params.scores.vocab) : 0;
-  if (!row.leads()) return;
+  if (!row.is_leader()) return;
   params.token_ids[row_idx] = token;
   params.valid[row_idx] = valid;
 }

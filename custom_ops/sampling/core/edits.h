@@ -17,7 +17,6 @@ constexpr int64_t kMaxListWidth = kInPrompt - 1;
 
 // A NaN, which every sampler reads as masked, and which the in-place op can tell from other NaNs.
 constexpr uint32_t kBannedScoreBits = 0x7fc0ba4d;
-constexpr float kFastDeploysLowest = -1e10f;
 
 // Token ids, a row for each request or one list for all. Ids outside the vocabulary are padding.
 struct IdLists {
@@ -79,16 +78,22 @@ struct RowEdits {
 };
 
 // What the step count says of a history's length.
-enum class HistoryEnd : int { kUnknown, kNearStep, kAtStep };
+enum class HistoryEnd : int {
+  kUnknown,
+  kNearStep,  // it ends one token after that count, unless the next 1,024 entries hold more than
+              // padding
+  kAtStep,
+};
 
 struct Edits {
   // `history` is the prompt and then the output, unless the prompt has a list of its own.
   IdLists history, prompt, eos, bias, banned;
   IdLists drafts;  // those before a row's position follow the output
+  IdLists stops;   // held whenever `eos` is, which then has ids too
   bool separate_prompt = false, penalizes_prompt = true;
   IntegerOption history_lens{{}, kMaxListWidth}, prompt_lens, banned_lens{{}, kMaxListWidth};
   IntegerOption min_new_tokens;
-  Integers steps;  // the server's own count of generated tokens; negative turns penalties off
+  Integers steps;  // the caller's own count of generated tokens; negative turns penalties off
   HistoryEnd history_end = HistoryEnd::kUnknown;
   RealOption repetition{{}, 1.0f}, frequency, presence;
   Reals bias_values;
@@ -103,22 +108,25 @@ struct Edits {
     const auto longest = [](const IdLists& list, const IntegerOption& lengths) {
       return lengths.rows ? list.width : list.clamped(lengths.scalar);
     };
-    return min(vocab, (repeats || counts ? longest(history, history_lens) + drafts.width : 0) +
-                          (repeats ? longest(prompt, prompt_lens) : 0) +
-                          (min_new_tokens.rows || min_new_tokens.scalar > 0 ? eos.width : 0) +
-                          bias.width + longest(banned, banned_lens));
+    return min(
+        vocab,
+        (repeats || counts ? longest(history, history_lens) + drafts.width : 0) +
+            (repeats ? longest(prompt, prompt_lens) : 0) +
+            (min_new_tokens.rows || min_new_tokens.scalar > 0 ? eos.width + stops.width : 0) +
+            bias.width + longest(banned, banned_lens));
   }
 
   // Options come before lists, so that a neutral row reads none of its history.
   // `count_history(first, last)` is the number of tokens at those positions.
   template <class Count>
   PF_HD RowEdits of_row(Slot slot, Count count_history) const {
-    const auto [divisor, per_use, once, prompt_len, history_len, banned_len, minimum, step] =
+    const auto [row_repetition, row_frequency, row_presence, prompt_len, history_len, banned_len,
+                minimum, step] =
         values_at(slot.request, repetition, frequency, presence, prompt_lens, history_lens,
                   banned_lens, min_new_tokens, IntegerOption{steps});
 
-    const bool repeats = step >= 0 && divisor > 0 && divisor != 1;
-    const bool counts = step >= 0 && (per_use != 0 || once != 0);
+    const bool repeats = step >= 0 && row_repetition > 0 && row_repetition != 1;
+    const bool counts = step >= 0 && (row_frequency != 0 || row_presence != 0);
     const bool sees_prompt = repeats && penalizes_prompt;
     const int generated_first = separate_prompt ? 0 : history.clamped(prompt_len);
     int end = history.clamped(history_len);
@@ -126,22 +134,21 @@ struct Edits {
     if (history_end == HistoryEnd::kAtStep)
       end = history.clamped(generated_first + history.clamped(step));
 
-    // FastDeploy's op reads the whole row, but its server leaves only padding past this length.
     if (history_end == HistoryEnd::kNearStep && (repeats || counts)) {
       const int suggested = history.clamped(generated_first + history.clamped(step) + 1);
-      if (!count_history(suggested, min(suggested + kStretch, end))) end = suggested;
+      if (!count_history(suggested, min(suggested + kChunk, end))) end = suggested;
     }
 
     const uint64_t least = step < 0 ? 0 : max<int64_t>(minimum, 0);
     uint64_t generated = static_cast<uint64_t>(step) + slot.position;
     for (int first = generated_first; !steps && eos.width && generated < least && first < end;
-         first += kStretch)
-      generated += count_history(first, min(first + kStretch, end));
+         first += kChunk)
+      generated += count_history(first, min(first + kChunk, end));
 
     return {.request = slot.request,
-            .repetition = repeats ? divisor : 1.0f,
-            .frequency = per_use,
-            .presence = once,
+            .repetition = repeats ? row_repetition : 1.0f,
+            .frequency = row_frequency,
+            .presence = row_presence,
             .history_first = sees_prompt ? 0 : generated_first,
             .generated_first = generated_first,
             .history_end = repeats || counts ? end : 0,
@@ -171,6 +178,7 @@ struct Edits {
     };
     walk_short(drafts, own.drafts_end, kGeneratedOnce);
     walk_short(eos, own.eos_end, kHeldEos);
+    if (own.eos_end) walk_short(stops, stops.width, kHeldEos);
     walk_short(bias, bias.width, kBiased);
     walk_short(banned, own.banned_end, kBanned);
   }
@@ -189,7 +197,7 @@ struct Edits {
   }
 
  private:
-  static constexpr int kStretch = 1024;  // of the history, read at a time to settle a question
+  static constexpr int kChunk = 1024;  // of the history, read at a time to settle a question
 };
 
 }  // namespace pf

@@ -45,22 +45,22 @@ PF_HD float to_weight(Mass mass) { return static_cast<float>(mass) * (1 / kMassU
 
 // Scores are logits at some temperature, or probabilities.
 struct Scale {
-  bool linear;
+  bool are_probs;
   float rate;  // log2(e) / temperature
 
   PF_HD static Scale of(bool are_probs, float temperature) {
     return {are_probs, clamp(kLog2E / temperature, +kSmallestNormal, +kLargestFloat)};
   }
 
-  PF_HD float masked() const { return linear ? 0.0f : -kInfinity; }
+  PF_HD float masked() const { return are_probs ? 0.0f : -kInfinity; }
 
   // Probabilities stop low enough for their sum to stay finite.
-  PF_HD float largest() const { return linear ? 0x1p100f : kLargestFloat; }
+  PF_HD float largest() const { return are_probs ? 0x1p100f : kLargestFloat; }
 
   // The lowest score that weighs at least `share` of the best. Large logits lie far apart, so the
   // sum is rounded up.
   PF_HD float least_score(float best, float share) const {
-    if (linear) return share * best;
+    if (are_probs) return share * best;
     const float gap = log2f(min(share, 1.0f)) / rate, nearest = best + gap;
     return nearest - best < gap ? from_ordered(to_ordered(nearest) + 1) : nearest;
   }
@@ -71,21 +71,22 @@ struct Scale {
 
 // The weight of a score, relative to a best score.
 struct Weights {
-  bool linear;
+  bool are_probs;
   float rate, top;
 
   Weights() = default;
 
   // Probabilities are scaled by a power of two, so that exact sums stay exact.
   PF_HD Weights(Scale scale, float best_score)
-      : linear(scale.linear),
-        rate(linear ? bit_cast<float>((253 - (bit_cast<uint32_t>(best_score + 0.0f) >> 23)) << 23)
-                    : scale.rate),
+      : are_probs(scale.are_probs),
+        rate(are_probs
+                 ? bit_cast<float>((253 - (bit_cast<uint32_t>(best_score + 0.0f) >> 23)) << 23)
+                 : scale.rate),
         top(max(best_score, -kLargestFloat)) {}
 
   PF_HD float log2_of(float logit) const { return (logit - top) * rate; }
   PF_HD float operator()(float score) const {
-    return linear ? score * rate : exp2_fast(log2_of(score));
+    return are_probs ? score * rate : exp2_fast(log2_of(score));
   }
   PF_HD Mass mass_of(Key key) const { return to_mass((*this)(score_of(key))); }
 };
@@ -96,11 +97,11 @@ struct alignas(8) TileSummary {
   float weight;  // logits: relative to `best`; probabilities: their plain sum
 
   PF_HD static Weights scan_weights(Scale scale, float best) {
-    return {scale, scale.linear ? 0.5f : best};
+    return {scale, scale.are_probs ? 0.5f : best};
   }
 
   PF_HD float weight_under(const Weights& row) const {
-    return weight * (row.linear ? row.rate : row(best));
+    return weight * (row.are_probs ? row.rate : row(best));
   }
 
   // No token of the tile has a higher key.

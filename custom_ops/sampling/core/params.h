@@ -97,18 +97,18 @@ struct Filters {
   }
 
   PF_HD Request request(const Scores& scores, int64_t index) const {
-    const auto [heat, p, least, floor, given_k] =
+    const auto [row_temperature, p, row_min_p, row_threshold, given_k] =
         values_at(index, temperature, top_p, min_p, threshold, top_k);
     const int k = 0 < given_k && given_k < scores.vocab ? given_k : 0;
-    return {
-        .scale = scale_at(scores.are_probs, heat),
-        .greedy = (!(heat > 0) && nucleus != Nucleus::kInclusive) || (given_k == 1 && greedy_top_1),
-        .top_k = k,
-        .top_p = p < 1 ? max(p, 0.0f) : 1.0f,
-        .min_p = least,
-        .threshold = floor,
-        .nucleus = nucleus,
-        .renormalized = scores.are_probs ? k && !joint : k || !absolute_top_p};
+    return {.scale = scale_at(scores.are_probs, row_temperature),
+            .greedy = (!(row_temperature > 0) && nucleus != Nucleus::kInclusive) ||
+                      (given_k == 1 && greedy_top_1),
+            .top_k = k,
+            .top_p = p < 1 ? max(p, 0.0f) : 1.0f,
+            .min_p = row_min_p,
+            .threshold = row_threshold,
+            .nucleus = nucleus,
+            .renormalized = scores.are_probs ? k && !joint : k || !absolute_top_p};
   }
 };
 
@@ -179,13 +179,13 @@ struct FilterParams {
 struct RewriteParams {
   Scores scores;
   RealOption temperature{{}, 1.0f};
-  float floor = -kInfinity;
+  float floor = -kInfinity, banned_score = -kInfinity;
   Integers rows;  // only these, if given
   int64_t num_listed = 0;
 
-  PF_HD float finish(float score, float heat) const {
-    if (bit_cast<uint32_t>(score) == kBannedScoreBits) return kFastDeploysLowest;
-    if (heat > 0 && heat != 1 && score > -kInfinity) score /= heat;
+  PF_HD float finish(float score, float row_temperature) const {
+    if (bit_cast<uint32_t>(score) == kBannedScoreBits) return banned_score;
+    if (row_temperature > 0 && row_temperature != 1 && score > -kInfinity) score /= row_temperature;
     return score < floor ? floor : score;
   }
 };

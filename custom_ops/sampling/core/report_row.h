@@ -26,7 +26,8 @@ PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Slot 
     await_draw();
     const int64_t id =
         params.given_tokens ? params.given_tokens[row_idx] : params.token_ids[row_idx];
-    if (params.reported_ids && row.leads()) params.reported_ids[row_idx * params.token_stride] = id;
+    if (params.reported_ids && row.is_leader())
+      params.reported_ids[row_idx * params.token_stride] = id;
     return 0 <= id && id < scores.vocab ? row.key_of(id) : kNoKey;
   };
   Key token = filtered ? find_token() : kNoKey;
@@ -48,7 +49,7 @@ PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Slot 
   if (!filtered) token = find_token();
   const int rank =
       token == kNoKey ? 0 : min(row.count_from(last_key(score_of(token))), scores.vocab);
-  if (!row.leads()) return;
+  if (!row.is_leader()) return;
   params.ranks[slot.index] = rank;
   params.values.set(slot.index * params.token_stride,
                     token == kNoKey ? __builtin_nanf("") : value_of(token));

@@ -17,8 +17,8 @@ class RowFilter {
     const Kept kept = apply_filters(row, request);
     const Support support = support_of(row, kept, request.nucleus);
     cut_ = support.cut;
-    if (weights_.linear) {
-      adjust_ = 1 / max(kept.unit, 1e-8f);  // upstream's floor
+    if (weights_.are_probs) {
+      adjust_ = 1 / max(kept.unit, 1e-8f);
       at_cut_ = score_of(cut_) * adjust_;
     } else {
       adjust_ = logarithm_ ? -logf(to_weight(support.total)) : 1 / to_weight(support.total);
@@ -31,9 +31,9 @@ class RowFilter {
 
   PF_HD float operator()(float score, uint32_t token) const {
     const Cut cut(cut_);
-    const float kept = weights_.linear ? score * adjust_
-                       : logarithm_    ? weights_.log2_of(score) * kLn2 + adjust_
-                                       : weights_(score) * adjust_;
+    const float kept = weights_.are_probs ? score * adjust_
+                       : logarithm_       ? weights_.log2_of(score) * kLn2 + adjust_
+                                          : weights_(score) * adjust_;
     return !cut.keeps(score, token) ? dropped() : token == cut.token ? at_cut_ : kept;
   }
 

@@ -15,7 +15,7 @@
 //   specialized(finish)      finish(this Row), perhaps by shorter code
 //   narrow(cut)              drop what is behind the cut; returns the mass left
 //   draw(i)                  the i-th independent draw, by weight, from what is left
-//   weighs_under(cut, limit, dropped)    whether the cut keeps less mass; `dropped` is behind it
+//   mass_is_under(cut, limit, dropped)    whether the cut keeps less mass; `dropped` is behind it
 #pragma once
 
 #include "sampling/core/params.h"
@@ -68,22 +68,22 @@ PF_HD Kept apply_filters(Row& row, const Request& request) {
   kept.greedy = request.greedy;
   if (kept.greedy) return kept;
 
-  // Upstream's ops on probabilities keep every token that ties with the k-th.
+  // The ops on probabilities keep every token that ties with the k-th.
   if (request.top_k) {
     const Key kth = row.kth_best(request.top_k, first_key(scale.masked()) + 1);
-    if (kth != kNoKey) kept.cut = scale.linear ? last_key(score_of(kth)) : kth;
+    if (kth != kNoKey) kept.cut = scale.are_probs ? last_key(score_of(kth)) : kth;
   }
-  const bool needs_whole = !scale.linear && !request.renormalized && request.min_p > 0;
+  const bool needs_whole = !scale.are_probs && !request.renormalized && request.min_p > 0;
   const Mass whole = needs_whole ? row.narrow(kKeepAll) : 0;
   if (request.min_p > 0)
     kept.cut = max(kept.cut, last_key(scale.least_score(row.best_score(), request.min_p)));
   kept.mass = row.narrow(kept.cut);
 
   const float mass = static_cast<float>(kept.mass);
-  if (scale.linear && request.renormalized) kept.unit = to_weight(kept.mass) / weights.rate;
-  const float basis = scale.linear && !request.renormalized ? weights.rate * kMassUnit
-                      : needs_whole                         ? static_cast<float>(whole)
-                                                            : mass;
+  if (scale.are_probs && request.renormalized) kept.unit = to_weight(kept.mass) / weights.rate;
+  const float basis = scale.are_probs && !request.renormalized ? weights.rate * kMassUnit
+                      : needs_whole                            ? static_cast<float>(whole)
+                                                               : mass;
   const float limit = request.top_p * basis;
   kept.limit = request.top_p < 1 && limit < mass ? static_cast<Mass>(ceilf(limit)) : kept.mass;
   if (request.nucleus == Nucleus::kInclusive) ++kept.limit;
@@ -128,7 +128,7 @@ PF_HD Key draw_by_rejection(Row& row, const Kept& kept, Nucleus nucleus) {
                           ? multiply_high(row.bits(2 * i + 1).low, row.weights().mass_of(token))
                           : 0;
     const Key ahead = (nucleus == Nucleus::kWithTies ? first_key(score_of(token)) : token) + 1;
-    if (part < kept.limit && row.weighs_under(ahead, kept.limit - part, token)) return token;
+    if (part < kept.limit && row.mass_is_under(ahead, kept.limit - part, token)) return token;
     refused = token;
   }
   return kNoKey;
@@ -181,7 +181,7 @@ struct DrawToken {
 
 // Gives draw_token's result or none, for the usual row that has no filter but top-p. The compiler
 // makes a short, straight copy of the rules from it.
-struct DrawUsual {
+struct DrawTopPOnly {
   const Request& given;
 
   template <class Row>
@@ -199,7 +199,7 @@ struct DrawUsual {
 
 // The same for a small top-k with top-p. Returns whether it drew.
 template <class Row>
-PF_HD bool draw_usual_top_k(Row& row, Request request, Drawn& drawn) {
+PF_HD bool draw_small_top_k(Row& row, Request request, Drawn& drawn) {
   if (!request.top_k || request.greedy || request.min_p > 0 || request.threshold > 0) return false;
   request.min_p = 0;
   request.threshold = 0;

@@ -12,10 +12,10 @@ PF_HD void sample_row(Row& row, const DrawParams& params, int64_t row_idx, const
   row.seed(random);
   const bool valid = row.best_score() > request.scale.masked();
   Drawn drawn{first_key(request.scale.masked()), 1.0f};
-  if (valid) drawn.token = row.specialized(DrawUsual{request});
-  if (drawn.token == kNoKey && !draw_usual_top_k(row, request, drawn))
+  if (valid) drawn.token = row.specialized(DrawTopPOnly{request});
+  if (drawn.token == kNoKey && !draw_small_top_k(row, request, drawn))
     drawn = row.within_best(request.greedy ? 0 : request.top_k, DrawToken{request});
-  if (!row.leads()) return;
+  if (!row.is_leader()) return;
 
   const int64_t id = token_of(drawn.token);
   params.token_ids[row_idx] = id;

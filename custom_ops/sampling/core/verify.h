@@ -17,52 +17,14 @@ struct Proposal {
   PF_HD static float sanitize(float prob) { return clamp(prob, 0.0f, 1.0f); }
 };
 
-// What is known of a position before any token is drawn.
-struct Position {
-  int64_t row;      // -1 if the output cannot reach it
-  int64_t goes_on;  // the token after which the output does, or -1
-};
-
-// What FastDeploy's server keeps for each request, in buffers that outnumber the batch.
-struct ServerBuffers {
-  static constexpr uint64_t kSeedModulus = INT64_MAX - 1;
-
-  int num_slots = 0;  // 0 where there are none
-  const bool *stopped = nullptr, *blocked = nullptr;
-  Integers prompt_left, reasoning, steps, max_steps;
-  bool refuses_all = false;
-  int64_t* seeds = nullptr;
-  int64_t seed_step = 0;
-
-  PF_HD explicit operator bool() const { return num_slots; }
-
-  PF_HD bool is_last(uint32_t request, uint32_t position) const {
-    return min<int64_t>(steps[request], INT64_MAX / 2) + position + 1 >= max_steps[request];
-  }
-
-  PF_HD bool refuses(uint32_t request) const {
-    return refuses_all || prompt_left[request] != 0 || reasoning[request] == 1;
-  }
-};
-
 struct VerifyParams {
   DrawParams draw;  // its tokens and their flags go to scratch, by row
-  IdLists drafts, stop_ids;
+  IdLists drafts;
   Integers row_starts;
   uint32_t* row_slots = nullptr;  // with those, the scratch behind `Slots::of_rows`
   Reals draft_probs;
   int64_t probs_stride = 0;
-  IntegerOption max_tokens{{}, kMaxDrafts + 1};
 
-  ServerBuffers server;
-
-  int64_t* token_ids = nullptr;
-  MutableIntegers lengths;
-  bool* valid = nullptr;  // optional
-
-  PF_HD uint32_t num_outputs() const {
-    return server ? server.num_slots : draw.scores.num_requests;
-  }
   PF_HD uint32_t per_request() const { return draw.scores.slots.per_request; }
   PF_HD uint32_t num_slots() const { return draw.scores.num_requests * per_request(); }
 
@@ -100,68 +62,9 @@ struct VerifyParams {
     const float chance = Proposal::sanitize(probs[draft]);
     return {chance > 0 ? probs : Reals{}, draft, chance};
   }
-
-  PF_HD bool stops_at(uint32_t request, int64_t token) const {
-    bool stops = false;
-    stop_ids.for_each(request, 0, stop_ids.width, 1,
-                      [&](uint32_t id, int) { stops |= id == token; });
-    return stops;
-  }
-
-  PF_HD Position position_at(uint32_t request, uint32_t position) const {
-    if (request >= draw.scores.num_requests) return {-1, -1};
-    const int64_t row = own_row(request, position), draft = draft_at(request, position);
-    const bool in_budget = server ? !server.stopped[request] && !server.blocked[request]
-                                  : position < max_tokens[request];
-    const bool ends = stops_at(request, draft) ||
-                      (server && (server.refuses(request) || server.is_last(request, position)));
-    return {in_budget ? row : -1, ends ? -1 : draft};
-  }
-
-  // What a row drew, and the longest output that this leaves its request.
-  struct Outcome {
-    int64_t token;
-    bool valid;
-    uint32_t length;
-  };
-
-  PF_HD Outcome outcome_at(uint32_t position, Position known) const {
-    if (known.row < 0) return {-1, true, position};
-    const int64_t token = draw.token_ids[known.row];
-    const bool has_token = draw.valid[known.row];
-    return {token, has_token, has_token && token == known.goes_on ? per_request() : position + 1};
-  }
-
-  // The one position that ends an output writes what is said of its request.
-  PF_HD void emit(uint32_t request, uint32_t position, Outcome own, uint32_t length) const {
-    const uint32_t slot = request * per_request() + position;
-    if (server && position < length && server.is_last(request, position) &&
-        !stops_at(request, own.token))
-      own.token = stop_ids.at(request, 0);
-    token_ids[slot] = position < length ? own.token : -1;
-    if (position + 1 == max(length, 1u)) {
-      lengths.set(request, length);
-      if (valid) valid[request] = own.valid;
-      if (server.seeds && request < draw.scores.num_requests)
-        server.seeds[request] = (server.seeds[request] + static_cast<uint64_t>(server.seed_step)) %
-                                ServerBuffers::kSeedModulus;
-    }
-    if (position >= length && draw.ranks) {
-      draw.ranks[slot] = 0;
-      draw.values.set(slot, __builtin_nanf(""));
-    }
-  }
-
-  // One of `step` workers' share of the best tokens of positions that were not emitted.
-  PF_HD void pad_top(uint32_t request, uint32_t length, int worker, int step) const {
-    const int64_t first = int64_t{request} * per_request() * draw.num_top;
-    for_each_spread(length * draw.num_top + worker, per_request() * draw.num_top, step, [&](int i) {
-      draw.top_ids[first + i] = -1;
-      draw.top_values.set(first + i, __builtin_nanf(""));
-    });
-  }
 };
 
+// These draw every row's token. emit.h then makes the outputs.
 void run_gpu(const VerifyParams& params, Stream stream);
 void run_cpu(const VerifyParams& params);
 

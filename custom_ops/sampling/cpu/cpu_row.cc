@@ -16,7 +16,7 @@ float weigh(const float* values, uint32_t first_token, Weights weights, Cut cut)
       return cut.keeps(values[i], first_token + i) ? weight : 0.0f;
     });
   };
-  if (weights.linear) return sum([](float score) { return score; }) * weights.rate;
+  if (weights.are_probs) return sum([](float score) { return score; }) * weights.rate;
   return sum([&](float score) { return exp2_fast(weights.log2_of(score)); });
 }
 
@@ -75,7 +75,7 @@ Mass CpuRow::narrow(Key cut) {
   return mass;
 }
 
-bool CpuRow::weighs_under(Key cut, Mass limit, Key) const {
+bool CpuRow::mass_is_under(Key cut, Mass limit, Key) const {
   Mass mass = 0;
   cpu::vectorized([&] {
     for (size_t tile = 0; tile < tiles_.size() && mass < limit; ++tile)
@@ -95,22 +95,23 @@ Key CpuRow::draw(int index) const {
   return place < 0 ? kNoKey : key_at(place);
 }
 
-int CpuRow::draw_excess(const Excess& excess, Reals probs) {
+int CpuRow::draw_residual(const Residual& residual, Reals probs) {
   float amounts[kTile];
   const auto weigh_tile = [&](int tile) {
     const int first = tile * kTile;
-    if (tiles_[tile].upper_key(tile) < excess.cut()) return 0.0f;
+    if (tiles_[tile].upper_key(tile) < residual.cut()) return 0.0f;
     std::fill_n(amounts, kTile, 0.0f);
     if (probs)
       cpu::widen(probs.data, probs.dtype, first, min(kTile, scores_.vocab - first), amounts);
-    for (int i = 0; i < kTile; ++i) amounts[i] = excess(values_[first + i], first + i, amounts[i]);
+    for (int i = 0; i < kTile; ++i)
+      amounts[i] = residual(values_[first + i], first + i, amounts[i]);
     return cpu::sum_of(kTile, [&](int i) { return amounts[i]; });
   };
   cpu::vectorized([&] {
     for (size_t tile = 0; tile < tiles_.size(); ++tile) tiles_[tile].weight = weigh_tile(tile);
   });
 
-  const Bits128 bits = random_(kExcessBits);
+  const Bits128 bits = random_(kResidualBits);
   const int tile = pick(tiles_.size(), bits.low, [&](int i) { return to_mass(tiles_[i].weight); });
   if (tile < 0) return -1;
   weigh_tile(tile);

@@ -20,7 +20,7 @@ class CpuRow {
     is_loaded_ = false;
   }
 
-  bool leads() const { return true; }
+  bool is_leader() const { return true; }
   const Weights& weights() const { return weights_; }
   void seed(const Random& random) { random_ = random; }
   Bits128 bits(int index) const { return random_(index); }
@@ -35,12 +35,12 @@ class CpuRow {
   Key kth_best(int k, Key bottom);
   Boundary boundary(Mass limit);
   Mass narrow(Key cut);
-  bool weighs_under(Key cut, Mass limit, Key dropped) const;
+  bool mass_is_under(Key cut, Mass limit, Key dropped) const;
   Key draw(int index) const;
-  int draw_excess(const Excess& excess, Reals probs);
+  int draw_residual(const Residual& residual, Reals probs);
 
   template <class T>
-  T everywhere(const T& value) const {
+  T broadcast(const T& value) const {
     return value;
   }
 

@@ -2,8 +2,6 @@
 #include <algorithm>
 
 #include "common/cpu_convert.h"
-#include "sampling/core/logprob_options.h"
-#include "sampling/core/packed_rows.h"
 #include "sampling/core/report_row.h"
 #include "sampling/core/row_filter.h"
 #include "sampling/core/sample_row.h"
@@ -30,11 +28,6 @@ void report(CpuRow& row, const DrawParams& params, int64_t row_idx, Slot slot) {
   if (params.report != Report::kNothing) report_row<false>(row, params, row_idx, slot, [] {});
 }
 
-template <class Params>
-void write_rows(const Params& params) {
-  for (int64_t row = 0; row < params.num_rows; ++row) params.write(row);
-}
-
 void assign_rows(const VerifyParams& params) {
   std::fill_n(params.row_slots, params.draw.scores.num_rows, kNoSlot);
   for (uint32_t slot = 0; slot < params.num_slots(); ++slot) {
@@ -42,18 +35,6 @@ void assign_rows(const VerifyParams& params) {
         params.claimed_row(slot / params.per_request(), slot % params.per_request());
     if (row >= 0) params.row_slots[row] = min(params.row_slots[row], slot);
   }
-}
-
-void emit(const VerifyParams& params, uint32_t request) {
-  VerifyParams::Outcome outcomes[kMaxDrafts + 1];
-  uint32_t length = params.per_request();
-  for (uint32_t position = 0; position < params.per_request(); ++position) {
-    outcomes[position] = params.outcome_at(position, params.position_at(request, position));
-    length = min(length, outcomes[position].length);
-  }
-  for (uint32_t position = 0; position < params.per_request(); ++position)
-    params.emit(request, position, outcomes[position], length);
-  params.pad_top(request, length, 0, 1);
 }
 
 }  // namespace
@@ -80,7 +61,6 @@ void run_cpu(const VerifyParams& params) {
   } else {
     run_cpu(draw);
   }
-  for (uint32_t request = 0; request < params.num_outputs(); ++request) emit(params, request);
 }
 
 void run_cpu(const FilterParams& params) {
@@ -96,10 +76,6 @@ void run_cpu(const FilterParams& params) {
                  std::fill(out + scores.vocab, out + scores.width, filter.dropped());
                });
 }
-
-void run_cpu(const LogprobOptionsParams& params) { write_rows(params); }
-void run_cpu(const RowSlotsParams& params) { write_rows(params); }
-void run_cpu(const CandidateCutParams& params) { write_rows(params); }
 
 void run_cpu(const RewriteParams& params) {
   const Scores& scores = params.scores;

@@ -1,9 +1,9 @@
 // Takes the place of the kernel that draws, when the drafts come with their probabilities.
 #define PF_LONG_KERNELS
 
-#include "sampling/gpu/excess.cuh"
 #include "sampling/gpu/launchers.h"
 #include "sampling/gpu/replay.cuh"
+#include "sampling/gpu/residual.cuh"
 
 namespace pf {
 namespace {
@@ -27,7 +27,7 @@ accept_kernel(const VerifyParams params, const uint32_t log2_cluster_size) {
     random = draw.seeds.for_slot(slot);
     proposal = params.proposal_at(slot);
   });
-  request.scale.linear = false;  // to say so saves code
+  request.scale.are_probs = false;  // to say so saves code
   row.loader().set_edited(kKind != RowKind::kPlain && is_edited(scores, coord.row));
   await_previous_kernel();
 

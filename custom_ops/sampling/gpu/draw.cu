@@ -42,7 +42,7 @@ draw_kernel(const DrawParams params, const Plan plan) {
   const bool are_probs = kKind != RowKind::kEdited && scores.are_probs;
   const auto read_options = [&](Slot slot) {
     request = params.filters.request(scores, slot.request);
-    request.scale.linear = are_probs;
+    request.scale.are_probs = are_probs;
     if (kKind == RowKind::kEdited) request.threshold = 0;
     random = params.seeds.for_slot(slot);
   };

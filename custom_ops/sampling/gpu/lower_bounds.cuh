@@ -41,7 +41,7 @@ class LowerBounds : public MassBounds<kKind> {
   using Base::block_, Base::cluster_, Base::top_key_, Base::weights_;
 
   // The last key that is not masked.
-  PF_DEVICE Key bottom() const { return first_key(weights_.linear ? 0.0f : -kInfinity) + 1; }
+  PF_DEVICE Key bottom() const { return first_key(weights_.are_probs ? 0.0f : -kInfinity) + 1; }
 
   PF_DEVICE Key guess_bound(int k) {
     __syncthreads();
@@ -65,8 +65,9 @@ class LowerBounds : public MassBounds<kKind> {
   // large k. This loads the best tiles, and finds the bin of their k-th largest pack maximum. If
   // fewer than k packs are over `lowest`, it guesses that score.
   PF_DEVICE Key bound_from_packs(int k) {
-    const float best = this->best_score(), lowest = weights_.linear ? best * 0x1p-31f : best - 31;
-    const Bins bins(last_key(lowest), first_key(best), !weights_.linear);
+    const float best = this->best_score(),
+                lowest = weights_.are_probs ? best * 0x1p-31f : best - 31;
+    const Bins bins(last_key(lowest), first_key(best), !weights_.are_probs);
     Histogram& histogram = this->borrow_histogram();
     const auto count = [&](float score) {
       if (score >= lowest) histogram.add(bins.of(last_key(score), score), 1u);
@@ -132,7 +133,7 @@ class LowerBounds : public MassBounds<kKind> {
   // The low end of the next window, when the keys from `low` up fell short of the target.
   PF_DEVICE Key next_bound(Key low, Key bottom) {
     if (const Key worst = bound_from_worst_tile(); worst < low) return max(worst, bottom);
-    const Key lowest = weights_.linear ? bottom : last_key(this->best_score() - 60);
+    const Key lowest = weights_.are_probs ? bottom : last_key(this->best_score() - 60);
     return lowest < low ? max(lowest, bottom) : bottom;
   }
 

@@ -18,7 +18,7 @@ class MassBounds : public RowDraws<kKind> {
   using Base::num_tiles, Base::upper_key;
 
   // The row must be narrowed. `candidate` is its last draw, and lies behind the cut.
-  PF_DEVICE bool weighs_under(Key key, Mass limit, Key candidate) {
+  PF_DEVICE bool mass_is_under(Key key, Mass limit, Key candidate) {
     if (candidate == storage_->lookahead.token && storage_->lookahead.ahead < limit) return true;
     const Cut cut(key);
 

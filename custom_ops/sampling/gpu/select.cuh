@@ -66,7 +66,7 @@ class SelectingRow : public LowerBounds<kKind> {
   template <class Finish>
   PF_DEVICE auto within_best(int k, Finish finish) {
     if (0 < k && k <= kCapacity) {
-      if (const int size = sort_best(k, top_key_, bottom(), weights_.linear);
+      if (const int size = sort_best(k, top_key_, bottom(), weights_.are_probs);
           0 < size && size <= kCapacity) {
         decltype(finish(*this)) result{};
         Shortlist sorted = shortlist(size);
@@ -80,7 +80,7 @@ class SelectingRow : public LowerBounds<kKind> {
   // The same by the shortest way, straight after `open`. Returns false if that is not enough.
   template <class Finish, class Result>
   PF_DEVICE bool within_few(int k, Finish finish, Result& result) {
-    const int size = sort_few_best(k, bottom(), weights_.linear);
+    const int size = sort_few_best(k, bottom(), weights_.are_probs);
     if (!size) return false;
     Shortlist sorted = shortlist(size);
     if (warp_idx() == 0) result = finish(sorted);
@@ -203,7 +203,7 @@ class SelectingRow : public LowerBounds<kKind> {
 
     PF_UNROLL_BY(1)
     for (int pass = 0; pass < kMaxPasses && low <= high; ++pass) {
-      const Bins bins(low, high, is_new_window && !weights_.linear);
+      const Bins bins(low, high, is_new_window && !weights_.are_probs);
       Histogram::Found found;
       __syncthreads();
       histogram.clear();
@@ -270,7 +270,8 @@ class SelectingRow : public LowerBounds<kKind> {
 
   PF_DEVICE void sort(int size, Key low, Key high) {
     if (size <= SortBuffer::kMaxRankSort) return buffer_.rank_sort(size);
-    buffer_.bucket_sort(size, block_, this->borrow_histogram(), Bins(low, high, !weights_.linear));
+    buffer_.bucket_sort(size, block_, this->borrow_histogram(),
+                        Bins(low, high, !weights_.are_probs));
   }
 
   int num_sorted_ = 0;  // by `for_best`

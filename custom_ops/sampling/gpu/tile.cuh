@@ -174,7 +174,7 @@ struct Tile {
   template <class Keeps>
   PF_DEVICE float weigh(const Weights& weights, Keeps keeps) const {
     float sums[2] = {};
-    if (weights.linear) {
+    if (weights.are_probs) {
       PF_UNROLL
       for (int i = 0; i < kPerLane; ++i)
         sums[i % 2] += keeps(scores[i]) ? max(scores[i], 0.0f) : 0.0f;
@@ -186,7 +186,7 @@ struct Tile {
       }
     }
     return group_reduce(sums[0] + sums[1], kTileLanes, Sum{}) *
-           (weights.linear ? weights.rate : 1.0f);
+           (weights.are_probs ? weights.rate : 1.0f);
   }
 
   // Sanitising is left until a NaN or an infinity shows in the result, which is rare.

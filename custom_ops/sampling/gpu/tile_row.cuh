@@ -86,7 +86,7 @@ class TileRow {
                                                     int64_t{coord.state_row} * num_tiles())
                    : reinterpret_cast<TileSummary*>(storage_ + 1)) {}
 
-  PF_DEVICE bool leads() const { return thread_idx() == 0 && cluster_.rank() == 0; }
+  PF_DEVICE bool is_leader() const { return thread_idx() == 0 && cluster_.rank() == 0; }
   PF_DEVICE const Weights& weights() const { return weights_; }
   PF_DEVICE float best_score() const { return score_of(top_key_); }
   PF_DEVICE int vocab() const { return scores_.vocab; }

@@ -1,4 +1,4 @@
-// Paddle's and FastDeploy's ops on probabilities.
+// The op that draws from probabilities.
 #include "binding/register.h"
 #include "sampling/ops/readers.h"
 
@@ -21,7 +21,6 @@ OutputSpecs infer_top_p(const Arguments& args) {
           {{rows, count}, DType::kInt64}};
 }
 
-// One op serves top_p_sampling, rejection_top_p_sampling and FastDeploy's wrapper around them.
 void run_top_p(Call& call) {
   DrawParams params{.scores = read_probs(call, "x")};
   Scores& scores = params.scores;
@@ -55,18 +54,6 @@ void run_top_p(Call& call) {
   call.launch(params);
 }
 
-OutputSpecs infer_filter(const Arguments& args) { return {{args["probs"].shape, DType::kFloat}}; }
-
-void run_filter(Call& call) {
-  FilterParams params{.scores = read_probs(call, "probs")};
-  params.filters = {.min_p = {per_row_reals(call, params.scores, "min_p")},
-                    .top_k = {per_row_integers(call, params.scores, "top_k")},
-                    .greedy_top_1 = false};
-  params.out = call.allocate_outputs()[0].as<float>();
-  reserve_scratch(call, params.scores, {.summaries = true});
-  call.launch(params);
-}
-
 }  // namespace
 }  // namespace pf
 
@@ -77,19 +64,3 @@ PD_BUILD_STATIC_OP(pf_top_p_sampling_v2)
     .SetKernelFn(pf::run_top_p)
     .SetInferShapeFn(pf::infer_top_p)
     .SetInferDtypeFn(pf::infer_top_p);
-
-PD_BUILD_STATIC_OP(pf_top_k_renorm_probs_v2)
-    .Inputs({"probs", "top_k", pf::kOptionTensors})
-    .Outputs({"out"})
-    .Attrs({pf::kOptions})
-    .SetKernelFn(pf::run_filter)
-    .SetInferShapeFn(pf::infer_filter)
-    .SetInferDtypeFn(pf::infer_filter);
-
-PD_BUILD_STATIC_OP(pf_min_p_sampling_v2)
-    .Inputs({"probs", "min_p", pf::kOptionTensors})
-    .Outputs({"out"})
-    .Attrs({pf::kOptions})
-    .SetKernelFn(pf::run_filter)
-    .SetInferShapeFn(pf::infer_filter)
-    .SetInferDtypeFn(pf::infer_filter);

@@ -3,6 +3,15 @@
 #include "binding/call.h"
 
 namespace pf {
+namespace {
+
+// In a graph, a number that depends on the inputs comes as a tensor with no axes.
+Array option_tensor(const Call& call, const Scores& scores, std::string_view name) {
+  if (call[name].shape.rank() == 0) return call.repeated(name, scores.num_requests);
+  return per_row_tensor(call, scores.num_requests, name);
+}
+
+}  // namespace
 
 Scores as_scores(const Call& call, const Array& input) {
   require_float(call, input);
@@ -50,19 +59,21 @@ Integers per_row_integers(const Call& call, const Scores& scores, std::string_vi
 
 RealOption real_option(const Call& call, const Scores& scores, std::string_view name,
                        float fallback) {
-  if (call.is_tensor(name)) return {per_row_reals(call, scores, name), fallback};
+  if (call.is_tensor(name)) return {reals(call, option_tensor(call, scores, name)), fallback};
+  if (!call.is_number(name)) call.refuse_kind(name, "a number or a tensor");
   return {.scalar = call.real(name, fallback)};
 }
 
 IntegerOption integer_option(const Call& call, const Scores& scores, std::string_view name,
                              int64_t fallback) {
-  if (call.is_tensor(name)) return {per_row_integers(call, scores, name), fallback};
+  if (call.is_tensor(name)) return {integers(call, option_tensor(call, scores, name)), fallback};
+  if (!call.is_number(name)) call.refuse_kind(name, "an integer or a tensor");
   return {.scalar = call.integer(name, fallback)};
 }
 
 IntegerOption seed_option(const Call& call, const Scores& scores, std::string_view name,
                           int64_t fallback) {
-  if (call.is_tensor(name)) return {per_row_integers(call, scores, name), fallback};
+  if (!call.is_number(name)) return integer_option(call, scores, name, fallback);
   return {.scalar = call.wrapped(name, fallback)};
 }
 
@@ -79,7 +90,7 @@ IdLists id_lists(const Call& call, const Scores& scores, const Array& ids) {
           .width = static_cast<int>(ids.shape[-1])};
 }
 
-Bitmask read_bitmask(const Call& call, int64_t num_rows, int64_t rows_each) {
+Bitmask read_bitmask(const Call& call, int width, int64_t num_rows, int64_t rows_each) {
   const Array& mask = call["token_bitmask"];
   if (!mask) return {};
   require_dtype(call, mask, DType::kInt32);
@@ -88,6 +99,12 @@ Bitmask read_bitmask(const Call& call, int64_t num_rows, int64_t rows_each) {
       (mask.shape.rank() == 2 || is_by_request) && mask.shape.leading().numel() >= num_rows &&
           0 < mask.shape[-1] && mask.shape[-1] <= kMaxVocab,
       "token_bitmask must have shape [N, words] with N >= ", num_rows, ", got ", mask.shape);
+
+  // A mask may be made for a padded vocabulary, but a word for each token is a mistake.
+  const int64_t words = mask.shape[-1], needed = ceil_div(width, 32);
+  call.require_since(3, words <= needed || (words < width && words <= max<int64_t>(2 * needed, 8)),
+                     "token_bitmask must hold a bit for each token, so ", needed,
+                     " words a row for ", width, " tokens, got shape ", mask.shape);
   return {.words = mask.as<uint32_t>(), .words_per_row = static_cast<int>(mask.shape[-1])};
 }
 

@@ -16,7 +16,7 @@ Scores read_probs(const Call& call, std::string_view name);
 // A tensor [N] or [N, 1], which may be a server's buffer with N > num_rows.
 const Array& per_row_tensor(const Call& call, int64_t num_rows, std::string_view name);
 
-// Such a tensor, or one number for all rows.
+// Such a tensor, or one number for all rows, which may be a tensor with no axes.
 RealOption real_option(const Call& call, const Scores& scores, std::string_view name,
                        float fallback = 0);
 IntegerOption integer_option(const Call& call, const Scores& scores, std::string_view name,
@@ -29,9 +29,9 @@ Integers per_row_integers(const Call& call, const Scores& scores, std::string_vi
 // [N, L] ids with N >= B, or [L] ids for every row.
 IdLists id_lists(const Call& call, const Scores& scores, const Array& ids);
 
-// `token_bitmask`, with at least `num_rows` rows. With `rows_each`, it may be [N, rows_each,
-// words].
-Bitmask read_bitmask(const Call& call, int64_t num_rows, int64_t rows_each = -1);
+// `token_bitmask`, for at least `num_rows` rows of `width` tokens. With `rows_each`, it may be
+// [N, rows_each, words].
+Bitmask read_bitmask(const Call& call, int width, int64_t num_rows, int64_t rows_each = -1);
 
 // A seed or an offset: a per-row tensor, or any integer.
 IntegerOption seed_option(const Call& call, const Scores& scores, std::string_view name,

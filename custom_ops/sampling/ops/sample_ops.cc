@@ -12,6 +12,7 @@ Scores read_scores(const Call& call) {
 }
 
 OutputSpecs infer_sample(const Arguments& args) {
+  check_draw_options(args);
   const Shape tokens{args["logits"].shape[0]};
   OutputSpecs specs{{tokens, DType::kInt64}, {tokens, DType::kBool}};
   describe_report(args, tokens, specs);

@@ -5,10 +5,15 @@
 namespace pf {
 namespace {
 
+IntegerOption counts(const Call& call, const Scores& scores, std::string_view name) {
+  const IntegerOption option = integer_option(call, scores, name);
+  call.require_since(3, option.scalar >= 0, name, " must not be negative, got ", option.scalar);
+  return option;
+}
+
 // None is the whole width.
 IntegerOption lengths(const Call& call, const Scores& scores, std::string_view name) {
-  return call.has(name) ? integer_option(call, scores, name)
-                        : IntegerOption{.scalar = kMaxListWidth};
+  return call.has(name) ? counts(call, scores, name) : IntegerOption{.scalar = kMaxListWidth};
 }
 
 Edits read_edits(const Call& call, const Scores& scores) {
@@ -18,14 +23,14 @@ Edits read_edits(const Call& call, const Scores& scores) {
 
   const Edits edits{.history = id_lists(call, scores, call.rows("token_ids")),
                     .prompt = id_lists(call, scores, call.rows("prompt_ids")),
-                    .eos = id_lists(call, scores, call.rows("eos_ids")),
+                    .eos = read_end_ids(call, scores, "eos_ids"),
                     .bias = id_lists(call, scores, bias_ids),
                     .banned = id_lists(call, scores, call.rows("banned_ids")),
                     .separate_prompt = call.has("prompt_ids"),
                     .history_lens = lengths(call, scores, "token_lens"),
-                    .prompt_lens = integer_option(call, scores, "prompt_lens"),
+                    .prompt_lens = counts(call, scores, "prompt_lens"),
                     .banned_lens = lengths(call, scores, "banned_lens"),
-                    .min_new_tokens = integer_option(call, scores, "min_new_tokens"),
+                    .min_new_tokens = counts(call, scores, "min_new_tokens"),
                     .steps = per_row_integers(call, scores, "steps"),
                     .repetition = real_option(call, scores, "repetition", 1),
                     .frequency = real_option(call, scores, "frequency"),
@@ -35,6 +40,9 @@ Edits read_edits(const Call& call, const Scores& scores) {
   const float repetition = edits.repetition.scalar, frequency = edits.frequency.scalar,
               presence = edits.presence.scalar;
   call.require(repetition > 0, "repetition must be positive, got ", repetition);
+  call.require_since(3, isfinite(repetition), "repetition must be finite, got ", repetition);
+  call.require_since(3, call.has("banned_ids") || !call.has("banned_lens"),
+                     "banned_lens needs banned_ids");
   call.require(isfinite(frequency), "frequency must be finite, got ", frequency);
   call.require(isfinite(presence), "presence must be finite, got ", presence);
   call.require(edits.held_eos_score < kInfinity, "held_eos_logit must be finite or -inf, got ",
@@ -43,6 +51,25 @@ Edits read_edits(const Call& call, const Scores& scores) {
 }
 
 }  // namespace
+
+IdLists read_end_ids(const Call& call, const Scores& scores, std::string_view name) {
+  const Array& ids = call.rows(name);
+  call.require_since(
+      3, ids.shape.rank() != 2 || ids.shape[0] < 2 || ids.shape[1] != 1, name, " of shape ",
+      ids.shape,
+      " is ambiguous: flatten it if every request has all these ids, or pad it with a "
+      "column of -1 if each has its own");
+  return id_lists(call, scores, ids);
+}
+
+void check_draw_options(const Arguments& args) {
+  const bool is_seeded = args.is_tensor("seed") || (args.has("seed") && args.wrapped("seed") != -1);
+  args.require_since(3, !is_seeded || args.has("offset"),
+                     "a seed needs an offset, or every step would draw the same number; pass the "
+                     "step as offset");
+  args.require_since(3, args.has("num_logprobs") || args.text("logprobs_mode", "raw") == "raw",
+                     "logprobs_mode needs num_logprobs");
+}
 
 void read_report(const Call& call, DrawParams& params) {
   const Report report =
@@ -76,8 +103,12 @@ void read_changes(const Call& call, Scores& scores) {
     scores.vocab = vocab;
   }
   scores.edits = read_edits(call, scores);
+  const IntegerOption& minimum = scores.edits.min_new_tokens;
+  const bool has_minimum = call.is_tensor("min_new_tokens") || minimum.scalar > 0;
+  call.require_since(3, !has_minimum || call.has("eos_ids") || call.has("stop_ids"),
+                     "min_new_tokens has nothing to hold back; pass eos_ids");
   scores.bitmask = read_bitmask(
-      call, scores.num_rows,
+      call, scores.width, scores.num_rows,
       scores.slots.per_request && !call.has("row_starts") ? int64_t{scores.slots.per_request} : -1);
 }
 
@@ -90,7 +121,7 @@ Filters read_filters(const Call& call, const Scores& scores) {
                         .absolute_top_p = call.flag("absolute_top_p")};
   const float temperature = filters.temperature.scalar, top_p = filters.top_p.scalar,
               min_p = filters.min_p.scalar;
-  call.require(temperature >= 0, "temperature must not be negative, got ", temperature);
+  call.require(temperature >= 0, "temperature must be 0 or more, got ", temperature);
   call.require(0 <= top_p && top_p <= 1, "top_p must be in [0, 1], got ", top_p);
   call.require(0 <= min_p && min_p <= 1, "min_p must be in [0, 1], got ", min_p);
   return filters;
@@ -100,8 +131,9 @@ ScratchNeeds read_draw_options(const Call& call, DrawParams& params) {
   const Scores& scores = params.scores;
   params.filters = read_filters(call, scores);
   read_report(call, params);
+  if (call.is_tensor("seed")) per_row_tensor(call, scores.num_requests, "seed");  // and not 0-D
   if (call.has("seed")) params.seeds.seed = seed_option(call, scores, "seed", -1);
-  params.seeds.offset = seed_option(call, scores, "offset", 0);
+  if (call.has("offset")) params.seeds.offset = seed_option(call, scores, "offset", 0);
   return {.summaries = true,
           .raw_summaries = params.report == Report::kRawLogprobs,
           .replay = provide_fresh_seed(call, params.seeds),
@@ -128,24 +160,7 @@ void point_report_at(const std::vector<Array>& outputs, DrawParams& params) {
   params.top_values = mutable_reals(report[3]);
 }
 
-void describe_table(const Arguments& args, int64_t rows, DType dtype, OutputSpecs& specs) {
-  const Shape table{rows, clamp<int64_t>(args.integer("num_logprobs"), 0, kMaxVocab) + 1};
-  specs.insert(specs.end(), {{table, DType::kInt64}, {table, dtype}, {{rows}, DType::kInt64}});
-}
-
-void point_table_at(const Array* table, DrawParams& params) {
-  if (!table[0].data) return;
-  params.token_stride = params.top_stride = table[0].shape[1];
-  params.num_top = params.top_stride - 1;
-  params.reported_ids = table[0].as<int64_t>();
-  params.top_ids = params.reported_ids + 1;
-  params.values = mutable_reals(table[1]);
-  params.top_values = {table[1].as<char>() + size_of(table[1].dtype), table[1].dtype};
-  params.ranks = table[2].as<int64_t>();
-  params.least_logprob = -kLargestFloat;
-}
-
-void launch_verify(Call& call, VerifyParams& params, ScratchNeeds needs) {
+void draw_positions(Call& call, VerifyParams& params, ScratchNeeds needs) {
   DrawParams& draw = params.draw;
   Scores& scores = draw.scores;
   reserve_scratch(call, [&](ScratchLayout& layout) {

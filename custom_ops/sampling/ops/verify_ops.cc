@@ -1,5 +1,6 @@
 // The op that verifies speculative drafts.
 #include "binding/register.h"
+#include "sampling/core/emit.h"
 #include "sampling/ops/sample_options.h"
 
 namespace pf {
@@ -44,6 +45,7 @@ void read_draft_probs(const Call& call, VerifyParams& params) {
 }
 
 OutputSpecs infer_verify(const Arguments& args) {
+  check_draw_options(args);
   const Shape& drafts = args["draft_ids"].shape;
   const int64_t requests = drafts[0], slots = if_known(drafts[1], [](int64_t n) { return n + 1; });
   OutputSpecs specs{
@@ -62,13 +64,16 @@ void run_verify(Call& call) {
   DrawParams& draw = params.draw;
   Scores& scores = draw.scores;
   params.drafts = id_lists(call, scores, drafts);
-  params.stop_ids = id_lists(call, scores, call.rows("stop_ids"));
   params.row_starts = integers(call, call["row_starts"]);
-  if (call.has("max_tokens")) params.max_tokens = integer_option(call, scores, "max_tokens");
-  call.require(params.max_tokens.scalar >= 0, "max_tokens must not be negative, got ",
-               params.max_tokens.scalar);
+  const IdLists stop_ids = read_end_ids(call, scores, "stop_ids");
+  TokenBudget budget;
+  if (call.has("max_tokens")) budget.max_tokens = integer_option(call, scores, "max_tokens");
+  call.require(budget.max_tokens.scalar >= 0, "max_tokens must not be negative, got ",
+               budget.max_tokens.scalar);
 
   read_changes(call, scores);
+  if (call.version() >= 3)
+    (scores.edits.eos.width ? scores.edits.stops : scores.edits.eos) = stop_ids;
   scores.edits.penalizes_prompt = call.flag("penalize_prompt", true);
   if (call.flag("penalize_drafts", true)) scores.edits.drafts = params.drafts;
   call.require(scores.edits.history.width + scores.edits.drafts.width <= kMaxListWidth,
@@ -77,11 +82,16 @@ void run_verify(Call& call) {
   read_draft_probs(call, params);
 
   const std::vector<Array> outputs = call.allocate_outputs();
-  params.token_ids = outputs[0].as<int64_t>();
-  params.lengths = mutable_integers(outputs[1]);
-  params.valid = outputs[2].as<bool>();
   point_report_at(outputs, draw);
-  launch_verify(call, params, needs);
+  draw_positions(call, params, needs);
+  call.launch(EmitParams<TokenBudget>{.verify = params,
+                                      .stop_ids = stop_ids,
+                                      .rules = budget,
+                                      .emits_placeholder = call.version() < 3,
+                                      .num_outputs = static_cast<uint32_t>(scores.num_requests),
+                                      .token_ids = outputs[0].as<int64_t>(),
+                                      .lengths = mutable_integers(outputs[1]),
+                                      .valid = outputs[2].as<bool>()});
 }
 
 }  // namespace

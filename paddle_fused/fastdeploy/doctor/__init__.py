@@ -64,7 +64,9 @@ def _check_against_numpy(only: re.Pattern[str], sizes: Sizes) -> Iterator[Row]:
         "route": lambda: checks.check_route([tokens, experts], top_k),
         "dispatch": lambda: checks.check_dispatch([tokens, width], top_k, experts),
         "combine": lambda: checks.check_combine([tokens, width], top_k),
-        "swiglu_fp8": lambda: checks.check_swiglu_fp8([experts, 4, 2 * width], [3] * experts),
+        "swiglu_quantize": lambda: checks.check_swiglu_quantize(
+            [experts, 4, 2 * width], "fp8_block", counts=[3] * experts
+        ),
     }
     for name in filter(only.search, calls):
         try:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..._paddle import dtype_name
 from ...testing import to_numpy, to_tensor
-from ...testing.quant import decode_fp8
+from ...testing.formats import decode_fp8
 from ..releases import Release
 
 Array = NDArray[Any]

@@ -8,47 +8,8 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from ..._paddle import caller, dtype_name, is_tensor, require_strides, run
-
-_DISPATCH = caller(
-    "moe_expert_dispatch",
-    logits="gating_output",
-    bias="gating_correction_bias",
-    in_scale="w4a8_in_scale",
-    top_k="moe_topk",
-    expert_ids="gating_output",
-)
-_REDUCE = caller(
-    "moe_expert_reduce",
-    x="ffn_out",
-    weights="top_k_weight",
-    slots="permute_indices_per_token",
-    expert_ids="top_k_indices",
-    bias="down_proj_bias",
-)
-_EP_DISPATCH = caller(
-    "ep_moe_expert_dispatch",
-    in_scale="up_gate_proj_in_scale",
-    num_rows="token_nums_this_rank",
-    expert_ids="topk_ids",
-)
-_FP8_DISPATCH = caller("ep_moe_expert_dispatch_fp8", rooms="padded_counts", expert_ids="topk_ids")
-_EP_COMBINE = caller(
-    "ep_moe_expert_combine",
-    x="ffn_out",
-    weights="expert_scales_float",
-    slots="permute_indices_per_token",
-    bias="down_proj_bias",
-)
-_PERMUTE = caller(
-    "prefill_permute_to_masked_gemm",
-    x_scale="scale",
-    expert_ids="topk_ids",
-    num_experts="num_local_experts",
-    capacity="max_token_num",
-)
-_DEPERMUTE = caller("depermute_prefill_combine", slots="indice_map", weights="topk_weights")
-_PREPROCESS = caller("tritonmoe_preprocess", expert_ids="topk_ids", align="GEMM_BLOCK_SIZE_M")
+from ..._options import flag
+from ..._paddle import dtype_name, is_tensor, require_strides, run
 
 
 def moe_expert_dispatch(
@@ -64,10 +25,9 @@ def moe_expert_dispatch(
     """Routes the tokens and sorts their rows by expert. Returns the eight outputs of FastDeploy
     2.5 and later: rows, running counts, the `[K, T]` map, weights, ids, the rows' experts, their
     ranges, and the largest count."""
-    if group_moe:
+    if flag("moe_expert_dispatch", "group_moe", group_moe):
         raise ValueError("moe_expert_dispatch: group_moe is not supported")
     arguments = {
-        "caller": _DISPATCH,
         "input": input,
         "logits": gating_output,
         "bias": gating_correction_bias,
@@ -90,7 +50,6 @@ def moe_expert_reduce(
 ) -> Tensor:
     """The weighted sum of each token's rows, with their experts' biases."""
     arguments = {
-        "caller": _REDUCE,
         "x": ffn_out,
         "weights": top_k_weight,
         "slots": permute_indices_per_token,
@@ -115,16 +74,12 @@ def ep_moe_expert_dispatch(
     counts, the rows' experts, and their ranges. What exceeds an expert's count is dropped."""
     if not isinstance(token_nums_per_expert, (list, tuple)):
         raise TypeError("ep_moe_expert_dispatch: token_nums_per_expert must be a list")
-    counts = list(map(operator.index, token_nums_per_expert))
-    if not all(0 <= count < 2**31 for count in counts):
-        raise ValueError("ep_moe_expert_dispatch: each count must be in [0, 2^31)")
     arguments = {
-        "caller": _EP_DISPATCH,
         "input": input,
         "topk_ids": topk_ids,
         "topk_weights": topk_weights,
         "in_scale": up_gate_proj_in_scale,
-        "listed_rooms": "".join(f"{count} " for count in counts),
+        "listed_rooms": list(map(operator.index, token_nums_per_expert)),
         "num_rows": token_nums_this_rank,
         "moe_quant_type": moe_quant_type,
     }
@@ -146,7 +101,6 @@ def ep_moe_expert_dispatch_fp8(
     if dtype_name(scale) == "int32":
         require_strides("ep_moe_expert_dispatch_fp8")
     arguments = {
-        "caller": _FP8_DISPATCH,
         "input": input,
         "scale": scale,
         "topk_ids": topk_ids,
@@ -172,7 +126,6 @@ def ep_moe_expert_combine(
     """The weighted sum of each token's rows, plus unweighted biases. As upstream does, it ignores
     the last two arguments."""
     arguments = {
-        "caller": _EP_COMBINE,
         "x": ffn_out,
         "weights": expert_scales_float,
         "slots": permute_indices_per_token,
@@ -199,13 +152,11 @@ def tritonmoe_preprocess(
 ) -> list[Tensor]:
     """`sort_by_expert` in upstream's sizes. Ids of -1 form leading blocks of expert -1."""
     arguments = {
-        "caller": _PREPROCESS,
         "expert_ids": topk_ids,
         "num_experts": num_experts,
         "align": GEMM_BLOCK_SIZE_M,
-        "as_fastdeploy": True,
     }
-    return list(run("sort_by_expert", arguments))
+    return list(run("tritonmoe_preprocess", arguments))
 
 
 def prefill_permute_to_masked_gemm(
@@ -222,15 +173,13 @@ def prefill_permute_to_masked_gemm(
     if has_scales:
         require_strides("prefill_permute_to_masked_gemm")
     arguments = {
-        "caller": _PERMUTE,
         "x": x,
         "x_scale": scale if has_scales else None,
         "expert_ids": topk_ids,
         "num_experts": num_local_experts,
         "capacity": max_token_num,
-        "as_fastdeploy": True,
     }
-    rows, slots, counts, *rest = run("dispatch_v2", arguments)
+    rows, slots, counts, *rest = run("prefill_permute_to_masked_gemm", arguments)
     scales = rest[2] if has_scales else paddle.empty([*rows.shape[:2], 0], scale.dtype)
     return [rows, scales, slots, counts]
 
@@ -244,5 +193,10 @@ def depermute_prefill_combine(
             f"depermute_prefill_combine: indice_map must have {num_worst_tokens} rows, "
             f"got shape {indice_map.shape}"
         )
-    arguments = {"caller": _DEPERMUTE, "x": x, "slots": indice_map, "weights": topk_weights}
-    return run("combine_v2", arguments)[0]
+    arguments = {
+        "caller": "depermute_prefill_combine",
+        "x": x,
+        "slots": indice_map,
+        "weights": topk_weights,
+    }
+    return run("combine", arguments)[0]

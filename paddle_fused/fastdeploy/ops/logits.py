@@ -101,4 +101,4 @@ def apply_token_mask(
         "token_bitmask": beside(logits, token_bitmask),
         "indices": beside(logits, indices),
     }
-    return run("apply_token_mask_v2", arguments)[0]
+    return run("apply_token_mask", arguments)[0]

@@ -31,7 +31,7 @@ def compute_logprobs(logits: Tensor, sampling_metadata: Any = None) -> Tensor:
     if shared is not None and "accept_num" in shared:
         arguments["accept_num"] = shared["accept_num"]
         arguments["seq_lens_this_time"] = shared.get("seq_lens_this_time")
-    return run("compute_logprobs_v2", arguments)[0]
+    return run("compute_logprobs", arguments)[0]
 
 
 class LogprobsLists(NamedTuple):
@@ -90,4 +90,4 @@ def gather_logprobs(logprobs: Tensor, num_logprobs: int, token_ids: Tensor) -> L
     A token outside the vocabulary gets a logprob of NaN and a rank of 0.
     """
     arguments = {"logprobs": logprobs, "token_ids": token_ids, "num_logprobs": num_logprobs}
-    return LogprobsTensors(*run("gather_logprobs_v2", arguments)[1:])
+    return LogprobsTensors(*run("gather_logprobs", arguments)[1:])

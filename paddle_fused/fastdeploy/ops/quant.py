@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import re
 from typing import Any
 
 from paddle import Tensor
 
-from ..._paddle import caller, dtype_name, is_tensor, require_eager_mode, require_strides, run
+from ..._options import choice, flag
+from ..._paddle import dtype_name, require_eager_mode, require_strides, run
 
 # Upstream's dense ops add this before they round a UE8M0 scale up; its masked ops do not.
 _DENSE_UE8M0_OFFSET = 5e-7
@@ -16,14 +18,8 @@ _DENSE_UE8M0_OFFSET = 5e-7
 _NONZERO_INTEGER = re.compile(r"\s*[+-]?0*[1-9]")
 
 _COUNTS = {
-    "per_token_quant": "counts",
-    "per_token_quant_padding": "counts",
     "masked_per_token_quant": "recv_expert_count",
     "fused_mask_swiglu_fp8_quant": "token_nums_per_expert",
-}
-_CALLERS = {
-    function: caller(function, x="input", ue8m0="use_ue8m0", counts=counts)
-    for function, counts in _COUNTS.items()
 }
 
 
@@ -40,8 +36,10 @@ def fp8_quant_blockwise(
     name: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Paddle's op for blocks of 1x128. Scales are `[S, up4(T)]`, or `[up4(T), S]` untransposed."""
-    if input_transpose or (quant_method, output_type) != ("1x128", "e4m3"):
-        raise ValueError("fp8_quant_blockwise: only untransposed 1x128 blocks of e4m3 work here")
+    if flag("fp8_quant_blockwise", "input_transpose", input_transpose):
+        raise ValueError("fp8_quant_blockwise: only untransposed blocks work here")
+    choice("fp8_quant_blockwise", "quant_method", quant_method, "1x128")
+    choice("fp8_quant_blockwise", "output_type", output_type, "e4m3")
     if dtype_name(x) not in ("float16", "bfloat16"):
         raise TypeError("fp8_quant_blockwise: x must be a float16 or bfloat16 tensor")
     arguments = {
@@ -69,7 +67,7 @@ def dynamic_per_token_scaled_fp8_quant(
 def _quantize(
     function: str, op: str, x: Tensor, block_size: int, ue8m0: bool, **layout: Any
 ) -> list[Tensor]:
-    if is_tensor(block_size) or block_size != 128:
+    if not isinstance(block_size, numbers.Real) or block_size != 128:
         raise ValueError(f"{function}: block_size must be 128, got {block_size!r}")
     if "row_major_scales" not in layout:
         require_strides(function)
@@ -77,7 +75,7 @@ def _quantize(
         raise TypeError(f"{function}: {_COUNTS[function]} must be a paddle.Tensor, got None")
     wide = _NONZERO_INTEGER.match(os.environ.get("PER_TOKEN_QUANT_FP8_USE_FINEGRAINED_RANGE", ""))
     arguments = {
-        "caller": _CALLERS[function],
+        "caller": function,
         "x": x,
         "ue8m0": ue8m0,
         "range_factor": 7.0 if wide else 1.0,
@@ -90,7 +88,7 @@ def _quantize(
 def per_token_quant(input: Tensor, block_size: int, use_ue8m0: bool = False) -> list[Tensor]:
     """`[q, scale]`, with row-major scales."""
     return _quantize(
-        "per_token_quant", "quantize_fp8_v2", input, block_size, use_ue8m0, row_major_scales=True
+        "per_token_quant", "quantize_fp8", input, block_size, use_ue8m0, row_major_scales=True
     )
 
 
@@ -98,7 +96,7 @@ def per_token_quant_padding(
     input: Tensor, block_size: int, use_ue8m0: bool = False
 ) -> list[Tensor]:
     """`[q, scale]`, with column-major scales whose rows are padded to a multiple of 4."""
-    return _quantize("per_token_quant_padding", "quantize_fp8_v2", input, block_size, use_ue8m0)
+    return _quantize("per_token_quant_padding", "quantize_fp8", input, block_size, use_ue8m0)
 
 
 def masked_per_token_quant(
@@ -107,7 +105,7 @@ def masked_per_token_quant(
     """`[q, scale]` for the live rows of `[E, M, H]`."""
     return _quantize(
         "masked_per_token_quant",
-        "quantize_fp8_v2",
+        "quantize_fp8",
         input,
         block_size,
         False,

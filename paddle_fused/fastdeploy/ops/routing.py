@@ -7,24 +7,8 @@ from typing import Any
 
 from paddle import Tensor
 
-from ..._paddle import caller, is_tensor, run
-
-_TOPK_SELECT = caller(
-    "moe_topk_select", logits="gating_logits", top_k="moe_topk", renormalize="apply_norm_weight"
-)
-_NOAUX = caller("noaux_tc", logits="scores", top_k="topk", routed_scale="routed_scaling_factor")
-_MOE_SCORES = caller(
-    "get_moe_scores",
-    logits="gating_output",
-    bias="e_score_correction_bias",
-    routed_scale="routed_scaling_factor",
-)
-_GROUPED_TOPK = _MOE_SCORES.replace("get_moe_scores", "grouped_topk") + " top_k=topk"
-_REPLICA_NAMES = {
-    "replicas": "expert_id_to_ep_rank_array",
-    "lengths": "expert_in_rank_num_list",
-    "loads": "tokens_per_expert_stats_list",
-}
+from ..._options import flag
+from ..._paddle import is_tensor, run
 
 
 def moe_topk_select(
@@ -36,13 +20,13 @@ def moe_topk_select(
 ) -> list[Tensor]:
     """`[ids, weights]` by softmax. The last flag only chooses a kernel upstream, and is ignored."""
     arguments = {
-        "caller": _TOPK_SELECT,
+        "caller": "moe_topk_select",
         "logits": gating_logits,
         "top_k": moe_topk,
         "bias": bias,
         "renormalize": apply_norm_weight,
     }
-    weights, ids = run("route_v2", arguments)
+    weights, ids = run("route", arguments)
     return [ids, weights]
 
 
@@ -54,7 +38,7 @@ def _to_replicas(function: str, ids: Tensor, tables: dict[str, Any], width: int)
             f"{function}: expert_id_to_ep_rank_array must have {width} columns, "
             f"got shape {replicas.shape}"
         )
-    arguments = {"caller": caller(function, **_REPLICA_NAMES), "expert_ids": ids, **tables}
+    arguments = {"caller": function, "expert_ids": ids, **tables}
     return run("choose_and_count_replicas", arguments)[1]
 
 
@@ -70,8 +54,10 @@ def moe_redundant_topk_select(
     redundant_ep_rank_num_plus_one: int,
 ) -> list[Tensor]:
     """`moe_topk_select` with physical ids. It adds to `tokens_per_expert_stats_list` in place."""
-    if not apply_norm_weight or enable_softmax_top_k_fused:
-        raise ValueError("moe_redundant_topk_select: with these flags upstream skips the table")
+    function = "moe_redundant_topk_select"
+    is_fused = flag(function, "enable_softmax_top_k_fused", enable_softmax_top_k_fused)
+    if not flag(function, "apply_norm_weight", apply_norm_weight) or is_fused:
+        raise ValueError(f"{function}: with these flags upstream skips the table")
     ids, weights = moe_topk_select(gating_logits, bias, moe_topk, True)
     tables = {
         "replicas": expert_id_to_ep_rank_array,
@@ -79,7 +65,7 @@ def moe_redundant_topk_select(
         "loads": tokens_per_expert_stats_list,
     }
     width = redundant_ep_rank_num_plus_one
-    return [_to_replicas("moe_redundant_topk_select", ids, tables, width), weights]
+    return [_to_replicas(function, ids, tables, width), weights]
 
 
 def noaux_tc(
@@ -93,7 +79,6 @@ def noaux_tc(
 ) -> list[Tensor]:
     """`[scores, weights, ids]` by grouped top-k. `scores` is overwritten with the weights."""
     options = {
-        "caller": _NOAUX,
         "top_k": topk,
         "n_group": n_group,
         "topk_group": topk_group,
@@ -101,7 +86,7 @@ def noaux_tc(
         "routed_scale": routed_scaling_factor,
     }
     return list(
-        run("noaux_tc_v2", {"scores": scores, "scores_with_bias": scores_with_bias, **options})
+        run("noaux_tc", {"scores": scores, "scores_with_bias": scores_with_bias, **options})
     )
 
 
@@ -120,7 +105,7 @@ def grouped_topk(
 ) -> list[Tensor]:
     """`[scores, weights, ids]`, as `noaux_tc` gives from the sigmoids of these logits."""
     arguments = {
-        "caller": _GROUPED_TOPK,
+        "caller": "grouped_topk",
         "logits": gating_output,
         "bias": e_score_correction_bias,
         "top_k": topk,
@@ -154,7 +139,6 @@ def get_moe_scores(
     Upstream reads `topk_reduce_func` only under `FD_USE_PHI_MOE_TOPK`, and it is ignored here.
     """
     arguments = {
-        "caller": _MOE_SCORES,
         "logits": gating_output,
         "bias": e_score_correction_bias,
         "top_k": top_k,
@@ -162,7 +146,7 @@ def get_moe_scores(
         "topk_group": _at_least_one(topk_group),
         "renormalize": renormalize,
         "routed_scale": routed_scaling_factor,
-        "as_grouped_topk": use_fused_cast and expert_id_to_ep_rank_array is None,
+        "as_grouped_topk": use_fused_cast if expert_id_to_ep_rank_array is None else False,
     }
     weights, ids, scores = run("get_moe_scores", arguments)
     if expert_id_to_ep_rank_array is not None:

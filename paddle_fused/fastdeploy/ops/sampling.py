@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import paddle
 from paddle import Tensor
 
-from ..._paddle import caller, in_dynamic_mode, nonce, run
+from ..._options import choice
+from ..._paddle import in_dynamic_mode, nonce, run
+from ...sampling import TopPMode
 
 _RULES = {"base_non_truncated": "non-truncated", "rejection": "rejection"}
-_REJECTION = caller("rejection_top_p_sampling", x="probs", ps="top_p")
-_TOP_K_TOP_P = caller("top_k_top_p_sampling", ps="top_p")
-_MIN_P = caller("min_p_sampling", min_p="min_p_arr")
 
 
 def _may_filter(function: str, name: str, host_copy: Sequence[Any] | None, unknown: bool) -> bool:
@@ -42,7 +41,7 @@ def rejection_top_p_sampling(
 ) -> Tensor:
     """`[B, 1]` ids. Top-k and top-p both judge the original probabilities, and ties all stay."""
     arguments = {
-        "caller": _REJECTION,
+        "caller": "rejection_top_p_sampling",
         "x": probs,
         "ps": top_p,
         "top_k": top_k,
@@ -52,12 +51,12 @@ def rejection_top_p_sampling(
         "joint": True,
         "greedy_top_1": False,
     }
-    return run("top_p_sampling_v2", arguments)[1]
+    return run("top_p_sampling", arguments)[1]
 
 
 def top_k_renorm_probs(probs: Tensor, top_k: Tensor) -> Tensor:
     """Keeps what is at least the k-th largest value and renormalises. k <= 0 copies the row."""
-    return run("top_k_renorm_probs_v2", {"probs": probs, "top_k": top_k})[0]
+    return run("top_k_renorm_probs", {"probs": probs, "top_k": top_k})[0]
 
 
 def min_p_sampling(
@@ -69,7 +68,7 @@ def min_p_sampling(
     """
     if not _may_filter("min_p_sampling", "min_p_arr_cpu", min_p_arr_cpu, unknown=True):
         return probs
-    return run("min_p_sampling_v2", {"caller": _MIN_P, "probs": probs, "min_p": min_p_arr})[0]
+    return run("min_p_sampling", {"probs": probs, "min_p": min_p_arr})[0]
 
 
 def top_k_top_p_sampling(
@@ -81,25 +80,27 @@ def top_k_top_p_sampling(
     topp_seed: Tensor | None = None,
     seed: int = -1,
     k: int = 0,
-    mode: str = "truncated",
-    order: str = "top_k_first",
+    mode: TopPMode = "truncated",
+    order: Literal["top_k_first", "joint"] = "top_k_first",
 ) -> tuple[Tensor | None, Tensor]:
     """`(probabilities or None, ids)`, by the rule that `FD_SAMPLING_CLASS` names.
 
     `top_k` applies if `top_k_list` holds a positive k, and in the class `rejection` also without a
     list. k = 1 gives the lowest id of tied maxima. Every class applies `topp_seed`.
     """
+    choice("top_k_top_p_sampling", "mode", mode, "truncated", "non-truncated")
+    choice("top_k_top_p_sampling", "order", order, "top_k_first", "joint")
     sampling_class = os.environ.get("FD_SAMPLING_CLASS", "base").lower()
     rule = _RULES.get(sampling_class, "truncated")
     if sampling_class == "air":
-        rule = "truncated" if mode == "truncated" else "non-truncated"
+        rule = mode
     elif rule == "truncated" and paddle.is_compiled_with_rocm():
         rule = "non-truncated"  # upstream's own sampler for DCU keeps the last token whole
 
     rejection = rule == "rejection"
     has_top_k = _may_filter("top_k_top_p_sampling", "top_k_list", top_k_list, unknown=rejection)
     arguments = {
-        "caller": _TOP_K_TOP_P,
+        "caller": "top_k_top_p_sampling",
         "x": x,
         "ps": top_p,
         "top_k": top_k if has_top_k else None,
@@ -108,7 +109,7 @@ def top_k_top_p_sampling(
         "seed": seed,
         "nonce": nonce(seed) if topp_seed is None else None,
         "rule": rule,
-        "joint": rejection and order != "top_k_first",
+        "joint": rejection and order == "joint",
     }
-    scores, ids, *_ = run("top_p_sampling_v2", arguments)
+    scores, ids, *_ = run("top_p_sampling", arguments)
     return None if rejection else scores, ids

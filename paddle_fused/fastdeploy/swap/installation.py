@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Container, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -37,6 +38,19 @@ class _Binding(NamedTuple):
     holder: Any
     name: str
     value: Any
+
+
+class _Claim(NamedTuple):
+    """What one call of `install` relies on."""
+
+    parts: Collection[str]
+    opens_block: bool = False
+
+
+class _Swapped(NamedTuple):
+    ours: Any
+    original: Any
+    part: str
 
 
 def _holders() -> Iterator[tuple[str, Any, dict[str, Any]]]:
@@ -72,8 +86,8 @@ def _is_absent(module_name: str) -> bool:
 
 
 class Installation:
-    """What `install` did. As a context manager, it undoes that on exit, unless an earlier call of
-    `install`, or one in another thread, still relies on it.
+    """What `install` did. As a context manager, it undoes on exit the parts that this call of
+    `install` asked for, unless an earlier call, or one in another thread, still relies on them.
 
     Attributes:
         replaced: each rebound `module.name`, and what it was, or None if it is new.
@@ -83,11 +97,10 @@ class Installation:
     def __init__(self) -> None:
         self.replaced: dict[str, Any] = {}
         # By the replacement's id. Holding the replacement keeps that id from being reused.
-        self._swapped: dict[int, tuple[Any, Any]] = {}
+        self._swapped: dict[int, _Swapped] = {}
         self._parts: set[str] = set()
         self._hook, self._log = AfterImport(SWAPS, self._after_import), Log()
-        self._num_users = 0  # calls of `install` outside a `with` block; leaving one ends its call
-        self._open_blocks: Counter[int] = Counter()  # by thread
+        self._claims: defaultdict[int, list[_Claim]] = defaultdict(list)  # by thread, oldest first
 
     def undo(self) -> None:
         """Restores the originals, also where a module copied ours after `install`."""
@@ -99,22 +112,33 @@ class Installation:
 
     def __enter__(self) -> Installation:
         with _lock:
-            self._open_blocks[threading.get_ident()] += 1
+            claims = self._claims[threading.get_ident()]
+            parts = claims.pop().parts if claims and not claims[-1].opens_block else ()
+            claims.append(_Claim(parts, opens_block=True))
         return self
 
     def __exit__(self, *error: object) -> None:
         with _lock:
-            self._open_blocks[threading.get_ident()] -= 1
-            if self._is_outside_blocks():
-                self._num_users -= 1
-                if self._num_users <= 0:
-                    self.undo()
+            claims = self._claims[threading.get_ident()]
+            while claims and not claims.pop().opens_block:  # calls inside the block end with it
+                pass
+            left = [claim for each in self._claims.values() for claim in each]
+            if left:
+                self._keep_only({part for claim in left for part in claim.parts})
+            else:
+                self.undo()
 
-    def _is_in_force(self) -> bool:
-        return self._hook in sys.meta_path
+    def _is_in_force(self, part: str | None = None) -> bool:
+        return self._hook in sys.meta_path and (part is None or part in self._parts)
 
-    def _is_outside_blocks(self) -> bool:
-        return self._open_blocks[threading.get_ident()] <= 0
+    def _keep_only(self, parts: set[str]) -> None:
+        self._parts &= parts
+        ended = {key for key, swapped in self._swapped.items() if swapped.part not in parts}
+        for binding in _bindings_of(ended):
+            self.replaced.pop(binding.path, None)
+        self._restore(ended)
+        for key in ended:
+            del self._swapped[key]
 
     def _add(self, parts: Collection[str]) -> None:
         if self._parts.issuperset(parts):
@@ -138,7 +162,7 @@ class Installation:
 
     def _restore(self, replacement_ids: Container[int]) -> None:
         for binding in _bindings_of(replacement_ids):
-            original = self._swapped[id(binding.value)][1]
+            original = self._swapped[id(binding.value)].original
             if original is not None:
                 setattr(binding.holder, binding.name, original)
             elif binding.holder is sys.modules.get(OP_MODULE):  # copies have nothing to go back to
@@ -181,12 +205,13 @@ class Installation:
             if original is None and swap.kind is not Kind.ADDS:
                 outcomes["did not find"].append(swap.name)
                 continue
+            is_in_force = functools.partial(self._is_in_force, swap.part)
             try:
-                ours = make_replacement(module_name, swap, original, self._is_in_force, self._log)
+                ours = make_replacement(module_name, swap, original, is_in_force, self._log)
             except StaysTheirs as reason:
                 self._log.say(f"{swap.name} stays theirs: {reason}")
                 continue
-            self._swapped[id(ours)] = ours, original
+            self._swapped[id(ours)] = _Swapped(ours, original, swap.part)
             if original is None:
                 replaced[f"{module_name}.{swap.name}"] = None
                 setattr(module, swap.name, ours)
@@ -222,8 +247,7 @@ def install(parts: Collection[str] | None = None) -> Installation:
             _current = Installation()
             sys.meta_path.insert(0, _current._hook)
         _current._add(chosen)
-        if _current._is_outside_blocks():
-            _current._num_users += 1
+        _current._claims[threading.get_ident()].append(_Claim(chosen))
         return _current
 
 

@@ -41,7 +41,7 @@ def _is_on_cpu(x: Any) -> bool:
 
 
 def swiglu(x: Tensor, y: Tensor | None = None, name: str | None = None) -> Tensor:
-    return activation.swiglu(x, y)
+    return activation.swiglu(x, y, zero_padding=False)
 
 
 def swiglu_needs_paddle(x: Tensor, y: Tensor | None = None, name: str | None = None) -> str | None:

@@ -64,8 +64,8 @@ def _plan_logprobs(
         return Tensor.clone if has_processors else lambda logits: logits
     if mode != "raw_logprobs":
         raise ValueError(f"{mode} needs the penalised logits")
-    run("compute_logprobs_v2", {"logits": logits, **options, "only_check": True})
-    return lambda logits: run("compute_logprobs_v2", {"logits": logits, **options})[0]
+    run("compute_logprobs", {"logits": logits, **options, "only_check": True})
+    return lambda logits: run("compute_logprobs", {"logits": logits, **options})[0]
 
 
 def _to_host(tensor: Tensor, pinned: bool) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._paddle import keep_untranslated
-from ...activation import group_swiglu_with_masked
 from ..ops import activation, dispatch, logits, quant, routing, sampling, speculative
 from ..releases import LAYERS, OP_MODULE, Release
 from . import op_rules, paddle_functions, sampler_step, server, speculative_step
@@ -52,7 +51,7 @@ def _ops(*names: str) -> tuple[Place, ...]:
 _OPS = [
     *_by_name(
         "activation",
-        group_swiglu_with_masked,
+        activation.group_swiglu_with_masked,
         activation.gelu_tanh,
         activation.swigluoai,
         kind=Kind.ADDS,

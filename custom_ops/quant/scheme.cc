@@ -1,0 +1,90 @@
+#include "quant/scheme.h"
+
+#include "binding/call.h"
+
+namespace pf {
+namespace {
+
+int64_t blocks_in(const Format& format, int64_t width) {
+  return format.block == kWholeRow ? 1 : ceil_div(width, format.block);
+}
+
+// `shape` is that of the values.
+OutputSpec scales_for(const Arguments& args, const Scheme& scheme, const Shape& shape) {
+  const Format format = scheme.format();
+  const DType dtype = format.scale_bytes() == 4          ? DType::kFloat
+                      : scheme.packs_words()             ? DType::kInt32
+                      : format.scaling == Scaling::kE4m3 ? DType::kFp8
+                                                         : DType::kUint8;
+  const int64_t columns = if_known(shape[-1], [&](int64_t width) {
+    return ceil_div(blocks_in(format, width), scheme.packs_words() ? kScalesPerWord : 1);
+  });
+  const int64_t tokens = if_known(shape.leading().numel(), [&](int64_t count) {
+    return round_up(count, scheme.shows_spare_rows ? scheme.column_step : 1);
+  });
+  const Shape rows = args["counts"] ? Shape{shape[0], shape[1]} : Shape{tokens};
+  return scale_spec(rows.followed_by(columns), dtype, scheme.layout, scheme.column_step);
+}
+
+void check_sizes(const Call& call, const Format& format, const GatedParams& params) {
+  const int64_t runs_per_row = round_up(params.width, max(format.block, kRunLength)) / kRunLength;
+  call.require(params.rows.capacity * runs_per_row <= kMaxSmallIndex, Name("x"),
+               " has too many blocks for one call, got shape ", call["x"].shape);
+  if (format.block == kWholeRow) {
+    call.require(params.width > 0, call.text("format"), " needs a value in each row, got shape ",
+                 call["x"].shape);
+  } else if (format.block < 128) {
+    call.require(params.width % format.block == 0, call.text("format"),
+                 " needs rows of whole blocks of ", format.block, " values, as its GEMMs do, got ",
+                 params.width);
+  }
+}
+
+void place_scales(const Scheme& scheme, const OutputSpec& spec, void* data,
+                  QuantizeParams& params) {
+  Quantizer& quantizer = params.quantizer;
+  const int64_t row_bytes = spec.shape[-1] * size_of(spec.dtype),
+                spare_rows = stored_rows(spec) - params.rows.capacity;
+  quantizer.scales = scale_table(spec, scheme.layout, data);
+  quantizer.num_blocks = blocks_in(scheme.format(), params.width);
+  quantizer.spare_bytes = row_bytes - quantizer.num_blocks * scheme.format().scale_bytes();
+  quantizer.words_per_row = IndexDivisor(row_bytes / 4);
+  quantizer.spare_rows = IndexDivisor(spare_rows);
+  quantizer.num_spare_words = params.rows.num_experts * spare_rows * (row_bytes / 4);
+}
+
+}  // namespace
+
+Gating read_identity(const Arguments&) {
+  return {.gate = {Activation::kIdentity}, .has_up = false};
+}
+
+OutputSpecs describe_quantized(const Arguments& args, const Gating& gating, const Scheme& scheme) {
+  const Shape shape = gating.output_shape(args);
+  const Code code = scheme.format().code;
+  const int64_t bytes =
+      if_known(shape[-1], [&](int64_t width) { return width / scheme.format().codes_per_byte(); });
+  const OutputSpec scales = scales_for(args, scheme, shape);
+  return {
+      {shape.with(-1, bytes), code == Code::kE4m3   ? DType::kFp8
+                              : code == Code::kInt8 ? DType::kInt8
+                                                    : DType::kUint8},
+      scheme.is_transposed ? OutputSpec{{scales.shape[1], scales.shape[0]}, scales.dtype} : scales};
+}
+
+QuantizeParams read_quantize(const Call& call, const Gating& gating, const Scheme& scheme) {
+  const QuantizeParams params{read_gated(call, gating, Pass::kQuantize), {.format = scheme.id}};
+  check_sizes(call, scheme.format(), params);
+  return params;
+}
+
+void launch_quantize(Call& call, const Gating& gating, const Scheme& scheme,
+                     QuantizeParams params) {
+  const std::vector<Array> outputs = call.allocate_outputs();
+  params.out = outputs[0].data;
+  place_scales(scheme, scales_for(call, scheme, gating.output_shape(call)), outputs[1].data,
+               params);
+  call.launch(params);
+}
+
+}  // namespace pf
