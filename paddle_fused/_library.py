@@ -1,4 +1,4 @@
-"""Finds the compiled library, checks that it suits the running Paddle, and loads it."""
+"""Finds the compiled library, checks that it suits the running Paddle, and loads it and its ops."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import importlib
 import importlib.util
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.base.framework import OpProtoHolder, get_all_op_protos
+
+IS_PADDLE_2 = paddle.__version__.startswith("2.")
 
 _REBUILD = (
     "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the paddle_fused checkout"
@@ -53,6 +55,25 @@ def _load() -> Any:
 
 
 library = _load()
+
+
+class Op(NamedTuple):
+    """What an op's PD_BUILD_STATIC_OP chain declares."""
+
+    name: str  # as it is registered
+    function: str
+    inputs: list[str]
+    attributes: list[str]
+    outputs: list[str]
+    updates_input: bool
+    has_gradient: bool
+    is_adapter: bool
+
+
+REGISTERED_OPS = [Op(name, **fields) for name, fields in library.ops.items()]
+
+# Today's. One has "_v2" in its registered name if a released op has taken the plain one.
+OPS = {op.name.replace("_v2", ""): op for op in REGISTERED_OPS if not op.is_adapter}
 
 
 @functools.cache

@@ -9,37 +9,16 @@ import re
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from contextvars import ContextVar
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import paddle
-from paddle.base.layer_helper import LayerHelper
 
-from ._library import eager_name, library
+from ._graphs import add_to_graph
+from ._library import IS_PADDLE_2, OPS, Op, eager_name, library
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Op(NamedTuple):
-    """What an op's PD_BUILD_STATIC_OP chain declares."""
-
-    name: str  # as it is registered
-    function: str
-    inputs: list[str]
-    attributes: list[str]
-    outputs: list[str]
-    updates_input: bool
-    has_gradient: bool
-    is_adapter: bool
-
-
-REGISTERED_OPS = [Op(name, **fields) for name, fields in library.ops.items()]
-
-# Today's. One has "_v2" in its registered name if a released op has taken the plain one.
-OPS = {op.name.replace("_v2", ""): op for op in REGISTERED_OPS if not op.is_adapter}
-
-_PADDLE_2 = paddle.__version__.startswith("2.")
 _GRAPH_TYPES = (paddle.pir.Value, paddle.static.Variable)
 _TENSOR_TYPES = (paddle.Tensor, *_GRAPH_TYPES)
 _PADDLES_WRAPPING = re.compile(r"^\(\w+\) | \(at \S+\)\s*$")
@@ -73,7 +52,11 @@ def keep_untranslated(members: Iterable[object]) -> None:
     for function in functions:
         if function not in _opaque_functions:  # this would replace their stronger mark
             paddle.jit.not_to_static(function)
-    files = {__file__, *(function.__code__.co_filename for function in functions)}
+    files = {
+        __file__,
+        add_to_graph.__code__.co_filename,
+        *(function.__code__.co_filename for function in functions),
+    }
     paddle.base.core.eval_frame_skip_file_prefix(tuple(files))
 
 
@@ -120,7 +103,7 @@ def run(
         outputs = _run_with_autograd(op, inputs, options)
     else:
         _check_graph_tensors(function, declared, arguments, may_be_0d)
-        outputs = _add_to_graph(op, inputs, options)
+        outputs = add_to_graph(declared, inputs, options)
 
     # Otherwise a graph that trains would look for their gradients, and fail. An updated input keeps
     # its own, which the op then refuses.
@@ -170,7 +153,7 @@ def saves_under_hooks() -> bool:
 
 
 def _run_with_autograd(op: str, inputs: list[Any], options: str) -> list[Any]:
-    if _PADDLE_2 and saves_under_hooks():  # it would crash
+    if IS_PADDLE_2 and saves_under_hooks():  # it would crash
         raise NotImplementedError(
             f"{OPS[op].function}: Paddle 2 cannot run a custom op under saved_tensors_hooks"
         )
@@ -193,43 +176,6 @@ def _check_graph_tensors(
         # SOT passes a number that changes as a 0-D tensor, until that meets a TypeError.
         if value.ndim == 0 and name not in declared.inputs and name not in may_be_0d:
             raise TypeError(f"{function}: {name} cannot be a tensor of shape []")
-
-
-def _add_to_pir_graph(declared: Op, name: str, inputs: list[Any], options: str) -> list[Any]:
-    """Later uses of an updated input must take the op's output, or saving would drop the op. Paddle
-    keeps a table for that, as after `x[i] = v`, which translated code and our own ops consult."""
-    package = "pir_dy2static" if find_spec("paddle.jit.pir_dy2static") else "dy2static"  # it moved
-    updates = import_module(f"paddle.jit.{package}.parameter_recorder")._global_inplace_map
-    program = paddle.static.default_main_program()
-
-    def latest(value: Any) -> Any:
-        updated = updates.get(program, value) if isinstance(value, paddle.pir.Value) else None
-        return value if updated is None else updated
-
-    inputs = paddle.utils.map_structure(latest, inputs)
-    outputs = list(paddle._C_ops._run_custom_op(name, *inputs, options))
-    if declared.updates_input:
-        updates.add(program, inputs[0], outputs[0])
-    return outputs
-
-
-def _add_to_graph(op: str, inputs: list[Any], options: str) -> list[Any]:
-    declared = OPS[op]
-    name = f"static_op_pf_{declared.name}"
-    if not _PADDLE_2 and paddle.framework.in_pir_mode():
-        return _add_to_pir_graph(declared, name, inputs, options)
-
-    helper = LayerHelper(name)
-    outputs = [helper.create_variable(dtype="float32") for _ in declared.outputs]  # the op retypes
-    if declared.updates_input:
-        outputs[0] = inputs[0]
-    helper.append_op(
-        type=name,
-        inputs={key: tensor for key, tensor in zip(declared.inputs, inputs) if tensor is not None},
-        outputs=dict(zip(declared.outputs, outputs)),
-        attrs={"options": options},
-    )
-    return outputs
 
 
 @opaque

@@ -17,10 +17,9 @@ from static_graphs import input_specs
 
 import paddle_fused as pf
 from paddle_fused import fastdeploy as fd
-from paddle_fused._paddle import REGISTERED_OPS
+from paddle_fused._library import IS_PADDLE_2, REGISTERED_OPS
 
 FIXTURES = Path(__file__).parent / "fixtures"
-IS_PADDLE_2 = paddle.__version__.startswith("2.")
 PROGRAM = "all_ops_paddle2" if IS_PADDLE_2 else "all_ops"
 DRAWS = (
     pf.sample,

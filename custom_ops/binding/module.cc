@@ -166,7 +166,7 @@ PyObject* to_list(const std::vector<std::string>& names) {
   return list;
 }
 
-// {registered name: the fields of `Op` in _paddle.py}
+// {registered name: the fields of `Op` in _library.py}
 PyObject* describe_ops() {
   PyObject* table = PyDict_New();
   for (const auto& [name, op] : registered_ops()) {

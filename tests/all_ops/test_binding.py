@@ -134,21 +134,27 @@ def test_an_update_in_place_refuses_a_view_whose_base_could_pass_a_gradient():
     assert base.tolist() == [[1, -np.inf, 3]]
 
 
+def mask_and_argmax(logits):
+    fd.apply_token_mask(logits, paddle.full([1, 1], 0b0011, "int32"))
+    return logits.argmax(-1)
+
+
+@paddle.jit.not_to_static
+def mask_and_sample(logits):
+    fd.apply_token_mask(logits, paddle.full([1, 1], 0b0011, "int32"))
+    return pf.sample(logits, top_k=1).token_ids
+
+
+def untranslated_step(logits):
+    return mask_and_sample(logits)
+
+
 @pytest.mark.host
 @pytest.mark.paddle_kernels
-@pytest.mark.parametrize("is_translated", [True, False])
-def test_a_saved_program_obeys_a_mask_whose_result_is_ignored(is_translated, tmp_path):
-    def step(logits):
-        fd.apply_token_mask(logits, paddle.full([1, 1], 0b0011, "int32"))
-        return logits.argmax(-1) if is_translated else pf.sample(logits, top_k=1).token_ids
-
-    def forward(logits):
-        return step(logits)
-
-    # Paddle translates the function that it is given, but no nested one that this calls.
+@pytest.mark.parametrize("step", [mask_and_argmax, untranslated_step])
+def test_a_saved_program_obeys_a_mask_whose_result_is_ignored(step, tmp_path):
     specs = [paddle.static.InputSpec([1, 4])]
-    function = step if is_translated else forward
-    paddle.jit.save(paddle.jit.to_static(function, specs, full_graph=True), str(tmp_path / "step"))
+    paddle.jit.save(paddle.jit.to_static(step, specs, full_graph=True), str(tmp_path / "step"))
     assert paddle.jit.load(str(tmp_path / "step"))(row()).tolist() == [1]
 
 

@@ -5,8 +5,7 @@ import paddle
 import pytest
 from op_table import read
 
-from paddle_fused._library import eager_name, library
-from paddle_fused._paddle import OPS
+from paddle_fused._library import OPS, eager_name, library
 from paddle_fused.testing import to_tensor
 
 

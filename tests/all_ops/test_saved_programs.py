@@ -9,8 +9,7 @@ from make_fixtures import FIXTURES, PROGRAM, signatures
 from op_table import read
 
 import paddle_fused as pf
-from paddle_fused._library import eager_name
-from paddle_fused._paddle import REGISTERED_OPS
+from paddle_fused._library import IS_PADDLE_2, REGISTERED_OPS, eager_name
 from paddle_fused.testing import to_numpy, to_tensor
 
 # Oldest first.
@@ -107,6 +106,8 @@ def test_the_saved_program_gives_the_stored_outputs(folder):
     program = paddle.jit.load(str(folder / PROGRAM))
     outputs = read(program(*map(paddle.to_tensor, stored(folder, "inputs"))))
     expected = stored(folder, "outputs")
+    if IS_PADDLE_2:  # whose loaded layer returns its bool outputs last
+        expected.sort(key=lambda array: array.dtype == bool)
     assert [(a.shape, a.dtype) for a in outputs] == [(a.shape, a.dtype) for a in expected]
     for index, (got, want) in enumerate(zip(outputs, expected)):
         if got.dtype.name in RTOL:

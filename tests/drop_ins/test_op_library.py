@@ -116,7 +116,7 @@ def has_row(name):
     return True
 
 def rows():
-    ops = paddle_fused._paddle.REGISTERED_OPS
+    ops = paddle_fused._library.REGISTERED_OPS
     names = (f"{kind}_op_pf_{op.name}" for op in ops for kind in ("static", "eager"))
     return list(filter(has_row, names))
 
