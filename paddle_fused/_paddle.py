@@ -121,7 +121,7 @@ def run_padded(
     """`run`, where `zero_padding=None` means whenever a gradient may follow. Unwritten rows can
     hold NaN, which a GEMM's backward pass would spread. Any graph may be trained later."""
     if arguments["zero_padding"] is None:
-        arguments = {**arguments, "zero_padding": not in_dynamic_mode() or paddle.is_grad_enabled()}
+        arguments["zero_padding"] = not in_dynamic_mode() or paddle.is_grad_enabled()
     return run(op, arguments, may_be_0d)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from ._paddle import opaque, run_padded
+from ._paddle import opaque, run, run_padded
 
 __all__ = ["geglu", "glu", "group_swiglu_with_masked", "swiglu"]
 
@@ -20,11 +20,9 @@ def _check_swiglu_options(function: str, options: dict[str, Any]) -> None:
 
 @opaque  # SOT would break its graph at `is None` on a tensor
 def _run_gated(op: str, y: Tensor | None, arguments: dict[str, Any]) -> Tensor:
-    return (
-        run_padded(op, arguments)[0]
-        if y is None
-        else run_padded(f"{op}_pair", {**arguments, "y": y})[0]
-    )
+    if y is not None:
+        op, arguments = f"{op}_pair", {**arguments, "y": y}
+    return (run if arguments["counts"] is None else run_padded)(op, arguments)[0]
 
 
 def swiglu(

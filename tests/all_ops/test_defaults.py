@@ -184,7 +184,6 @@ def test_a_tensor_with_no_axes_stands_for_its_number():
 def test_a_graph_takes_numbers_that_depend_on_its_inputs():
     def call(x, history):
         offset, scale = history.shape[1], 448 * 6 / x.abs().max()
-        scale.stop_gradient = True  # or Paddle 2 looks for a gradient of quantize
         tokens = pf.sample(x, seed=1, offset=offset).token_ids
         return tokens, pf.quantize(x, "nvfp4", global_scale=scale)[0]
 
@@ -193,6 +192,7 @@ def test_a_graph_takes_numbers_that_depend_on_its_inputs():
         paddle.static.InputSpec([1, -1], "int64", stop_gradient=True),
     ]
     graph = paddle.jit.to_static(call, specs, full_graph=True)
+    graph.eval()  # or Paddle 2 looks for a gradient of each op
     x = to_tensor(np.random.default_rng(0).standard_normal((64, 16)))
     for length in 2, 5:
         tensors = [x, ids(np.zeros((1, length)))]

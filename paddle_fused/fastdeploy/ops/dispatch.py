@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import Literal
 
 import paddle
 from paddle import Tensor
 
 from ..._options import flag
 from ..._paddle import dtype_name, is_tensor, require_strides, run
+
+QuantType = Literal["w16a16", "weight_only_int8", "weight_only_int4", "w4w2", "w4a8", "w4afp8"]
 
 
 def moe_expert_dispatch(
@@ -19,7 +22,7 @@ def moe_expert_dispatch(
     w4a8_in_scale: Tensor | None,
     moe_topk: int,
     group_moe: bool,
-    moe_quant_type: str,
+    moe_quant_type: QuantType,
     topk_only_mode: bool,
 ) -> list[Tensor]:
     """Routes the tokens and sorts their rows by expert. Returns the eight outputs of FastDeploy
@@ -68,7 +71,7 @@ def ep_moe_expert_dispatch(
     up_gate_proj_in_scale: Tensor | None,
     token_nums_per_expert: Sequence[int],
     token_nums_this_rank: int,
-    moe_quant_type: str,
+    moe_quant_type: QuantType,
 ) -> list[Tensor]:
     """Rows, the `[E, T]` map, running counts, the rows' weights, the `[T, E]` chosen experts,
     counts, the rows' experts, and their ranges. What exceeds an expert's count is dropped."""
