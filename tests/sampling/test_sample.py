@@ -205,7 +205,8 @@ def test_the_largest_vocabulary():
 
     last = on_device(dict(logit_bias=([vocab - 1], [60.0])))
     assert (
-        to_numpy(paddle_fused.sample(logits, seed=0, **last).token_ids).tolist() == [vocab - 1] * 4
+        to_numpy(paddle_fused.sample(logits, seed=0, offset=0, **last).token_ids).tolist()
+        == [vocab - 1] * 4
     )
     with pytest.raises(ValueError, match=f"sample: .*{vocab}"):
         paddle_fused.sample(paddle.empty([1, vocab + 1], "float32"))
