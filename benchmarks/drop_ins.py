@@ -49,7 +49,7 @@ def dispatch_case(table: str, name: str, model: str, tokens: int) -> Case:
     xs, gating = normal_sets(size, tokens, hidden), Shared(torch.randn(tokens, experts))
 
     def ours(i: int) -> Any:
-        options = None, None, top_k, False, "w16a16", False
+        options: Any = None, None, top_k, False, "w16a16", False
         return fastdeploy.moe_expert_dispatch(xs[i].paddle, gating.paddle, *options)
 
     def check() -> None:

@@ -13,7 +13,7 @@ from paddle_fused._library import IS_PADDLE_2, REGISTERED_OPS, eager_name
 from paddle_fused.testing import to_numpy, to_tensor
 
 # Oldest first.
-VERSIONS = sorted(FIXTURES.glob("v*"))
+VERSIONS = sorted(path.parent for path in FIXTURES.glob("*/op_signatures.txt"))
 each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 
 # A faster kernel may round differently: by one step of a 16-bit type, or a few of float32.

@@ -89,7 +89,6 @@ struct Edits {
   // `history` is the prompt and then the output, unless the prompt has a list of its own.
   IdLists history, prompt, eos, bias, banned;
   IdLists drafts;  // those before a row's position follow the output
-  IdLists stops;   // held whenever `eos` is, which then has ids too
   bool separate_prompt = false, penalizes_prompt = true;
   IntegerOption history_lens{{}, kMaxListWidth}, prompt_lens, banned_lens{{}, kMaxListWidth};
   IntegerOption min_new_tokens;
@@ -100,6 +99,8 @@ struct Edits {
   float held_eos_score = -kInfinity;
   uint32_t banned_score_bits = kBannedScoreBits;
 
+  bool has_minimum() const { return min_new_tokens.rows || min_new_tokens.scalar > 0; }
+
   // The most tokens that a row can edit, as far as the host can tell.
   int max_edits(int vocab) const {
     const bool repeats = repetition.rows || repetition.scalar != 1;
@@ -108,12 +109,10 @@ struct Edits {
     const auto longest = [](const IdLists& list, const IntegerOption& lengths) {
       return lengths.rows ? list.width : list.clamped(lengths.scalar);
     };
-    return min(
-        vocab,
-        (repeats || counts ? longest(history, history_lens) + drafts.width : 0) +
-            (repeats ? longest(prompt, prompt_lens) : 0) +
-            (min_new_tokens.rows || min_new_tokens.scalar > 0 ? eos.width + stops.width : 0) +
-            bias.width + longest(banned, banned_lens));
+    return min(vocab, (repeats || counts ? longest(history, history_lens) + drafts.width : 0) +
+                          (repeats ? longest(prompt, prompt_lens) : 0) +
+                          (has_minimum() ? eos.width : 0) + bias.width +
+                          longest(banned, banned_lens));
   }
 
   // Options come before lists, so that a neutral row reads none of its history.
@@ -178,7 +177,6 @@ struct Edits {
     };
     walk_short(drafts, own.drafts_end, kGeneratedOnce);
     walk_short(eos, own.eos_end, kHeldEos);
-    if (own.eos_end) walk_short(stops, stops.width, kHeldEos);
     walk_short(bias, bias.width, kBiased);
     walk_short(banned, own.banned_end, kBanned);
   }

@@ -64,6 +64,24 @@ struct VerifyParams {
   }
 };
 
+// Puts two lists side by side, for each request. A second list in `Edits` would slow every call.
+struct JoinListsParams {
+  IdLists first, second;
+  int64_t num_rows = 0;
+  int64_t* out = nullptr;
+
+  PF_HD int width() const { return first.width + second.width; }
+
+  PF_HD void write(int64_t index) const {
+    const int64_t row = index / width(), column = index % width();
+    out[index] =
+        column < first.width ? first.at(row, column) : second.at(row, column - first.width);
+  }
+};
+
+void run_gpu(const JoinListsParams& params, Stream stream);
+void run_cpu(const JoinListsParams& params);
+
 // These draw every row's token. emit.h then makes the outputs.
 void run_gpu(const VerifyParams& params, Stream stream);
 void run_cpu(const VerifyParams& params);

@@ -1,4 +1,5 @@
 // Verification around the sampler's kernels: it first says whose each packed row is.
+#include "common/write_each.cuh"
 #include "sampling/gpu/emit.cuh"
 #include "sampling/gpu/launchers.h"
 
@@ -22,6 +23,10 @@ assign_rows_kernel(const VerifyParams params) {
 }
 
 }  // namespace
+
+void run_gpu(const JoinListsParams& params, Stream stream) {
+  write_each(params, params.num_rows * params.width(), stream);
+}
 
 void run_gpu(const VerifyParams& params, Stream stream) {
   const Scores& scores = params.draw.scores;

@@ -103,9 +103,7 @@ void read_changes(const Call& call, Scores& scores) {
     scores.vocab = vocab;
   }
   scores.edits = read_edits(call, scores);
-  const IntegerOption& minimum = scores.edits.min_new_tokens;
-  const bool has_minimum = call.is_tensor("min_new_tokens") || minimum.scalar > 0;
-  call.require_since(3, !has_minimum || call.has("eos_ids") || call.has("stop_ids"),
+  call.require_since(3, !scores.edits.has_minimum() || call.has("eos_ids") || call.has("stop_ids"),
                      "min_new_tokens has nothing to hold back; pass eos_ids");
   scores.bitmask = read_bitmask(
       call, scores.width, scores.num_rows,

@@ -44,6 +44,16 @@ void read_draft_probs(const Call& call, VerifyParams& params) {
   params.probs_stride = probs.row_stride;
 }
 
+IdLists joined(Call& call, const Scores& scores, const IdLists& eos_ids, const IdLists& stop_ids) {
+  const bool is_shared = !eos_ids.row_stride && !stop_ids.row_stride;
+  JoinListsParams join{eos_ids, stop_ids, is_shared ? 1 : scores.num_requests};
+  call.require(join.width() <= kMaxListWidth, "eos_ids and stop_ids may hold ", kMaxListWidth,
+               " ids a request together");
+  join.out = call.scratch<int64_t>(join.num_rows * join.width());
+  call.launch(join);
+  return {{join.out, DType::kInt64}, is_shared ? 0 : join.width(), join.width()};
+}
+
 OutputSpecs infer_verify(const Arguments& args) {
   check_draw_options(args);
   const Shape& drafts = args["draft_ids"].shape;
@@ -72,8 +82,9 @@ void run_verify(Call& call) {
                budget.max_tokens.scalar);
 
   read_changes(call, scores);
-  if (call.version() >= 3)
-    (scores.edits.eos.width ? scores.edits.stops : scores.edits.eos) = stop_ids;
+  const bool holds_stops = call.version() >= 3 && scores.edits.has_minimum() && stop_ids.width;
+  const IdLists eos_ids = scores.edits.eos;
+  if (holds_stops) scores.edits.eos = stop_ids;
   scores.edits.penalizes_prompt = call.flag("penalize_prompt", true);
   if (call.flag("penalize_drafts", true)) scores.edits.drafts = params.drafts;
   call.require(scores.edits.history.width + scores.edits.drafts.width <= kMaxListWidth,
@@ -83,6 +94,7 @@ void run_verify(Call& call) {
 
   const std::vector<Array> outputs = call.allocate_outputs();
   point_report_at(outputs, draw);
+  if (holds_stops && eos_ids.width) scores.edits.eos = joined(call, scores, eos_ids, stop_ids);
   draw_positions(call, params, needs);
   call.launch(EmitParams<TokenBudget>{.verify = params,
                                       .stop_ids = stop_ids,
