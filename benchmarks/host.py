@@ -138,14 +138,15 @@ def cases(on_gpu: bool) -> dict[str, Case]:
     def ready(call: Call) -> Case:
         return Case(lambda: call)
 
+    # Each op that enters Paddle's dispatch slows it for the next, so the gradient comes first.
     # Views come last: where one needs a missing kernel, the error may surface in the next call.
     return {
+        "swiglu, with a gradient": Case(gradient_call, grad_enabled=True),
         **{name: ready(call) for name, call in small_calls().items()},
         "sample, a server's call with penalties": Case(partial(server_call, on_gpu)),
         "FastDeploy's swapped Sampler": Case(partial(swapped_step_call, on_gpu)),
         "get_token_penalty_multi_scores": Case(penalty_op_call),
         "route, a Parameter under no_grad": Case(parameter_call),
-        "swiglu, with a gradient": Case(gradient_call, grad_enabled=True),
         "dispatch, column-major scales": Case(column_major_scales_call, strided=True),
         "sample, a strided view": Case(strided_logits_call, strided=True),
     }

@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import re
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,13 +77,17 @@ REGISTERED_OPS = [Op(name, **fields) for name, fields in library.ops.items()]
 OPS = {op.name.replace("_v2", ""): op for op in REGISTERED_OPS if not op.is_adapter}
 
 
+_declaring = threading.Lock()
+
+
 @functools.cache
 def eager_name(op: str) -> str:
     """Puts the op of this registered name into Paddle's eager table, and gives its name there.
 
     Every eager call of any library's custom op copies that table, so only autograd asks for this.
     """
-    name = library.declare_for_autograd(op)
-    paddle.base.core.load_op_meta_info_and_register_op(library.__file__)
-    _tell_paddles_python()
+    with _declaring:
+        name = library.declare_for_autograd(op)
+        paddle.base.core.load_op_meta_info_and_register_op(library.__file__)
+        _tell_paddles_python()
     return name

@@ -1,5 +1,7 @@
 #include "binding/meta_info.h"
 
+#include <deque>
+
 #include "binding/paddle.h"
 #include "binding/register.h"
 
@@ -61,6 +63,14 @@ void describe_with_derivatives(const Op& op, const std::string& name) {
   if (!last.adapt && (last.is_gradient || last.updates_input)) describe_refusal(last, name);
 }
 
+const MetaInfos& take_from_map(const std::string& name) {
+  paddle::OpMetaInfoMap& map = paddle::OpMetaInfoMap::Instance();
+  static auto* const never_destroyed = new std::deque<MetaInfos>;
+  never_destroyed->push_back(std::move(map[name]));
+  const_cast<std::unordered_map<std::string, MetaInfos>&>(map.GetMap()).erase(name);
+  return never_destroyed->back();
+}
+
 }  // namespace
 
 void register_for_graphs() {
@@ -72,10 +82,7 @@ void register_for_graphs() {
     describe_with_derivatives(*op, name);
 
     // Paddle 2 copies all of the map into the eager table, and its graphs can do without it.
-    if (PF_PADDLE_MAJOR < 3) {
-      RegisterOperatorWithMetaInfo(*new MetaInfos(std::move(map[name])), nullptr);
-      const_cast<std::unordered_map<std::string, MetaInfos>&>(map.GetMap()).erase(name);
-    }
+    if (PF_PADDLE_MAJOR < 3) RegisterOperatorWithMetaInfo(take_from_map(name), nullptr);
   }
   if (PF_PADDLE_MAJOR < 3) return;
   if (RegisterOperatorWithMetaInfoMap) {
@@ -88,6 +95,12 @@ void register_for_graphs() {
 
 std::string declare_for_autograd(const Op& op) {
   const std::string name = "eager_op_pf_" + op.name;
+
+  // At each load, Paddle 2 warns of every op in the map that it already has.
+  static std::string previous;
+  if (PF_PADDLE_MAJOR < 3 && !previous.empty()) take_from_map(previous);
+  previous = name;
+
   if (!paddle::OpMetaInfoMap::Instance().GetMap().count(name)) describe_with_derivatives(op, name);
   return name;
 }

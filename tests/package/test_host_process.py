@@ -18,6 +18,16 @@ def test_importing_prints_nothing(tmp_path):
     assert "ccache found" not in output and "paddle_fused" not in output
 
 
+def test_the_first_gradients_print_nothing(tmp_path):
+    script = """
+import paddle, paddle_fused as pf
+x = paddle.to_tensor([1.0, 2.0], place="cpu", stop_gradient=False)
+print([op(x).stop_gradient for op in (pf.swiglu, pf.geglu, pf.glu, pf.swiglu)])
+"""
+    output = run(sys.executable, "-c", script, cwd=tmp_path, PYTHONPATH=python_path())
+    assert "[False, False, False, False]" in output and "_op_pf_" not in output
+
+
 def interrupted(error, method):
     """A number during whose conversion a signal handler raises."""
 
