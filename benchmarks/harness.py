@@ -35,7 +35,21 @@ SPACER_BYTES = 4096
 
 Times = dict[str, float]
 Contender = Callable[[int], Any]  # takes the number of an input set
-Peers = dict[str, Contender]
+
+
+class Peer(NamedTuple):
+    call: Contender
+    check: Callable[[Any], None]  # of what `call(0)` returns; a wrong peer's time does not count
+    in_paddle: bool = False  # or else in PyTorch
+
+
+Peers = dict[str, Peer]
+
+
+def checked(
+    calls: dict[str, Contender], check: Callable[[Any], None], in_paddle: bool = False
+) -> Peers:
+    return {name: Peer(call, check, in_paddle) for name, call in calls.items()}
 
 
 @dataclass
@@ -54,6 +68,9 @@ def within_stream(factor: float, slack: float = 0.0) -> Target:
 
 def faster_than_peer(factor: float) -> Target:
     return Target(f"{factor:g}x peer", lambda times: times["peer"] / factor, "peer")
+
+
+LEVEL = Target("level", lambda times: max(1.03 * times["peer"], times["peer"] + 0.15), "peer")
 
 
 def within_peer(name: str, factor: float) -> Target:
@@ -251,7 +268,11 @@ def measure(case: Case, native: Native) -> dict[str, Any]:
     peers: Times = {}
     for name, peer in case.peers.items():
         with _left_out_if_failing(f"{name} in {label}"):
-            peers[name] = _time_once(time_torch, peer, sets)
+            case.restore()
+            output = peer.call(0)
+            torch.cuda.synchronize()
+            peer.check(output)
+            peers[name] = _time_once(time_paddle if peer.in_paddle else time_torch, peer.call, sets)
 
     case.restore()
     times = {
@@ -268,9 +289,13 @@ def measure(case: Case, native: Native) -> dict[str, Any]:
             times["ours_spaced"] = _spacer(native).time_paddle(case.ours, sets)
             if peers:
                 fastest = case.peers[min(peers, key=peers.__getitem__)]
-                times["peer_spaced"] = _spacer(native).time_torch(fastest, sets)
+                spacer = _spacer(native)
+                timer = spacer.time_paddle if fastest.in_paddle else spacer.time_torch
+                times["peer_spaced"] = timer(fastest.call, sets)
 
     known = peers | times
     limits = {target.text: target.limit(known) for target in case.targets if target.needs in known}
     torch.cuda.empty_cache()
-    return {"table": case.table, "case": case.name, **times, "peers": peers, "limits": limits}
+    result = {"table": case.table, "case": case.name, **times, "peers": peers, "limits": limits}
+    left_out = [name for name in case.peers if name not in peers]
+    return result | {"left_out": left_out} if left_out else result

@@ -8,12 +8,12 @@ from functools import cache, lru_cache
 import torch
 
 from .harness import Shared, num_sets
-from .rows import SECOND_MODEL, VOCAB, real_rows, second_model_rows
+from .rows import XLM_ROBERTA, VOCAB, real_rows, xlm_roberta_rows
 
 
 @cache
 def _model_rows(kind: str, vocab: int) -> torch.Tensor:
-    rows = second_model_rows() if kind == SECOND_MODEL else real_rows(vocab)
+    rows = xlm_roberta_rows() if kind == XLM_ROBERTA else real_rows(vocab)
     return torch.from_numpy(rows).cuda()
 
 

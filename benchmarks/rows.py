@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 VOCAB = 151_936
-SECOND_MODEL = "XLM-RoBERTa"
+GPT2, XLM_ROBERTA = "GPT-2", "XLM-RoBERTa"
+GPT2_VOCAB, XLM_ROBERTA_VOCAB = 103_424, 250_002  # the widths at which targets are set on them
+COPY_STEP = 3
 
 
 def _load(file: str) -> NDArray[Any]:
@@ -18,14 +20,30 @@ def _load(file: str) -> NDArray[Any]:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
-def second_model_rows() -> NDArray[Any]:
+def _to_bfloat16(values: NDArray[Any]) -> NDArray[Any]:
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
+
+
+def xlm_roberta_rows() -> NDArray[Any]:
     """7 rows of 250,002, with no filler."""
     return _load("real_logits_xlm_roberta.npz")
 
 
 @cache
+def gpt2_rows(vocab: int = GPT2_VOCAB) -> NDArray[Any]:
+    """16 rows, cut to `vocab` or widened with shuffled copies, each 3 lower than the last."""
+    rows, random = _load("real_logits_gpt2.npz"), np.random.default_rng(0)
+    copies = [
+        random.permuted(rows, axis=1) - np.float32(COPY_STEP * copy)
+        for copy in range(1, -(-vocab // rows.shape[1]))
+    ]
+    return _to_bfloat16(np.hstack([rows, *copies])[:, :vocab].copy())
+
+
+@cache
 def real_rows(vocab: int = VOCAB) -> NDArray[Any]:
-    """24 rows of a real model, cut to `vocab` or widened with values from each row's lower half."""
+    """24 rows of a chat model, cut to `vocab` or widened with values from each row's lower half."""
     rows = _load("real_logits.npz")[:, :vocab]
     lower_half = np.sort(rows)[:, : rows.shape[1] // 2]
     picks = np.random.default_rng(0).integers(

@@ -28,7 +28,7 @@ from .harness import (
 )
 from .logit_sets import logit_sets, size_of
 from .native import Native
-from .rows import SECOND_MODEL, VOCAB
+from .rows import XLM_ROBERTA, VOCAB
 from .sampling_checks import CHECKED_ROWS, check_support
 
 BATCHES = [1, 8, 64, 256, 1024]
@@ -168,7 +168,7 @@ def logit_cases(kind: str, batch: int, label: str) -> Iterator[Deferred]:
         return
 
     yield case(f"top-p, {source}", REAL_TOP_P, top_p=TOP_P)
-    if kind == SECOND_MODEL:
+    if kind == XLM_ROBERTA:
         return
     near_stream = [within_stream(1.3)] if batch == 1024 else []
     yield case(f"top-k and top-p, {source}", [faster_than_peer(3), *near_stream], **both)
@@ -207,4 +207,4 @@ def cases(native: Native) -> Iterator[Deferred]:
         yield from logit_cases("equal", batch, "fp32")
     yield from off_grid_cases()
     for batch, label in product(BATCHES, DTYPES):
-        yield from logit_cases(SECOND_MODEL, batch, label)
+        yield from logit_cases(XLM_ROBERTA, batch, label)

@@ -29,7 +29,7 @@ from .harness import (
 )
 from .logit_sets import logit_sets, size_of
 from .native import Native
-from .rows import SECOND_MODEL, VOCAB
+from .rows import XLM_ROBERTA, VOCAB
 from .sampling_checks import (
     CHECKED_ROWS,
     check_nucleus_logprob,
@@ -253,7 +253,7 @@ def batch_cases(kind: str, batch: int) -> Iterator[Deferred]:
     yield case("plain", [])
     for table, filters in AWKWARD.items():
         yield case(table, within_plain(1.5, 8), filters=filters)
-    if kind == SECOND_MODEL:
+    if kind == XLM_ROBERTA:
         return
 
     free = within_plain(1.1, 2)
@@ -291,5 +291,5 @@ def batch_cases(kind: str, batch: int) -> Iterator[Deferred]:
 
 
 def cases(native: Native) -> Iterator[Deferred]:
-    for kind, batch in product(("real", SECOND_MODEL), BATCHES):
+    for kind, batch in product(("real", XLM_ROBERTA), BATCHES):
         yield from batch_cases(kind, batch)

@@ -26,7 +26,7 @@ from .harness import (
 )
 from .logit_sets import logit_sets, size_of
 from .native import Native
-from .rows import SECOND_MODEL, VOCAB
+from .rows import XLM_ROBERTA, VOCAB
 from .sampling_checks import CHECKED_ROWS, check_support
 from .server import LONG_BUFFER, NEUTRAL, History, penalty_options
 
@@ -189,6 +189,6 @@ def cases(native: Native) -> Iterator[Deferred]:
         yield defer(
             verify_case, f"verify: {form}", name, "real", batch, count, filters, targets, **layout
         )
-    for kind, batch in product((SECOND_MODEL, "flat"), BATCHES):
+    for kind, batch in product((XLM_ROBERTA, "flat"), BATCHES):
         table, name = f"verify: top-p, with draft_probs, {kind} rows", f"3 drafts, batch {batch}"
         yield defer(verify_case, table, name, kind, batch, 3, TOP_P, [], with_probs=True)
