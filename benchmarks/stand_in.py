@@ -1,10 +1,16 @@
-"""The swapped `Sampler` of the tests' stand-in for FastDeploy, with a server's buffers."""
+"""The two packages named `fastdeploy`: the tests' stand-in, and a real one if it is installed.
+
+The stand-in lends its `Sampler`, and owns the name. Of the real one only the ops are kept.
+"""
 
 from __future__ import annotations
 
+import os
 import sys
+from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,9 +23,24 @@ _TESTS = Path(__file__).parent.parent / "tests"
 _SAMPLE = "fastdeploy.model_executor.layers.sample"
 
 
+@cache
+def installed_ops() -> ModuleType | None:
+    """FastDeploy's own GPU ops. The package leaves `sys.modules`, so no swap reaches them."""
+    os.environ.setdefault("DO_NOT_TRACK", "1")  # it reports its use otherwise
+    try:
+        return import_module("fastdeploy.model_executor.ops.gpu")
+    except Exception as error:
+        print(f"Left out FastDeploy's ops: {type(error).__name__}: {error}", file=sys.stderr)
+        return None
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "fastdeploy"]:
+            del sys.modules[name]
+
+
 def swapped_sampler(slots: int, vocab: int, max_length: int) -> tuple[Any, Any]:
     """The sampler and its metadata. Penalties are neutral, over up to 2,048 ids."""
-    sys.path += [str(_TESTS), str(_TESTS / "upstream/stand_in")]
+    installed_ops()  # while the name is still free
+    sys.path[:] = [str(_TESTS / "upstream/stand_in"), *sys.path, str(_TESTS)]
     fastdeploy.install(["sampler"])
 
     def each(value: float) -> Any:
