@@ -37,7 +37,7 @@ def main() -> None:
         metavar="JSON",
         help="time nothing, and report these results; a later file's case replaces an earlier's",
     )
-    parser.add_argument("--fastdeploy-source", type=Path, help="its group_swiglu_with_masked.cu")
+    parser.add_argument("--no-peers", action="store_true", help="time only ours and the stream")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
 
@@ -49,11 +49,11 @@ def main() -> None:
     from .runner import run_suites  # needs a GPU, which a report does not
 
     path = options.out / "results.json"
-    results = run_suites(options.suites, options.only, options.fastdeploy_source, path)
+    journal = run_suites(options.suites, options.only, not options.no_peers, path)
     report([path], options.out)
-    if results["failed"]:
-        raise SystemExit("\n  ".join(["These failed:", *results["failed"]]))
-    if not results["cases"]:
+    if journal.failed:
+        raise SystemExit("\n  ".join(["These failed:", *journal.failed]))
+    if not journal.num_cases:
         raise SystemExit(f"No case matches {options.only.pattern!r}")
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,40 +13,25 @@ import paddle_fused
 from paddle_fused._paddle import run
 from paddle_fused.quant import Format
 
-from . import moe_peers
+from . import activation_peers as peers
+from .activation_checks import ONE_ROUNDING, check_fp8, check_swiglu, some_rows, swiglu_reference
 from .harness import (
     Case,
-    Contender,
+    Deferred,
+    Peer,
     Shared,
     as_torch,
+    defer,
     faster_than_peer,
     normal_sets,
-    optional,
     within_stream,
 )
+from .masked_shapes import MASKED, OFF_GRID, Masked, masked_inputs
+from .models import HIDDEN_SIZES, INNER_SIZES
 from .native import Native
 
-BLOCK_FORMATS: list[Format] = ["fp8_block", "fp8_block_ue8m0"]
+BLOCK_FORMATS: dict[str, Format] = {"float": "fp8_block", "UE8M0": "fp8_block_ue8m0"}
 NEAR_STREAM = within_stream(1.1, 1)
-ONE_ROUNDING = {"rtol": 2**-8 + 1e-5, "atol": 1e-6}
-
-# Experts, capacity, width, live rows.
-MASKED = {
-    "DeepSeek-V3, 32 ranks, decode": (8, 4096, 2048, 256),
-    "DeepSeek-V3, 8 ranks, decode": (32, 1024, 2048, 1024),
-    "DeepSeek-V3, 8 ranks, skewed": (32, 1024, 2048, 4096),
-    "DeepSeek-V3, all experts": (256, 128, 2048, 512),
-    "Qwen3-30B, decode": (128, 256, 768, 1024),
-    "Qwen3-30B, prefill": (128, 256, 768, 16384),
-    "ERNIE-21B, decode": (64, 256, 1536, 768),
-    "ERNIE-300B, prefill": (8, 4096, 3584, 16384),
-    "DeepSeek-V3, prefill": (32, 2048, 2048, 32768),
-}
-OFF_GRID = {
-    "ERNIE-300B TP8, width 448": (64, 256, 448, 4096),
-    "gpt-oss, width 2880": (128, 128, 2880, 4096),
-}
-DENSE = [(1, 14336), (32, 14336), (256, 3584), (8192, 768), (8192, 14336)]
 GLU = {
     "first axis": ((512, 256, 512), 0),
     "middle axis": ((256, 512, 512), 1),
@@ -58,199 +42,84 @@ GLU = {
 }
 
 
-def swiglu_reference(x: torch.Tensor) -> torch.Tensor:
-    g, u = x.float().chunk(2, -1)
-    return functional.silu(g) * u
-
-
-def check_fp8(outputs: Any, expected: torch.Tensor, rows: Any) -> None:
-    q, scale = map(as_torch, outputs)
-    q, scale = q[rows].view(torch.float8_e4m3fn).float(), scale[rows].contiguous()
-    if scale.dtype == torch.int32:
-        scale = torch.exp2(scale.view(torch.uint8).float() - 127)
-    scale = scale.repeat_interleave(128, -1)[:, : q.shape[-1]]
-    # Half a step of FP8, normal or subnormal, after a rounding to bfloat16.
-    assert ((q * scale - expected).abs() <= expected.abs() * (2**-4 + 2**-7) + scale * 2**-9).all()
-
-
-def expert_counts(name: str, experts: int, capacity: int, num_live: int) -> Shared:
-    odds = 1 / torch.arange(1.0, experts + 1) if "skewed" in name else torch.ones(experts)
-    choices = torch.multinomial(odds, num_live, True)
-    return Shared(choices.bincount(minlength=experts).clamp(max=capacity).int())
-
-
-def sglang_masked_fp8(xs: Sequence[Shared], counts: Shared) -> dict[str, Contender]:
-    """Its general kernel in both roundings and under several guesses of the count, and the one
-    for DeepSeek-V4."""
-    experts, capacity, both_halves = xs[0].torch.shape
-    width = both_halves // 2
-    sglang: Any = optional("sglang.kernels.ops.quantization.per_token_group_quant")
-    if not sglang or width % 128:
-        return {}
-    mean = max(1, math.ceil(counts.torch.float().mean()))
-
-    def call(mode: str, guess: int, i: int) -> Any:
-        q = torch.empty(experts, capacity, width, device="cuda", dtype=torch.float8_e4m3fn)
-        scale = torch.empty(experts, width // 128, capacity, device="cuda").mT
-        return sglang.per_token_group_quant(
-            xs[i].torch, q, scale, 128, False, True, counts.torch, guess, silu_and_mul_mode=mode
-        )
-
-    def for_deepseek(i: int) -> Any:
-        q = torch.empty(experts, capacity, width, device="cuda", dtype=torch.float8_e4m3fn)
-        scale = torch.empty(experts, capacity, width // 128, device="cuda")
-        dsv4.silu_and_mul_masked_post_quant(xs[i].torch, q, scale, 128, counts.torch, topk=top_k)
-        return q, scale
-
-    guesses = {"mean": mean, "2x mean": 2 * mean, "largest count": int(counts.torch.max())}
-    peers: dict[str, Contender] = {
-        f"SGLang {mode}, {name}": partial(call, mode, min(guess, capacity))
-        for mode in ("legacy", "dense")
-        for name, guess in guesses.items()
-    }
-    dsv4: Any = optional("sglang.kernels.ops.moe.dsv4")
-    top_k = math.ceil(int(counts.torch.sum()) / capacity)  # it launches top_k * capacity blocks
-    if dsv4 and width // 8 >= experts:
-        peers["SGLang dsv4"] = for_deepseek
-    return peers
-
-
-def masked_cases(native: Native, name: str, shape: tuple[int, int, int, int]) -> Iterator[Case]:
-    experts, capacity, width, num_live = shape
-    counts = expert_counts(name, experts, capacity, num_live)
-    live = torch.arange(capacity, device="cuda") < counts.torch[:, None]
-    values = int(live.sum()) * width
-    xs = normal_sets(4 * values, experts, capacity, 2 * width)
-    expected = swiglu_reference(xs[0].torch[live])
-    suffix = ", off the grid" if name in OFF_GRID else ""
+def masked_case(table: str, name: str, shape: Masked) -> Case:
+    xs, counts, values = masked_inputs(shape, True)
 
     def ours(i: int) -> Any:
         return paddle_fused.group_swiglu_with_masked(xs[i].paddle, counts.paddle)
 
-    def fastdeploy(i: int) -> torch.Tensor:
-        out = torch.empty(experts, capacity, width, device="cuda", dtype=torch.bfloat16)
-        native.call("fastdeploy_swiglu", out, xs[i].torch, counts.torch, experts, capacity, width)
-        return out
+    def check() -> None:
+        check_swiglu(ours(0), xs[0].torch, some_rows(xs[0].torch, counts.torch), ONE_ROUNDING)
+
+    rivals, targets = peers.masked_swiglu(xs, counts.torch), [NEAR_STREAM, faster_than_peer(1)]
+    return Case(table, name, 4 * values, 2 * values, ours, check, rivals, targets)
+
+
+def masked_fp8_case(table: str, name: str, shape: Masked, format: Format) -> Case:
+    xs, counts, values = masked_inputs(shape, True)
+
+    def ours(i: int) -> Any:
+        return paddle_fused.swiglu_quantize(
+            xs[i].paddle, format, counts=counts.paddle, scale_layout="column_major"
+        )
 
     def check() -> None:
-        out = as_torch(ours(0))[live]
-        torch.testing.assert_close(out.float(), expected, **ONE_ROUNDING)
-        assert not native.has_fastdeploy or torch.equal(out, fastdeploy(0)[live])
+        rows = some_rows(xs[0].torch, counts.torch)
+        check_fp8(ours(0), swiglu_reference(xs[0].torch[rows]), rows)
 
-    peers: dict[str, Any] = {"FastDeploy": fastdeploy} if native.has_fastdeploy else {}
-    peers |= moe_peers.masked_swiglu(xs, counts.torch)
-    yield Case(
-        "Masked SwiGLU" + suffix,
-        name,
-        4 * values,
-        2 * values,
-        ours,
-        check,
-        peers,
-        [NEAR_STREAM, faster_than_peer(1)],
-    )
-
-    def ours_fp8(ue8m0: bool, i: int) -> Any:
-        return paddle_fused.swiglu_quantize(
-            xs[i].paddle, BLOCK_FORMATS[ue8m0], counts=counts.paddle, scale_layout="column_major"
-        )
-
-    def check_fused(ue8m0: bool) -> None:
-        check_fp8(ours_fp8(ue8m0, 0), expected, live)
-
-    for ue8m0, scales in enumerate(["float", "UE8M0"]):
-        peers = {} if ue8m0 else sglang_masked_fp8(xs, counts)
-        table = f"Masked SwiGLU with FP8, {scales} scales{suffix}"
-        yield Case(
-            table,
-            name,
-            4 * values,
-            values + values // 32,
-            partial(ours_fp8, bool(ue8m0)),
-            partial(check_fused, bool(ue8m0)),
-            peers,
-            [within_stream(1.15, 1.5) if ue8m0 or suffix else faster_than_peer(0.98)],
-        )
+    is_raced = format == "fp8_block" and shape.width % 128 == 0
+    rivals = peers.masked_swiglu_fp8(xs, counts.torch) if is_raced else {}
+    target = faster_than_peer(0.98) if is_raced else within_stream(1.15, 1.5)
+    return Case(table, name, 4 * values, values + values // 32, ours, check, rivals, [target])
 
 
-def dense_case(tokens: int, width: int) -> Case:
+def dense_case(table: str, name: str, tokens: int, width: int) -> Case:
     values = tokens * width
     xs = normal_sets(4 * values, tokens, 2 * width)
-    flashinfer: Any = optional("flashinfer.activation")
 
     def ours(i: int) -> Any:
         return paddle_fused.swiglu(xs[i].paddle)
 
     def check() -> None:
-        torch.testing.assert_close(
-            as_torch(ours(0)).float(), swiglu_reference(xs[0].torch), **ONE_ROUNDING
-        )
+        check_swiglu(ours(0), xs[0].torch, some_rows(xs[0].torch), ONE_ROUNDING)
 
-    peers: dict[str, Any] = (
-        {"FlashInfer": lambda i: flashinfer.silu_and_mul(xs[i].torch)} if flashinfer else {}
-    )
-    return Case(
-        "Dense SwiGLU",
-        f"{tokens} x {width}",
-        4 * values,
-        2 * values,
-        ours,
-        check,
-        peers,
-        [faster_than_peer(0.98)],
-    )
+    rivals, targets = peers.dense_swiglu(xs), [faster_than_peer(0.98)]
+    return Case(table, name, 4 * values, 2 * values, ours, check, rivals, targets)
 
 
-def glu_case(name: str, shape: tuple[int, ...], axis: int) -> Case:
+def glu_case(table: str, name: str, shape: tuple[int, ...], axis: int) -> Case:
     size = 2 * torch.Size(shape).numel()
     xs = normal_sets(size, *shape)
 
     def ours(i: int) -> Any:
         return paddle_fused.glu(xs[i].paddle, axis)
 
-    def check() -> None:
-        torch.testing.assert_close(
-            as_torch(ours(0)).float(), functional.glu(xs[0].torch.float(), axis), **ONE_ROUNDING
-        )
+    def check(out: Any) -> None:
+        expected = functional.glu(xs[0].torch.float(), axis)
+        torch.testing.assert_close(as_torch(out).float(), expected, **ONE_ROUNDING)
 
-    return Case(
-        "glu",
-        name,
-        size,
-        size // 2,
-        ours,
-        check,
-        {"PyTorch": lambda i: functional.glu(xs[i].torch, axis)},
-        [NEAR_STREAM],
-    )
+    rivals = {"PyTorch": Peer(lambda i: functional.glu(xs[i].torch, axis), check)}
+    return Case(table, name, size, size // 2, ours, lambda: check(ours(0)), rivals, [NEAR_STREAM])
 
 
-def quantize_case(tokens: int, width: int, ue8m0: bool) -> Case:
+def quantize_case(table: str, name: str, tokens: int, width: int, format: Format) -> Case:
     values = tokens * width
     xs = normal_sets(2 * values, tokens, width)
 
     def ours(i: int) -> Any:
-        return paddle_fused.quantize(
-            xs[i].paddle, BLOCK_FORMATS[ue8m0], scale_layout="column_major"
-        )
+        return paddle_fused.quantize(xs[i].paddle, format, scale_layout="column_major")
 
     def check() -> None:
-        check_fp8(ours(0), xs[0].torch.float(), slice(tokens))
+        rows = some_rows(xs[0].torch)
+        check_fp8(ours(0), xs[0].torch[rows].float(), rows)
 
-    name = f"{tokens} x {width}, {'UE8M0' if ue8m0 else 'float'}"
-    return Case(
-        "quantize, FP8 blocks",
-        name,
-        2 * values,
-        values + values // (128 if ue8m0 else 32),
-        ours,
-        check,
-        {},
-        [NEAR_STREAM],
-    )
+    written = values + values // (32 if format == "fp8_block" else 128)
+    return Case(table, name, 2 * values, written, ours, check, {}, [NEAR_STREAM])
 
 
 def backward_case(
+    table: str,
+    name: str,
     activation: str,
     forward: Callable[[torch.Tensor], torch.Tensor],
     tokens: int,
@@ -279,8 +148,7 @@ def backward_case(
             as_torch(ours(0)).float(), expected, rtol=ONE_ROUNDING["rtol"], atol=1e-5
         )
 
-    name = f"{activation}, {tokens} x {width}" + (", masked, half live" if masked else "")
-    return Case("Backward", name, read_bytes, 4 * tokens * width, ours, check, {}, [NEAR_STREAM])
+    return Case(table, name, read_bytes, 4 * tokens * width, ours, check, {}, [NEAR_STREAM])
 
 
 def geglu_reference(x: torch.Tensor) -> torch.Tensor:
@@ -288,15 +156,36 @@ def geglu_reference(x: torch.Tensor) -> torch.Tensor:
     return functional.gelu(g) * u
 
 
-def cases(native: Native) -> Iterator[Case]:
-    for name, shape in {**MASKED, **OFF_GRID}.items():
-        yield from masked_cases(native, name, shape)
-    yield from (dense_case(*shape) for shape in DENSE)
-    yield from (glu_case(name, *layout) for name, layout in GLU.items())
-    for tokens, width in [(128, 7168), (8192, 7168), (8192, 2880)]:
-        yield from (quantize_case(tokens, width, ue8m0) for ue8m0 in (False, True))
-    yield backward_case("swiglu", swiglu_reference, 256, 3584)
-    yield backward_case("swiglu", swiglu_reference, 8192, 3584)
-    yield backward_case("swiglu", swiglu_reference, 8192, 3584, masked=True)
-    yield backward_case("geglu", geglu_reference, 8192, 3584)
-    yield backward_case("glu", functional.glu, 8192, 3584)
+def backward_cases() -> Iterator[Deferred]:
+    def case(
+        activation: str, forward: Any, tokens: int, width: int, masked: bool = False
+    ) -> Deferred:
+        form = ", masked, half live" if masked else ""
+        name = f"{activation}, {tokens} x {width}{form} ({INNER_SIZES[width]})"
+        return defer(backward_case, "Backward", name, activation, forward, tokens, width, masked)
+
+    for width, tokens in product(INNER_SIZES, [256, 8192]):
+        yield case("swiglu", swiglu_reference, tokens, width)
+    yield case("swiglu", swiglu_reference, 8192, 3584, masked=True)
+    yield case("geglu", geglu_reference, 8192, 3584)
+    yield case("glu", functional.glu, 8192, 3584)
+
+
+def cases(native: Native) -> Iterator[Deferred]:
+    for name, shape in (MASKED | OFF_GRID).items():
+        suffix = ", off the grid" if name in OFF_GRID else ""
+        yield defer(masked_case, f"Masked SwiGLU{suffix}", name, shape)
+        for scales, format in BLOCK_FORMATS.items():
+            table = f"Masked SwiGLU with FP8, {scales} scales{suffix}"
+            yield defer(masked_fp8_case, table, name, shape, format)
+    masked_inputs.cache_clear()  # it may hold gigabytes
+    for (width, label), tokens in product(INNER_SIZES.items(), [1, 32, 256, 8192]):
+        yield defer(dense_case, "Dense SwiGLU", f"{tokens} x {width} ({label})", tokens, width)
+    yield from (defer(glu_case, "glu", name, *layout) for name, layout in GLU.items())
+    for width, tokens, scales in product(HIDDEN_SIZES, [128, 8192], BLOCK_FORMATS):
+        table, name = (
+            "quantize, FP8 blocks",
+            f"{tokens} x {width}, {scales} ({HIDDEN_SIZES[width]})",
+        )
+        yield defer(quantize_case, table, name, tokens, width, BLOCK_FORMATS[scales])
+    yield from backward_cases()

@@ -20,18 +20,23 @@ import paddle_fused
 from paddle_fused._library import library
 from paddle_fused.testing import activation, sampling
 
+from .models import VOCABS, distinct
 from .rows import VOCAB, real_rows
 
 TOP_P = 0.9
 BATCHES = (1, 8, 64)
 
-# Experts, capacity, width, live rows.
+# Experts, capacity, width, live rows. A decode step is 128 tokens on one of 8 ranks.
 MASKED = {
-    "DeepSeek-V3, decode": (32, 128, 2048, 1024),
-    "Qwen3-30B, decode": (128, 64, 768, 1024),
-    "ERNIE-21B, decode": (64, 64, 1536, 768),
-    "Qwen3-30B, every row live": (128, 64, 768, 8192),
-}
+    f"{label}, decode": (
+        model.experts // 8,
+        max(128, 16 * live // model.experts),
+        model.inner,
+        live,
+    )
+    for label, model in distinct(lambda model: (model.experts, model.top_k, model.inner)).items()
+    for live in [128 * model.top_k]
+} | {"Qwen3-30B, every row live": (128, 64, 768, 8192)}
 
 
 def best_milliseconds(calls: Sequence[Callable[[], Any]], runs: int) -> list[float]:
@@ -77,8 +82,8 @@ def time_swiglu(experts: int, capacity: int, width: int, num_live: int, runs: in
     return best_milliseconds(calls, runs)
 
 
-def time_top_p(batch: int, runs: int) -> float:
-    probs = functional.softmax(paddle.to_tensor(np.resize(real_rows(), (batch, VOCAB))))
+def time_top_p(batch: int, vocab: int, runs: int) -> float:
+    probs = functional.softmax(paddle.to_tensor(np.resize(real_rows(vocab), (batch, vocab))))
     ps = paddle.full([batch, 1], TOP_P)
 
     def ours() -> Any:
@@ -128,9 +133,11 @@ def main() -> None:
         label = f"{name}: {num_live} rows of [{experts}, {capacity}, {2 * width}]"
         print_row(label, *times)
 
-    print(f"\n| top_p_sampling, p = {TOP_P}, real rows | Ours |\n|---|--:|")
-    for batch in BATCHES:
-        print(f"| [{batch}, {VOCAB}] | {time_top_p(batch, runs):.3f} |")
+    batches = " | ".join(f"Batch {batch}" for batch in BATCHES)
+    print(f"\n| top_p_sampling, p = {TOP_P}, real rows | {batches} |\n|---|{'--:|' * len(BATCHES)}")
+    for vocab, label in VOCABS.items():
+        cells = " | ".join(f"{time_top_p(batch, vocab, runs):.3f}" for batch in BATCHES)
+        print(f"| {label}: {vocab} | {cells} |", flush=True)
 
     print("\n| sample, one row | Neutral penalties | 2,048 ids | 100,000 ids |\n|--:|--:|--:|--:|")
     print(f"| {' | '.join(f'{time:.3f}' for time in time_penalties(10 * runs))} |")

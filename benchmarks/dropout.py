@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
 import paddle_fused
 
-from .harness import Case, Target, as_torch, faster_than_peer, normal_sets, within_stream
+from .harness import (
+    Case,
+    Deferred,
+    Peer,
+    Target,
+    as_torch,
+    defer,
+    faster_than_peer,
+    normal_sets,
+    within_stream,
+)
 from .native import Native
 
 KEEP_PROB = 0.9
 
 
 def dropout_case(
+    table: str,
     name: str,
     shape: tuple[int, ...],
     full_shape: tuple[int, ...],
@@ -41,26 +53,19 @@ def dropout_case(
     def pytorch(i: int) -> torch.Tensor:
         return torch.ops.aten.native_dropout_backward(xs[i].torch, byte_masks[i], 1 / KEEP_PROB)
 
-    def check() -> None:
-        torch.testing.assert_close(as_torch(ours(0)), pytorch(0), rtol=2**-7, atol=0)
+    def check(out: Any) -> None:
+        expected = xs[0].torch * byte_masks[0] / KEEP_PROB
+        torch.testing.assert_close(as_torch(out), expected, rtol=2**-7, atol=0)
 
-    return Case(
-        "Dropout mask", name, size, size, ours, check, {"PyTorch, byte mask": pytorch}, [target]
-    )
+    peers = {"PyTorch, byte mask": Peer(pytorch, check)}
+    return Case(table, name, size, size, ours, lambda: check(ours(0)), peers, [target])
 
 
-def cases(native: Native) -> Iterator[Case]:
+def cases(native: Native) -> Iterator[Deferred]:
+    case, origin, odd = partial(defer, dropout_case, "Dropout mask"), (0,) * 4, (8, 16, 509, 509)
     for shape in [(8, 16, 512, 512), (4, 32, 2048, 2048)]:
-        yield dropout_case(
-            " x ".join(map(str, shape)), shape, shape, (0, 0, 0, 0), faster_than_peer(1.12)
-        )
-    yield dropout_case(
-        "rows of 509", (8, 16, 509, 509), (8, 16, 509, 509), (0, 0, 0, 0), within_stream(1.2)
-    )
-    yield dropout_case(
-        "509 x 509 tiles of 1021 x 1021",
-        (8, 16, 509, 509),
-        (8, 16, 1021, 1021),
-        (0, 0, 3, 5),
-        within_stream(1.2),
+        yield case(" x ".join(map(str, shape)), shape, shape, origin, faster_than_peer(1.12))
+    yield case("rows of 509", odd, odd, origin, within_stream(1.2))
+    yield case(
+        "509 x 509 tiles of 1021 x 1021", odd, (8, 16, 1021, 1021), (0, 0, 3, 5), within_stream(1.2)
     )

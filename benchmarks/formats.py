@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
 import numpy as np
-import torch
 
 import paddle_fused
 from paddle_fused.testing import formats as reference
 
-from .activation import MASKED, expert_counts
-from .harness import (
-    Case,
-    Contender,
-    Deferred,
-    Shared,
-    as_torch,
-    defer,
-    faster_than_peer,
-    normal_sets,
-    optional,
-    within_stream,
-)
+from .activation_peers import per_token
+from .harness import Case, Deferred, as_torch, defer, faster_than_peer, normal_sets, within_stream
+from .masked_shapes import MASKED, Masked, masked_inputs
+from .models import HIDDEN_SIZES
 from .native import Native
 
 NEAR_STREAM = within_stream(1.15, 1.5)
-HIDDEN = 7168
 CHECKED_ROWS = 4
 
 # The layout that the format's GEMMs read, and the bytes written for each value.
@@ -41,42 +30,16 @@ FORMATS = {
 }
 
 
-def per_token_peers(xs: Sequence[Shared], format: str) -> dict[str, Contender]:
-    is_int8 = format == "int8_token"
-
-    def filling(kernel: Any) -> Contender:
-        def call(i: int) -> Any:
-            x = xs[i].torch
-            q = torch.empty_like(x, dtype=torch.int8 if is_int8 else torch.float8_e4m3fn)
-            scale = x.new_empty(len(x), 1, dtype=torch.float32)
-            kernel(x, q, scale)
-            return q, scale
-
-        return call
-
-    peers: dict[str, Contender] = {}
-    module = "int8_kernel" if is_int8 else "per_token_quant_fp8"
-    sglang: Any = optional(f"sglang.kernels.ops.quantization.{module}")
-    if sglang and is_int8:
-        peers["SGLang"] = lambda i: sglang.per_token_quant_int8(xs[i].torch)
-    elif sglang:
-        peers["SGLang"] = filling(sglang.per_token_quant_fp8)
-    if optional("vllm._C"):
-        name = "dynamic_scaled_int8_quant" if is_int8 else "dynamic_per_token_scaled_fp8_quant"
-        vllm = getattr(torch.ops._C, name)
-        peers["vLLM"] = filling(lambda x, q, scale: vllm(q, x, scale, None))
-    return peers
-
-
 def format_case(
-    table: str, name: str, format: str, fused: bool, shape: Sequence[int], num_live: int = 0
+    table: str, name: str, format: str, fused: bool, shape: Masked | tuple[int, int]
 ) -> Case:
-    """`shape` is that of the values that are quantised. With three axes it is masked."""
-    *leading, width = shape
-    counts = expert_counts(name, leading[0], leading[1], num_live) if num_live else None
-    values = width * (int(counts.torch.sum()) if counts else leading[0])
-    read_bytes, (layout, bytes_per_value) = values * (4 if fused else 2), FORMATS[format]
-    xs = normal_sets(read_bytes, *leading, width * (2 if fused else 1))
+    """`shape` is that of the values that are quantised."""
+    halves, (layout, bytes_per_value) = 2 if fused else 1, FORMATS[format]
+    if isinstance(shape, Masked):
+        xs, counts, values = masked_inputs(shape, fused)
+    else:
+        counts, values = None, shape[0] * shape[1]
+        xs = normal_sets(2 * halves * values, shape[0], halves * shape[1])
     op: Any = paddle_fused.swiglu_quantize if fused else paddle_fused.quantize
 
     def ours(i: int) -> Any:
@@ -92,17 +55,20 @@ def format_case(
         np.testing.assert_array_equal(as_torch(ours(0)[0])[rows].cpu().numpy(), expected)
 
     has_peers = format.endswith("token") and not (fused or counts)
-    peers = per_token_peers(xs, format) if has_peers else {}
+    peers = per_token(xs, format) if has_peers else {}
     target = faster_than_peer(0.98) if has_peers else NEAR_STREAM
-    return Case(
-        table, name, read_bytes, int(values * bytes_per_value), ours, check, peers, [target]
-    )
+    read, written = 2 * halves * values, int(values * bytes_per_value)
+    return Case(table, name, read, written, ours, check, peers, [target])
 
 
 def cases(native: Native) -> Iterator[Deferred]:
-    for format, fused in product(FORMATS, (False, True)):
+    def case(format: str, fused: bool, name: str, shape: Any) -> Deferred:
         table = f"{'swiglu_quantize' if fused else 'quantize'}: {format}"
+        return defer(format_case, table, name, format, fused, shape)
+
+    for format, fused, (width, label) in product(FORMATS, (False, True), HIDDEN_SIZES.items()):
         for tokens in [1, 128, 4096, 16384] if format.endswith("token") and not fused else [4096]:
-            yield defer(format_case, table, f"{tokens} x {HIDDEN}", format, fused, (tokens, HIDDEN))
-        for name, (*shape, num_live) in MASKED.items():
-            yield defer(format_case, table, name, format, fused, shape, num_live)
+            yield case(format, fused, f"{tokens} x {width} ({label})", (tokens, width))
+    for (name, shape), fused, format in product(MASKED.items(), (False, True), FORMATS):
+        yield case(format, fused, name, shape)
+    masked_inputs.cache_clear()  # it may hold gigabytes

@@ -1,40 +1,26 @@
-"""How a case is described and timed on the GPU.
+"""How a case is described, and its inputs.
 
-Twenty calls are captured in a CUDA graph, and the median replay is divided by twenty. The calls
-rotate over up to twenty input sets or 200 MB, so large inputs come from memory and small ones from
-L2. PyTorch makes the inputs and runs the peers; both frameworks read the same memory.
-
-Calls in a row overlap through dependent launch, which a GEMM between them would prevent. So small
-cases are also timed spaced: with a plain kernel after each call, and that kernel's time subtracted.
+PyTorch makes the inputs and runs most peers; both frameworks read the same memory.
 """
 
 from __future__ import annotations
 
 import importlib
-import statistics
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import paddle
 import torch
-from paddle.device.cuda.graphs import CUDAGraph
 
-from .native import Native
+from .timing import Contender, num_sets
 
-CALLS = 20
-ROTATION_BYTES = 200_000_000
-REPLAY_MILLISECONDS = 20
-SPACED_UNDER_MICROSECONDS = 30
-SPACER_BYTES = 4096
+SPREAD_ROWS = 256
 
 Times = dict[str, float]
-Contender = Callable[[int], Any]  # takes the number of an input set
 
 
 class Peer(NamedTuple):
@@ -89,6 +75,7 @@ class Case:
     targets: list[Target] = field(default_factory=list)
     baseline: Contender | None = None  # another call of ours that a target refers to
     restore: Callable[[], None] = lambda: None  # undoes what earlier calls did to the inputs
+    sets: int | None = None  # of inputs, if not as many as `read_bytes` calls for
 
 
 class Deferred(NamedTuple):
@@ -105,27 +92,34 @@ def defer(
     return Deferred(table, name, partial(build, table, name, *rest, **options))
 
 
-def num_sets(read_bytes: int) -> int:
-    return max(1, min(CALLS, -(-ROTATION_BYTES // read_bytes)))
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-@contextmanager
-def _left_out_if_failing(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        print(f"Left out {what}: {type(error).__name__}: {error}", file=sys.stderr)
+class _PeerModules:
+    """Called with a module's name, it gives the module, or None if that is not to be had."""
+
+    def __init__(self) -> None:
+        self.enabled = True
+        self.absent: dict[str, str] = {}  # with the reasons
+
+    def __call__(self, module: str) -> ModuleType | None:
+        if self.enabled and module not in self.absent:
+            try:
+                return importlib.import_module(module)
+            except Exception as error:
+                self.absent[module] = describe(error)
+                print(f"Left out {module}: {self.absent[module]}", file=sys.stderr)
+        return None
 
 
-@cache
-def optional(module: str) -> ModuleType | None:
-    with _left_out_if_failing(module):
-        return importlib.import_module(module)
-    return None
+optional = _PeerModules()
 
 
-def as_torch(tensor: paddle.Tensor) -> torch.Tensor:
-    """A view of the same memory, with the same strides. FP8 comes as uint8."""
+def as_torch(tensor: paddle.Tensor | torch.Tensor) -> torch.Tensor:
+    """A view of the same memory, with the same strides. Paddle's FP8 comes as uint8."""
+    if isinstance(tensor, torch.Tensor):
+        return tensor
     name = str(tensor.dtype).split(".")[-1].lower()
     dtype = torch.uint8 if "float8" in name else getattr(torch, name)
     strides = tensor.get_strides()
@@ -147,155 +141,31 @@ class Shared:
     """One input as both frameworks see it."""
 
     def __init__(self, values: torch.Tensor) -> None:
-        self.paddle = paddle.empty(list(values.shape), str(values.dtype).split(".")[-1])
-        self.torch = as_torch(self.paddle).copy_(values)
+        self._allocate(values.shape, values.dtype).copy_(values)
         torch.cuda.synchronize()
 
-
-def normal_sets(read_bytes: int, *shape: int, dtype: torch.dtype = torch.bfloat16) -> list[Shared]:
-    return [
-        Shared(torch.randn(shape, device="cuda", dtype=dtype)) for _ in range(num_sets(read_bytes))
-    ]
-
-
-def _rotate(contender: Contender, sets: int) -> None:
-    # Each set keeps its own outputs, so that they rotate as the inputs do.
-    outputs: list[Any] = [None] * sets
-    for call in range(CALLS):
-        outputs[call % sets] = None
-        outputs[call % sets] = contender(call % sets)
-
-
-def _median_replay(replay: Callable[[], None], stream: torch.cuda.Stream) -> float:
-    def replays(count: int) -> list[float]:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
-        replay()  # keeps the card busy while the rest is queued
-        events[0].record(stream)
-        for event in events[1:]:
-            replay()
-            event.record(stream)
+    @classmethod
+    def normal(cls, shape: Sequence[int], dtype: torch.dtype) -> Shared:
+        shared = cls.__new__(cls)
+        shared._allocate(shape, dtype).normal_()
         torch.cuda.synchronize()
-        return [start.elapsed_time(end) for start, end in zip(events, events[1:])]
+        return shared
 
-    count = max(3, min(41, int(REPLAY_MILLISECONDS / replays(1)[0])))
-    return statistics.median(replays(count)) * 1000 / CALLS
-
-
-def _capture(graph: Any, contender: Contender, sets: int) -> None:
-    torch.cuda.synchronize()  # the inputs may have been written on another stream
-    contender(0)
-    torch.cuda.synchronize()
-    graph.capture_begin()
-    try:
-        _rotate(contender, sets)
-    finally:  # a stream left capturing would fail every later case
-        graph.capture_end()
+    def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        self.paddle = paddle.empty(list(shape), str(dtype).split(".")[-1])
+        self.torch = as_torch(self.paddle)
+        return self.torch
 
 
-def _paddle_queue() -> int:
-    """The stream that Paddle launches on, captures and replays."""
-    return paddle.device.cuda.current_stream().cuda_stream
+def normal_sets(
+    read_bytes: int, *shape: int, dtype: torch.dtype = torch.bfloat16, sets: int | None = None
+) -> list[Shared]:
+    return [Shared.normal(shape, dtype) for _ in range(sets or num_sets(read_bytes))]
 
 
-def time_paddle(contender: Contender, sets: int) -> float:
-    graph = CUDAGraph()
-    _capture(graph, contender, sets)
-    time = _median_replay(graph.replay, torch.cuda.ExternalStream(_paddle_queue()))
-    graph.reset()
-    return time
-
-
-def time_torch(contender: Contender, sets: int) -> float:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        _capture(graph, contender, sets)
-        return _median_replay(graph.replay, stream)
-
-
-@cache
-def time_stream(native: Native, read_bytes: int, write_bytes: int) -> float:
-    """The best of three block sizes of a kernel that only reads and writes these bytes."""
-    sets = num_sets(read_bytes)
-    inputs = [torch.randn(read_bytes // 4 + 4, device="cuda") for _ in range(sets)]
-    outputs = [torch.empty(write_bytes // 4 + 4, device="cuda") for _ in range(sets)]
-
-    def contender(vectors_per_thread: int) -> Contender:
-        return lambda i: native.call(
-            "stream", inputs[i], read_bytes, outputs[i], write_bytes, vectors_per_thread
-        )
-
-    return min(time_torch(contender(vectors), sets) for vectors in (1, 2, 4))
-
-
-class Spacer:
-    """A small kernel without dependent launch, to go between calls."""
-
-    def __init__(self, native: Native) -> None:
-        buffer = torch.zeros(SPACER_BYTES, device="cuda", dtype=torch.uint8)
-        self._launch = partial(native.call, "stream", buffer, SPACER_BYTES, buffer, 0, 1)
-        self._own_time = time_torch(lambda i: self._launch(), 1)
-
-    def _after(self, contender: Contender, queue: int | None) -> Contender:
-        def spaced(i: int) -> Any:
-            outputs = contender(i)
-            self._launch(queue=queue)
-            return outputs
-
-        return spaced
-
-    def time_paddle(self, contender: Contender, sets: int) -> float:
-        return time_paddle(self._after(contender, _paddle_queue()), sets) - self._own_time
-
-    def time_torch(self, contender: Contender, sets: int) -> float:
-        return time_torch(self._after(contender, None), sets) - self._own_time
-
-
-_spacer = cache(Spacer)
-_known_times: WeakKeyDictionary[Contender, float] = WeakKeyDictionary()
-
-
-def _time_once(timer: Callable[[Contender, int], float], contender: Contender, sets: int) -> float:
-    """Cases that share a baseline or a peer share its time."""
-    if contender not in _known_times:
-        _known_times[contender] = timer(contender, sets)
-    return _known_times[contender]
-
-
-def measure(case: Case, native: Native) -> dict[str, Any]:
-    torch.cuda.synchronize()
-    case.check()
-    sets, label = num_sets(case.read_bytes), f"{case.table}, {case.name}"
-    peers: Times = {}
-    for name, peer in case.peers.items():
-        with _left_out_if_failing(f"{name} in {label}"):
-            case.restore()
-            output = peer.call(0)
-            torch.cuda.synchronize()
-            peer.check(output)
-            peers[name] = _time_once(time_paddle if peer.in_paddle else time_torch, peer.call, sets)
-
-    case.restore()
-    times = {
-        "ours": _time_once(time_paddle, case.ours, sets),
-        "stream": time_stream(native, case.read_bytes, case.write_bytes),
-    }
-    if peers:
-        times["peer"] = min(peers.values())
-    if case.baseline:
-        times["baseline"] = _time_once(time_paddle, case.baseline, sets)
-    if times["ours"] < SPACED_UNDER_MICROSECONDS:
-        case.restore()
-        with _left_out_if_failing(f"a spaced time of {label}"):
-            times["ours_spaced"] = _spacer(native).time_paddle(case.ours, sets)
-            if peers:
-                fastest = case.peers[min(peers, key=peers.__getitem__)]
-                spacer = _spacer(native)
-                timer = spacer.time_paddle if fastest.in_paddle else spacer.time_torch
-                times["peer_spaced"] = timer(fastest.call, sets)
-
-    known = peers | times
-    limits = {target.text: target.limit(known) for target in case.targets if target.needs in known}
-    torch.cuda.empty_cache()
-    result = {"table": case.table, "case": case.name, **times, "peers": peers, "limits": limits}
-    left_out = [name for name in case.peers if name not in peers]
-    return result | {"left_out": left_out} if left_out else result
+def spread(rows: torch.Tensor) -> torch.Tensor:
+    """Enough of the rows for a check, evenly spaced from the first to the last."""
+    if len(rows) <= SPREAD_ROWS:
+        return rows
+    steps = torch.arange(SPREAD_ROWS, device=rows.device)
+    return rows[steps * (len(rows) - 1) // (SPREAD_ROWS - 1)]

@@ -24,6 +24,7 @@ import paddle_fused as pf
 from paddle_fused import fastdeploy
 from paddle_fused.testing import to_tensor
 
+from .rows import VOCAB
 from .stand_in import swapped_sampler
 
 CALLS = 20  # too few to fill the GPU's queue, which would make the host wait
@@ -72,7 +73,7 @@ def column(batch: int, value: float) -> paddle.Tensor:
 
 def server_call(on_gpu: bool) -> Call:
     """At full size on a GPU, where the size decides the launches and the scratch."""
-    batch, vocab, width = (8, 151_936, 8192) if on_gpu else (1, 16, 8)
+    batch, vocab, width = (8, VOCAB, 8192) if on_gpu else (1, 16, 8)
     random, length, each = np.random.default_rng(0), width // 4, partial(column, batch)
     logits = to_tensor(4 * random.standard_normal((batch, vocab)))
     history = np.full((batch, width), -1)
@@ -94,7 +95,7 @@ def server_call(on_gpu: bool) -> Call:
 
 
 def swapped_step_call(on_gpu: bool) -> Call:
-    batch, vocab, width = (8, 151_936, 8192) if on_gpu else (1, 16, 8)
+    batch, vocab, width = (8, VOCAB, 8192) if on_gpu else (1, 16, 8)
     logits = to_tensor(4 * np.random.default_rng(0).standard_normal((batch, vocab)))
     sampler, metadata = swapped_sampler(batch, vocab, width)
     return lambda: sampler.forward(logits, metadata, [])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
 
@@ -36,3 +37,22 @@ MODELS = [
     Model("gpt-oss-120b", 128, 4, 2880, 2880, 201_088),
     Model("Mixtral-8x7B", 8, 2, 4096, 14336, 32_000),
 ]
+BY_NAME = {model.name: model for model in MODELS}
+
+
+def distinct(shape: Callable[[Model], Hashable]) -> dict[str, Model]:
+    """A model for each distinct shape, under the names of all that share it."""
+    groups: dict[Hashable, list[Model]] = {}
+    for model in MODELS:
+        groups.setdefault(shape(model), []).append(model)
+    return {" / ".join(model.name for model in group): group[0] for group in groups.values()}
+
+
+def _sizes(size: Callable[[Model], int]) -> dict[int, str]:
+    return {size(model): label for label, model in distinct(size).items()}
+
+
+# Each distinct size, and the models that have it.
+HIDDEN_SIZES = _sizes(lambda model: model.hidden)
+INNER_SIZES = _sizes(lambda model: model.inner)
+VOCABS = _sizes(lambda model: model.vocab)

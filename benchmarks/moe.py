@@ -1,131 +1,118 @@
-"""Routing, dispatch and combine, in bfloat16."""
+"""Routing, dispatch and combine. Rows are bfloat16."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 
 import paddle_fused
 from paddle_fused.quant import Format, ScaleLayout
-from paddle_fused.testing import moe as reference
-from paddle_fused.testing._moe_asserts import assert_replicated, assert_sorted
+from paddle_fused.testing._moe_asserts import assert_replicated
 
 from . import moe_peers
-from .harness import (
-    CALLS,
-    Case,
-    Shared,
-    as_torch,
-    faster_than_peer,
-    normal_sets,
-    optional,
-    within_stream,
-)
+from .harness import LEVEL, Case, Deferred, Shared, as_torch, defer, normal_sets, within_stream
+from .models import BY_NAME, MODELS, Model, distinct
+from .moe_checks import check_combine, check_dispatch, check_route, check_sorted
 from .native import Native
+from .timing import CALLS
 
 NEAR_STREAM = within_stream(1.15, 3)
-
-# Experts, top-k, hidden size.
-MODELS = {
-    "DeepSeek-V3": (256, 8, 7168),
-    "Qwen3-30B": (128, 8, 2048),
-    "ERNIE-21B": (64, 6, 2560),
-    "gpt-oss-120b": (128, 4, 2880),
-}
 TOKENS = [1, 128, 1024, 16384]
+ROUTE_TOKENS = [1, 8, 128, 1024, 4096, 16384]
+COMBINE_TOKENS = [1, 8, 32, 128, 256, 1024, 4096, 16384]
+SORT_BLOCK = 64
+
+# A prefill buffer sized for the worst case, and how many of its rows are live.
+PADDED_ROWS, LIVE_ROWS = 131_072, [64, 2048, 8192]
+PADDED_MODELS = ["ERNIE-4.5-21B", "DeepSeek-V3", "Qwen3-Next"]
 
 
-def route_case(tokens: int) -> Case:
-    xs, bias = (
-        normal_sets(1024 * tokens, tokens, 256, dtype=torch.float32),
-        Shared(torch.randn(256) / 10),
-    )
+class Batch(NamedTuple):
+    model: Model
+    tokens: int
+    skewed: bool = False
+    padded: bool = False
 
-    def ours(i: int) -> Any:
-        return paddle_fused.route(
-            xs[i].paddle,
-            8,
-            scoring="sigmoid",
-            bias=bias.paddle,
-            n_group=8,
-            topk_group=4,
-            routed_scale=2.5,
-        )
+    def __str__(self) -> str:
+        return f"{self.model.name}, {self.tokens} tokens" + (", skewed" if self.skewed else "")
 
-    def check() -> None:
-        weights, ids = map(as_torch, ours(0))
-        scores = xs[0].torch.double().sigmoid()
-        groups = (scores + bias.torch).view(tokens, 8, 32)
-        merit = groups.topk(2).values.sum(2, keepdim=True)
-        allowed = groups.where(merit >= merit.topk(4, 1).values[:, -1:], -torch.inf).flatten(1)
-        torch.testing.assert_close(
-            allowed.gather(1, ids), allowed.topk(8).values, rtol=0, atol=1e-6
-        )
-        chosen = scores.gather(1, ids)
-        torch.testing.assert_close(
-            weights.double(), 2.5 * chosen / chosen.sum(1, keepdim=True), rtol=1e-5, atol=0
-        )
+    def row_bytes(self) -> int:
+        return 2 * self.tokens * self.model.hidden
 
-    return Case(
-        "Grouped route, DeepSeek-V3",
-        f"{tokens} tokens",
-        1024 * tokens,
-        96 * tokens,
-        ours,
-        check,
-        moe_peers.deepseek_route(xs, bias.torch),
-        [faster_than_peer(0.98)],
-    )
+    def with_padding(self, table: torch.Tensor) -> torch.Tensor:
+        extra = PADDED_ROWS - self.tokens if self.padded else 0
+        return torch.nn.functional.pad(table, (0, 0, 0, extra), value=-1)
+
+    def choices(self) -> torch.Tensor:
+        """The experts of the live tokens."""
+        ranks = torch.arange(1.0, self.model.experts + 1, device="cuda")
+        odds = 1 / ranks if self.skewed else torch.ones_like(ranks)
+        return torch.multinomial(odds.expand(self.tokens, -1), self.model.top_k)
 
 
-def sort_case(tokens: int) -> Case:
-    ids = [Shared(torch.rand(tokens, 256).topk(8).indices.int()) for _ in range(CALLS)]
-    sglang: Any = optional("sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size")
+def route_case(table: str, name: str, model: Model, tokens: int, dtype: torch.dtype) -> Case:
+    size, options = tokens * model.experts * dtype.itemsize, model.router()
+    xs, bias = normal_sets(size, tokens, model.experts, dtype=dtype), None
+    if (
+        model.has_bias
+    ):  # on the scale of the scores, so that it sways the choice but does not make it
+        scale = 0.1 if model.scoring == "sigmoid" else 1 / model.experts
+        shared = Shared(scale * torch.randn(model.experts, device="cuda"))
+        options["bias"], bias = shared.paddle, shared.torch
 
     def ours(i: int) -> Any:
-        return paddle_fused.sort_by_expert(ids[i].paddle, 256, 64)
+        return paddle_fused.route(xs[i].paddle, model.top_k, **options)
 
     def check() -> None:
-        assert_sorted(ours(0), reference.sort_by_expert(ids[0].torch.cpu().numpy(), 256, 64))
+        check_route(ours(0), xs[0].torch, bias, model)
 
-    peers = {"SGLang": lambda i: sglang.moe_align_block_size(ids[i].torch, 64, 256)}
-    return Case(
-        "sort_by_expert, 8 of 256 experts, blocks of 64",
-        f"{tokens} tokens",
-        32 * tokens,
-        4 * ours(0).choices.shape[0],
-        ours,
-        check,
-        peers if sglang else {},
-        [faster_than_peer(1)],
-    )
+    peers = moe_peers.route(xs, bias, model)
+    return Case(table, name, size, 12 * tokens * model.top_k, ours, check, peers, [LEVEL])
 
 
-def replica_case(tokens: int) -> Case:
-    ids = Shared(torch.rand(tokens, 256).topk(8).indices)
-    spare = torch.arange(256, 512).where(torch.arange(256) < 32, -1)
-    table = Shared(torch.stack([torch.arange(256), spare], 1).int())
+def sort_case(table: str, name: str, model: Model, tokens: int) -> Case:
+    choices = Batch(model, CALLS * tokens).choices().int()
+    ids = [Shared(part) for part in choices.split(tokens)]
 
     def ours(i: int) -> Any:
-        return paddle_fused.choose_replicas(ids.paddle, table.paddle, 288)
+        return paddle_fused.sort_by_expert(ids[i].paddle, model.experts, SORT_BLOCK)
 
     def check() -> None:
-        assert_replicated(ours(0), ids.torch.cpu().numpy(), table.torch.cpu().numpy(), 288)
+        check_sorted(ours(0), ids[0].torch, SORT_BLOCK, in_order=True)
 
-    name = "choose_replicas, 256 experts and 32 copies"
-    return Case(name, f"{tokens} tokens", 64 * tokens, 64 * tokens, ours, check)
+    peers = moe_peers.sort_by_expert(ids, model.experts, SORT_BLOCK)
+    written = 4 * ours(0).choices.shape[0]
+    return Case(table, name, ids[0].torch.nbytes, written, ours, check, peers, [LEVEL])
 
 
-def quantized_case(tokens: int, format: Format, layout: ScaleLayout) -> Case:
-    experts, top_k, hidden = MODELS["DeepSeek-V3"]
-    ids = Shared(torch.rand(tokens, experts).topk(top_k).indices)
+def replica_case(table: str, name: str, model: Model, tokens: int) -> Case:
+    ids, experts, copies = Shared(Batch(model, tokens).choices()), model.experts, model.experts // 8
+    own = torch.arange(experts)
+    replicas = Shared(torch.stack([own, (own + experts).where(own < copies, -1)], 1).int())
+
+    def ours(i: int) -> Any:
+        return paddle_fused.choose_replicas(ids.paddle, replicas.paddle, experts + copies)
+
+    def check() -> None:
+        given = ids.torch.cpu().numpy(), replicas.torch.cpu().numpy()
+        assert_replicated(ours(0), *given, experts + copies)
+
+    return Case(table, name, ids.torch.nbytes, ids.torch.nbytes, ours, check)
+
+
+def quantized_case(
+    table: str, name: str, model: Model, tokens: int, format: Format, layout: ScaleLayout
+) -> Case:
+    ids, experts, hidden = Shared(Batch(model, tokens).choices()), model.experts, model.hidden
     given: ScaleLayout = "row_major" if layout == "swizzled" else layout
     global_scale = 1.0 if format == "nvfp4" else None
+    sources = normal_sets(tokens * hidden // 2, tokens, hidden)
     rows = [
         paddle_fused.quantize(x.paddle, format, scale_layout=given, global_scale=global_scale)
-        for x in normal_sets(tokens * hidden // 2, tokens, hidden)
+        for x in sources
     ]
     size = sum(as_torch(part).nbytes for part in rows[0])
     options: dict[str, Any] = {"align": 128, "scale_layout": layout, "return_row_experts": True}
@@ -135,80 +122,107 @@ def quantized_case(tokens: int, format: Format, layout: ScaleLayout) -> Case:
 
     def check() -> None:
         sent = ours(0)
-        slots = as_torch(sent.slots).long()
-        assert torch.equal(as_torch(sent.row_experts)[slots].long(), ids.torch)
-        assert torch.equal(as_torch(sent.x)[slots[:, -1]], as_torch(rows[0][0]))
+        check_dispatch(sent.x, sent.slots, as_torch(rows[0][0]), ids.torch)
+        if layout != "swizzled":
+            check_dispatch(sent.x_scale, sent.slots, as_torch(rows[0][1]), ids.torch)
+        assert torch.equal(as_torch(sent.row_experts)[as_torch(sent.slots).long()], ids.torch.int())
 
-    table, name = "dispatch, aligned to 128", f"DeepSeek-V3, {format}, {tokens} tokens"
     peers = {}
-    if format == "fp8_block":
+    if format == "fp8_block" and hidden % 128 == 0:
         values, scales = ([as_torch(part).contiguous() for part in parts] for parts in zip(*rows))
         peers = moe_peers.aligned_dispatch(values, scales, ids.torch, experts)
-    return Case(table, name, size, top_k * size, ours, check, peers, [NEAR_STREAM])
+    return Case(table, name, size, model.top_k * size, ours, check, peers, [NEAR_STREAM])
 
 
-def permute_cases(model: str, tokens: int, skewed: bool) -> Iterator[Case]:
-    experts, top_k, hidden = MODELS[model]
-    odds = 1 / torch.arange(1.0, experts + 1) if skewed else torch.ones(experts)
-    ids = Shared(torch.multinomial(odds.cuda().expand(tokens, -1), top_k))
-    name = f"{model}, {tokens} tokens" + (", skewed" if skewed else "")
-    size = 2 * tokens * hidden
-    xs = normal_sets(size, tokens, hidden)
-
-    # A capacity that fits a skewed expert would be mostly padding.
-    layouts = (
-        {"dropless": None}
-        if skewed
-        else {"dropless": None, "masked": int(ids.torch.flatten().bincount().max())}
-    )
-
-    def dispatch_case(layout: str, capacity: int | None) -> Case:
-        def ours(i: int) -> Any:
-            return paddle_fused.dispatch(xs[i].paddle, ids.paddle, experts, capacity)
-
-        def check() -> None:
-            sent = ours(0)
-            assert torch.equal(
-                as_torch(sent.x).view(-1, hidden)[as_torch(sent.slots).long()],
-                xs[0].torch[:, None].expand(-1, top_k, -1),
-            )
-
-        peers = (
-            moe_peers.masked_dispatch(xs, ids.torch, experts, capacity)
-            if capacity
-            else moe_peers.aligned_dispatch([x.torch for x in xs], None, ids.torch, experts)
-        )
-        table = f"dispatch, {layout}"
-        return Case(table, name, size, top_k * size, ours, check, peers, [NEAR_STREAM])
-
-    yield from (dispatch_case(*layout) for layout in layouts.items())
-
-    slots = paddle_fused.dispatch(xs[0].paddle, ids.paddle, experts).slots
-    rows, weights = (
-        normal_sets(top_k * size, tokens * top_k, hidden),
-        Shared(torch.rand(tokens, top_k)),
-    )
+def dispatch_case(table: str, name: str, batch: Batch, masked: bool) -> Case:
+    model, size, choices = batch.model, batch.row_bytes(), batch.choices()
+    ids = Shared(batch.with_padding(choices))
+    capacity = int(choices.flatten().bincount().max()) if masked else None
+    sets = 1 if batch.padded else None  # whose buffers take gigabytes
+    xs = normal_sets(size, len(ids.torch), model.hidden, sets=sets)
 
     def ours(i: int) -> Any:
-        return paddle_fused.combine(rows[i].paddle, slots, weights.paddle)
+        return paddle_fused.dispatch(xs[i].paddle, ids.paddle, model.experts, capacity)
 
     def check() -> None:
-        expected = (rows[0].torch[as_torch(slots).long()] * weights.torch[..., None]).sum(1)
-        torch.testing.assert_close(
-            as_torch(ours(0)).float(), expected, rtol=2**-8 + 1e-5, atol=1e-5
-        )
+        sent = ours(0)
+        check_dispatch(sent.x, sent.slots, xs[0].torch, ids.torch)
 
-    peers = moe_peers.combine(rows, as_torch(slots), ids.torch, weights.torch)
-    yield Case("combine", name, top_k * size, size, ours, check, peers, [NEAR_STREAM])
+    peers = (
+        moe_peers.masked_dispatch(xs, ids.torch, model.experts, capacity)
+        if capacity
+        else moe_peers.aligned_dispatch([x.torch for x in xs], None, ids.torch, model.experts)
+    )
+    read, written, target = size, model.top_k * size, NEAR_STREAM
+    if batch.padded:  # every row's ids are read, and its slots written
+        read, written, target = read + ids.torch.nbytes, written + 4 * ids.torch.numel(), LEVEL
+    return Case(table, name, read, written, ours, check, peers, [target], sets=sets)
 
 
-def cases(native: Native) -> Iterator[Case]:
-    for case in route_case, sort_case, replica_case:
-        yield from map(case, [1, 128, 4096, 16384])
-    yield from (quantized_case(tokens, "fp8_block", "column_major") for tokens in (1, 128, 4096))
-    yield from (quantized_case(tokens, "nvfp4", "swizzled") for tokens in (1, 128, 4096))
-    for model in MODELS:
-        for tokens in TOKENS:
-            yield from permute_cases(model, tokens, skewed=False)
-    for tokens in TOKENS[1:]:
-        yield from permute_cases("DeepSeek-V3", tokens, skewed=True)
+def combine_case(table: str, name: str, batch: Batch) -> Case:
+    model, size, choices = batch.model, batch.row_bytes(), batch.choices()
+    places = choices.flatten().argsort(stable=True).argsort().view_as(choices)
+    slots = Shared(batch.with_padding(places).int())
+    weights = Shared(torch.rand(slots.torch.shape, device="cuda"))
+    sets = 1 if batch.padded else None
+    rows = normal_sets(model.top_k * size, choices.numel(), model.hidden, sets=sets)
+
+    def ours(i: int) -> Any:
+        return paddle_fused.combine(rows[i].paddle, slots.paddle, weights.paddle)
+
+    def check() -> None:
+        check_combine(ours(0), rows[0].torch, slots.torch, weights.torch)
+
+    peers = moe_peers.combine(rows, slots.torch, batch.with_padding(choices), weights.torch)
+    read = model.top_k * size + batch.padded * slots.torch.nbytes
+    targets = [LEVEL] if batch.padded else [LEVEL, NEAR_STREAM]
+    return Case(table, name, read, size, ours, check, peers, targets, sets=sets)
+
+
+def routing_cases() -> Iterator[Deferred]:
+    for table, dtype, sizes in (
+        ("route", torch.float32, ROUTE_TOKENS),
+        ("route from bfloat16", torch.bfloat16, [1, 128, 4096]),
+    ):
+        for model, tokens in product(MODELS, sizes):
+            yield defer(route_case, table, f"{model.name}, {tokens} tokens", model, tokens, dtype)
+    for table, build in (
+        (f"sort_by_expert, blocks of {SORT_BLOCK}", sort_case),
+        ("choose_replicas, with an eighth of the experts copied", replica_case),
+    ):
+        routers = distinct(lambda model: (model.experts, model.top_k))
+        for (label, model), tokens in product(routers.items(), [1, 128, 4096, 16384]):
+            yield defer(build, table, f"{label}, {tokens} tokens", model, tokens)
+
+
+def permute_cases() -> Iterator[Deferred]:
+    deepseek = BY_NAME["DeepSeek-V3"]
+    forms: list[tuple[Model, Format, ScaleLayout]] = [
+        *((model, "fp8_block", "column_major") for model in MODELS),
+        (deepseek, "nvfp4", "swizzled"),
+    ]
+    for (model, format, layout), tokens in product(forms, [1, 128, 4096]):
+        name = f"{model.name}, {format}, {tokens} tokens"
+        yield defer(quantized_case, "dispatch, aligned to 128", name, model, tokens, format, layout)
+
+    for batch in (Batch(*each) for each in product(MODELS, TOKENS)):
+        yield defer(dispatch_case, "dispatch, dropless", str(batch), batch, False)
+        yield defer(dispatch_case, "dispatch, masked", str(batch), batch, True)
+    for batch in (Batch(*each) for each in product(MODELS, COMBINE_TOKENS)):
+        yield defer(combine_case, "combine", str(batch), batch)
+
+    # No masked case, since a capacity that fits a skewed expert would be mostly padding.
+    for batch in (Batch(deepseek, tokens, skewed=True) for tokens in TOKENS[1:]):
+        yield defer(dispatch_case, "dispatch, dropless", str(batch), batch, False)
+        yield defer(combine_case, "combine", str(batch), batch)
+
+    for name, tokens in product(PADDED_MODELS, LIVE_ROWS):
+        batch = Batch(BY_NAME[name], tokens, padded=True)
+        yield defer(dispatch_case, "mostly padding: dispatch, dropless", str(batch), batch, False)
+        yield defer(dispatch_case, "mostly padding: dispatch, masked", str(batch), batch, True)
+        yield defer(combine_case, "mostly padding: combine", str(batch), batch)
+
+
+def cases(native: Native) -> Iterator[Deferred]:
+    yield from routing_cases()
+    yield from permute_cases()

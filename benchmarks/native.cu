@@ -1,7 +1,4 @@
-// The benchmarks' own kernels, behind a C interface: the streaming limit, and a launcher for
-// FastDeploy's masked SwiGLU when its source is given.
-#include <cuda_bf16.h>
-
+// The streaming limit of the benchmarks, behind a C interface.
 #include <cstdint>
 
 constexpr int kThreads = 256, kLoads = 4;
@@ -36,32 +33,3 @@ extern "C" void stream(const uint4* in, int64_t in_bytes, uint4* out, int64_t ou
   stream_kernel<<<blocks, kThreads, 0, queue>>>(in, num_in, share(num_in), out, num_out,
                                                 share(num_out));
 }
-
-#ifdef FASTDEPLOY_KERNEL
-// What that kernel expects of FastDeploy's helper.h.
-template <class T, int N>
-struct alignas(sizeof(T) * N) AlignedVector {
-  T values[N];
-  __device__ T& operator[](int i) { return values[i]; }
-};
-
-template <class T, int N>
-__device__ void Load(const T* from, AlignedVector<T, N>* to) {
-  *to = *reinterpret_cast<const AlignedVector<T, N>*>(from);
-}
-
-template <class T, int N>
-__device__ void Store(const AlignedVector<T, N>& from, T* to) {
-  *reinterpret_cast<AlignedVector<T, N>*>(to) = from;
-}
-
-#include FASTDEPLOY_KERNEL
-
-// FastDeploy always launches 256 blocks of 512 threads.
-extern "C" void fastdeploy_swiglu(__nv_bfloat16* out, const __nv_bfloat16* x, const int* counts,
-                                  int64_t experts, int64_t capacity, int64_t width,
-                                  cudaStream_t queue) {
-  group_swiglu_with_masked_kernel<int, __nv_bfloat16, 8>
-      <<<256, 512, 0, queue>>>(out, x, counts, experts, capacity, width);
-}
-#endif

@@ -3,39 +3,31 @@
 from __future__ import annotations
 
 import ctypes
-import re
+import hashlib
+import os
 import subprocess
-import tempfile
 from pathlib import Path
 
 import torch
 
+CACHE = Path.home() / ".cache" / "paddle_fused_benchmarks"
+
 
 class Native:
-    def __init__(self, fastdeploy_source: Path | None) -> None:
-        self.has_fastdeploy = fastdeploy_source is not None
-        with tempfile.TemporaryDirectory() as folder:
-            library, kernel = Path(folder, "native.so"), Path(folder, "kernel.cuh")
-            command: list[str | Path] = [
-                "nvcc",
-                "-w",
-                "-O3",
-                "-arch=native",
-                "-shared",
-                "-Xcompiler=-fPIC",
-                "-o",
-                library,
-            ]
-            if fastdeploy_source:
-                found = re.search(
-                    r"(?ms)^template[^\n]*\n__global__.*?^}", fastdeploy_source.read_text()
-                )
-                if not found:
-                    raise SystemExit(f"{fastdeploy_source} holds no kernel template")
-                kernel.write_text(found[0])
-                command.append(f'-DFASTDEPLOY_KERNEL="{kernel}"')
-            subprocess.run([*command, Path(__file__).with_suffix(".cu")], check=True)
-            self._library = ctypes.CDLL(str(library))
+    def __init__(self) -> None:
+        source, (major, minor) = (
+            Path(__file__).with_suffix(".cu"),
+            torch.cuda.get_device_capability(),
+        )
+        arch, digest = f"sm_{major}{minor}", hashlib.sha256(source.read_bytes()).hexdigest()
+        library = CACHE / f"native-{arch}-{digest[:16]}.so"
+        if not library.exists():
+            CACHE.mkdir(parents=True, exist_ok=True)
+            draft = library.with_suffix(f".{os.getpid()}.so")
+            flags = ["-O3", f"-arch={arch}", "-shared", "-Xcompiler=-fPIC"]
+            subprocess.run(["nvcc", *flags, "-o", str(draft), str(source)], check=True)
+            draft.replace(library)
+        self._library = ctypes.CDLL(str(library))
 
     def call(self, function: str, *arguments: torch.Tensor | int, queue: int | None = None) -> None:
         """Launches on the CUDA stream `queue`, or else on PyTorch's current one."""

@@ -22,7 +22,9 @@ def merge(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
     failed = [label for run in runs for label in run.get("failed", [])]
     timed = {f"{table}, {name}" for table, name in cases}
     failed = [label for label in failed if label not in timed]
-    return {**setup, "versions": versions, "failed": failed, "cases": [*cases.values()]}
+    absent = {module: why for run in runs for module, why in run.get("absent", {}).items()}
+    notes = {"versions": versions, "failed": failed, "absent": absent}
+    return {**setup, **notes, "cases": [*cases.values()]}
 
 
 def as_json(results: dict[str, Any]) -> str:

@@ -9,10 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-VOCAB = 151_936
+from .models import BY_NAME, VOCABS
+
+VOCAB = BY_NAME["Qwen3-30B"].vocab  # of a case that names no model
+OTHER_VOCABS = {vocab: label for vocab, label in VOCABS.items() if vocab != VOCAB}
 GPT2, XLM_ROBERTA = "GPT-2", "XLM-RoBERTa"
-GPT2_VOCAB, XLM_ROBERTA_VOCAB = 103_424, 250_002  # the widths at which targets are set on them
+GPT2_VOCAB = BY_NAME["ERNIE-4.5-21B"].vocab
 COPY_STEP = 3
+
+
+def batch_name(batch: int, vocab: int, form: str = "") -> str:
+    return ", ".join(filter(None, [OTHER_VOCABS.get(vocab), form, f"batch {batch}"]))
 
 
 def _load(file: str) -> NDArray[Any]:

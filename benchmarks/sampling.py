@@ -15,8 +15,10 @@ from paddle_fused.sampling import TopPMode
 
 from . import sampling_peers as peers
 from .harness import (
+    LEVEL,
     Case,
     Deferred,
+    Peer,
     Peers,
     Shared,
     Target,
@@ -26,19 +28,17 @@ from .harness import (
     within_peer,
     within_stream,
 )
-from .logit_sets import logit_sets, size_of
+from .logit_sets import DTYPES, Rows, logit_sets, size_of
 from .native import Native
-from .rows import XLM_ROBERTA, VOCAB
-from .sampling_checks import CHECKED_ROWS, check_support
+from .rows import GPT2, OTHER_VOCABS, VOCAB, XLM_ROBERTA, batch_name
+from .sampling_checks import CHECKED_ROWS, FAST_MATH, check_renormalized, check_support
 
 BATCHES = [1, 8, 64, 256, 1024]
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+MODEL_BATCHES = BATCHES[:-1]
 TOP_P, TOP_K = 0.9, 50
 
 NO_SLOWER = [faster_than_peer(1)]
 REAL_TOP_P = [within_stream(1.2, 5), faster_than_peer(2)]
-
-Rows = tuple[str, int, torch.dtype, int]  # the arguments of logit_sets
 
 
 def sample_case(
@@ -64,8 +64,8 @@ def sample_case(
 
 
 @lru_cache(maxsize=1)
-def probability_sets(kind: str, batch: int) -> list[Shared]:
-    return [Shared(x.torch.softmax(1)) for x in logit_sets(kind, batch)]
+def probability_sets(kind: str, batch: int, vocab: int) -> list[Shared]:
+    return [Shared(x.torch.softmax(1)) for x in logit_sets(kind, batch, torch.float32, vocab)]
 
 
 def drawing_case(
@@ -73,12 +73,13 @@ def drawing_case(
     name: str,
     kind: str,
     batch: int,
+    vocab: int,
     draw: Callable[[Any, Any, Any], Any],
     routes: Callable[[list[Shared]], Peers],
-    speed_up: float,
+    target: Target,
 ) -> Case:
     """`draw` takes probabilities, p and k, and gives ids."""
-    xs = probability_sets(kind, batch)
+    xs = probability_sets(kind, batch, vocab)
     ps, ks = Shared(torch.full([batch], TOP_P)), Shared(torch.full([batch], TOP_K))
 
     def ours(i: int) -> Any:
@@ -87,21 +88,17 @@ def drawing_case(
     def check() -> None:
         check_support(ours(0), xs[0].torch[:CHECKED_ROWS], 0, TOP_P)
 
-    return Case(table, name, size_of(xs), 0, ours, check, routes(xs), [faster_than_peer(speed_up)])
+    return Case(table, name, size_of(xs), 0, ours, check, routes(xs), [target])
 
 
-def renorm_case(table: str, name: str, batch: int) -> Case:
-    xs, ks = probability_sets("real", batch), Shared(torch.full([batch], TOP_K))
+def renorm_case(table: str, name: str, batch: int, vocab: int) -> Case:
+    xs, ks = probability_sets("real", batch, vocab), Shared(torch.full([batch], TOP_K))
 
     def ours(i: int) -> Any:
         return fastdeploy.top_k_renorm_probs(xs[i].paddle, ks.paddle)
 
     def check() -> None:
-        probs = xs[0].torch[:CHECKED_ROWS]
-        kept = probs * (probs >= probs.topk(TOP_K).values[:, -1:])
-        torch.testing.assert_close(
-            as_torch(ours(0))[:CHECKED_ROWS], kept / kept.sum(1, keepdim=True), rtol=1e-5, atol=0
-        )
+        check_renormalized(ours(0), xs[0].torch, TOP_K, rtol=1e-5)
 
     size, routes = size_of(xs), peers.top_k_renorm(xs, TOP_K)
     return Case(table, name, size, size, ours, check, routes, [faster_than_peer(2)])
@@ -113,46 +110,47 @@ def logprobs_case(table: str, name: str, rows: Rows) -> Case:
     def ours(i: int) -> Any:
         return fastdeploy.compute_logprobs(xs[i].paddle)
 
-    def pytorch(i: int) -> torch.Tensor:
-        return xs[i].torch.log_softmax(1)
-
-    def check() -> None:
+    def check(out: Any, atol: float = FAST_MATH) -> None:
         expected = xs[0].torch[:CHECKED_ROWS].double().log_softmax(1)
-        torch.testing.assert_close(as_torch(ours(0))[:CHECKED_ROWS], expected.float())
+        torch.testing.assert_close(
+            as_torch(out)[:CHECKED_ROWS], expected.float(), rtol=1.3e-6, atol=atol
+        )
 
-    return Case(table, name, size_of(xs), size_of(xs), ours, check, {"PyTorch": pytorch}, NO_SLOWER)
+    size, routes = size_of(xs), {"PyTorch": Peer(lambda i: xs[i].torch.log_softmax(1), check)}
+    return Case(table, name, size, size, ours, lambda: check(ours(0), 1e-5), routes, NO_SLOWER)
 
 
-def probability_cases(kind: str, batch: int) -> Iterator[Deferred]:
-    name = f"batch {batch}"
+def probability_cases(kind: str, batch: int, vocab: int = VOCAB) -> Iterator[Deferred]:
+    name = batch_name(batch, vocab)
 
     def drawing(op: str, *arguments: Any) -> Deferred:
-        return defer(drawing_case, f"{op}, {kind} rows", name, kind, batch, *arguments)
+        return defer(drawing_case, f"{op}, {kind} rows", name, kind, batch, vocab, *arguments)
 
     def top_p(mode: TopPMode) -> Callable[[Any, Any, Any], Any]:
         return lambda x, ps, ks: paddle_fused.top_p_sampling(x, ps, mode=mode)[1]
 
-    speed_up = 1 if kind == "flat" else 1.8 if batch in (64, 256) else 1.2
-    for mode in get_args(TopPMode):
+    target = LEVEL if kind == "flat" else faster_than_peer(1.8 if batch in (64, 256) else 1.2)
+    modes: tuple[TopPMode, ...] = get_args(TopPMode) if vocab == VOCAB else ("truncated",)
+    for mode in modes:
         routes = partial(peers.top_p_from_probs, top_p=TOP_P)
-        yield drawing(f"top_p_sampling, {mode}", top_p(mode), routes, speed_up)
+        yield drawing(f"top_p_sampling, {mode}", top_p(mode), routes, target)
     if kind == "flat":
         return
 
     routes = partial(peers.top_k_top_p_from_probs, top_k=TOP_K, top_p=TOP_P)
     joint = partial(routes, only_joint=True)
-    yield drawing("rejection_top_p_sampling", fastdeploy.rejection_top_p_sampling, joint, 1)
+    yield drawing("rejection_top_p_sampling", fastdeploy.rejection_top_p_sampling, joint, LEVEL)
     yield drawing(
         "top_k_top_p_sampling",
         lambda x, ps, ks: fastdeploy.top_k_top_p_sampling(x, ps, ks, [TOP_K])[1],
         routes,
-        1,
+        LEVEL,
     )
-    yield defer(renorm_case, "top_k_renorm_probs", name, batch)
+    yield defer(renorm_case, "top_k_renorm_probs", name, batch, vocab)
 
 
-def logit_cases(kind: str, batch: int, label: str) -> Iterator[Deferred]:
-    name, rows = f"batch {batch}", (kind, batch, DTYPES[label], VOCAB)
+def logit_cases(kind: str, batch: int, label: str, vocab: int = VOCAB) -> Iterator[Deferred]:
+    name, rows = batch_name(batch, vocab), (kind, batch, DTYPES[label], vocab)
 
     def case(table: str, *arguments: Any, **options: Any) -> Deferred:
         return defer(sample_case, f"sample: {table}", name, rows, *arguments, **options)
@@ -168,31 +166,31 @@ def logit_cases(kind: str, batch: int, label: str) -> Iterator[Deferred]:
         return
 
     yield case(f"top-p, {source}", REAL_TOP_P, top_p=TOP_P)
-    if kind == XLM_ROBERTA:
+    if kind != "real":
         return
     near_stream = [within_stream(1.3)] if batch == 1024 else []
     yield case(f"top-k and top-p, {source}", [faster_than_peer(3), *near_stream], **both)
     yield case(f"greedy, {label}", [within_peer("SGLang", 1.03)], temperature=0.0)
-    if label == "fp32":
-        yield case("no filter", [within_peer("vLLM", 1), *NO_SLOWER])
-        yield case("k = 5,000", NO_SLOWER, top_k=5000, top_p=TOP_P)
+    if label != "fp32":
+        return
+    yield case("no filter", [LEVEL])
+    yield defer(logprobs_case, "compute_logprobs", name, rows)
+    if vocab == VOCAB or batch <= 8:
+        yield from (case(f"k = {k:,}", [LEVEL], top_k=k, top_p=TOP_P) for k in (1000, 5000))
+    if vocab == VOCAB:
         yield case("p = 0.99 at temperature 2", NO_SLOWER, temperature=2.0, top_p=0.99)
-        yield defer(logprobs_case, "compute_logprobs", name, rows)
 
 
 def off_grid_cases() -> Iterator[Deferred]:
-    shapes = [
-        (batch, vocab) for vocab in (32_000, 50_257, 201_088, 262_144) for batch in (2, 33, 133)
-    ]
-    shapes.append((128, 129_280))
-    for batch, vocab in [*shapes, (256, 1 << 18), (256, 1 << 20), (10_000, VOCAB)]:
+    raced = [(batch, vocab) for vocab in (32_000, 50_257, 262_144) for batch in (2, 33, 133)]
+    for batch, vocab in [*raced, (256, 1 << 18), (256, 1 << 20), (10_000, VOCAB)]:
         yield defer(
             sample_case,
             "sample: top-k and top-p off the grid, bf16",
             f"{batch} x {vocab}",
             ("real", batch, torch.bfloat16, vocab),
             [],
-            (batch, vocab) in shapes,
+            (batch, vocab) in raced,
             top_k=TOP_K,
             top_p=TOP_P,
         )
@@ -205,6 +203,13 @@ def cases(native: Native) -> Iterator[Deferred]:
         for kind, label in product(("real", "flat"), DTYPES):
             yield from logit_cases(kind, batch, label)
         yield from logit_cases("equal", batch, "fp32")
+        yield from logit_cases(GPT2, batch, "fp32")
+    for vocab, batch in product(OTHER_VOCABS, MODEL_BATCHES):
+        yield from probability_cases("real", batch, vocab)
+        yield from logit_cases("real", batch, "fp32", vocab)
+        yield from logit_cases(GPT2, batch, "fp32", vocab)
+        if batch <= 8:
+            yield from probability_cases("flat", batch, vocab)
     yield from off_grid_cases()
     for batch, label in product(BATCHES, DTYPES):
         yield from logit_cases(XLM_ROBERTA, batch, label)

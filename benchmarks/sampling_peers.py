@@ -3,40 +3,73 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, Union
 
 import torch
 
-from .harness import Contender, Peers, Shared, optional
+from .harness import Contender, Peer, Peers, Shared, optional
+from .sampling_checks import (
+    CHECKED_ROWS,
+    FAST_MATH,
+    PeerSupport,
+    check_peer_logprobs,
+    check_renormalized,
+)
 
 Option = Union[float, torch.Tensor]  # a number if all rows agree, which FlashInfer likes best
 Step = Callable[[torch.Tensor], torch.Tensor]
 Route = Callable[[torch.Tensor, int], torch.Tensor]  # takes a seed too, and gives ids
 
 
+def _checked_draws(
+    calls: dict[str, Contender],
+    probs: Callable[[], torch.Tensor],
+    top_k: Option | None,
+    top_p: Option | None,
+) -> Peers:
+    @cache
+    def support() -> PeerSupport:
+        return PeerSupport(probs(), _checked_rows(top_k, 0), _checked_rows(top_p, 1.0))
+
+    def check(joint: bool, ids: torch.Tensor) -> None:
+        support().check(ids, joint)
+
+    return {name: Peer(call, partial(check, "joint" in name)) for name, call in calls.items()}
+
+
+def _checked_rows(value: Option | None, default: float) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value[:CHECKED_ROWS, None]
+    return default if value is None else value
+
+
 def greedy(xs: Sequence[Shared]) -> Peers:
-    peers: Peers = {"PyTorch argmax": lambda i: xs[i].torch.argmax(1)}
     sglang: Any = optional("sglang.kernels.ops.sampling.argmax_jit")
     vllm: Any = optional("vllm.v1.worker.gpu.sample.greedy_argmax")
+    calls: dict[str, Contender] = {}
     if sglang:
-        peers["SGLang"] = lambda i: sglang.argmax(xs[i].torch)
+        calls["SGLang"] = lambda i: sglang.argmax(xs[i].torch)
     if vllm:
-        peers["vLLM"] = lambda i: vllm.greedy_argmax(xs[i].torch)
-    return peers
+        calls["vLLM"] = lambda i: vllm.greedy_argmax(xs[i].torch)
+    calls["PyTorch argmax"] = lambda i: xs[i].torch.argmax(1)
+    return _checked_draws(calls, lambda: xs[0].torch[:CHECKED_ROWS].double().softmax(1), 1, None)
 
 
 def _per_row(value: Option, rows: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.as_tensor(value, dtype=dtype, device="cuda").expand(rows).contiguous()
 
 
-def _softmaxes(rows: int, vocab: int, temperature: Option) -> dict[str, Step]:
+def softmaxes(rows: int, vocab: int, temperature: Option) -> dict[str, Step]:
     flashinfer: Any = optional("flashinfer.sampling")
     sglang: Any = optional("sglang.kernels.ops.sampling.softmax_jit")
-    temperatures = _per_row(temperature, rows)
-    softmaxes: dict[str, Step] = {"FlashInfer": lambda x: flashinfer.softmax(x, temperature)}
+    temperatures, steps = _per_row(temperature, rows), {}
     if sglang and vocab % 4 == 0:  # it takes only whole vectors
-        softmaxes["SGLang"] = lambda x: sglang.softmax(x, temperatures)
-    return softmaxes
+        steps["SGLang"] = lambda x: sglang.softmax(x, temperatures)
+    if flashinfer:
+        steps["FlashInfer"] = lambda x: flashinfer.softmax(x, temperature)
+    return steps
 
 
 def _flashinfer(
@@ -55,7 +88,7 @@ def _flashinfer(
         draws["joint"] = lambda probs, i: flashinfer.top_k_top_p_sampling_from_probs(
             probs, top_k, top_p, filter_apply_order="joint", seed=i, offset=0
         )
-        if isinstance(top_k, int):
+        if isinstance(top_k, int) and top_k <= 1024:  # beyond that it falls back on a slow route
             draws["cake"] = lambda probs, i: cake.top_k_top_p_sampling_from_probs(
                 probs, top_k, top_p, philox_seed=i, philox_offset=0
             )
@@ -77,7 +110,7 @@ def _flashinfer(
     def chain(softmax: Step, draw: Route) -> Route:
         return lambda x, i: draw(softmax(x), i)
 
-    for maker, softmax in _softmaxes(rows, vocab, temperature).items():
+    for maker, softmax in softmaxes(rows, vocab, temperature).items():
         for name, draw in draws.items():
             routes[f"{maker} softmax, FlashInfer {name}"] = chain(softmax, draw)
     return routes
@@ -86,9 +119,19 @@ def _flashinfer(
 def _sglang_unfiltered(rows: int, vocab: int, temperature: Option) -> dict[str, Route]:
     sglang: Any = optional("sglang.kernels.ops.sampling.softmax_jit")
     temperatures, ks = _per_row(temperature, rows), _per_row(vocab, rows, torch.int32)
-    if not sglang:
-        return {}
-    return {"SGLang": lambda x, i: sglang.softmax_sample(x, temperatures, top_ks=ks)[2]}
+
+    # It asks the generator for a state that only a later PyTorch gives. A fixed one spares it work.
+    state = [torch.zeros(1, dtype=torch.int64)] * 3
+    fixed = [SimpleNamespace(philox_state=lambda step: state)] * torch.cuda.device_count()
+
+    def draw(logits: torch.Tensor, i: int) -> torch.Tensor:
+        generators, torch.cuda.default_generators = torch.cuda.default_generators, fixed
+        try:
+            return sglang.softmax_sample(logits, temperatures, top_ks=ks)[2]
+        finally:
+            torch.cuda.default_generators = generators
+
+    return {"SGLang": draw} if sglang and vocab % 4 == 0 else {}
 
 
 def _vllm(
@@ -110,9 +153,7 @@ def _vllm(
         if scales:
             gumbel.apply_temperature(logits, requests, temperatures)
         if is_filtered:
-            logits = filters.apply_top_k_top_p_triton(
-                logits, ks, ps, has_topp_only_rows=not isinstance(top_k, int)
-            )
+            logits = filters.apply_top_k_top_p_triton(logits, ks, ps)
         return gumbel.gumbel_sample(logits, requests, temperatures, seeds, positions, False, False)
 
     return {"vLLM": draw}
@@ -124,8 +165,12 @@ def from_logits(
     top_k: Option | None = None,
     top_p: Option | None = None,
     penalize: Step | None = None,
+    penalized: torch.Tensor | None = None,
 ) -> Peers:
-    """Every route from logits to a token. `penalize` goes first, and returns a copy."""
+    """Every route from logits to a token.
+
+    `penalize` goes first and returns a copy, whose first rows must then be as in `penalized`.
+    """
     rows, vocab = xs[0].torch.shape
     routes = _flashinfer(rows, vocab, temperature, top_k, top_p)
     if top_k is None and top_p is None:
@@ -137,7 +182,12 @@ def from_logits(
     def contender(route: Route) -> Contender:
         return lambda i: route(penalize(xs[i].torch) if penalize else xs[i].torch, i)
 
-    return {name: contender(route) for name, route in routes.items()}
+    def probs() -> torch.Tensor:
+        logits = xs[0].torch[:CHECKED_ROWS] if penalized is None else penalized
+        return (logits.double() / _checked_rows(temperature, 1.0)).softmax(1)
+
+    calls = {name: contender(route) for name, route in routes.items()}
+    return _checked_draws(calls, probs, top_k, top_p)
 
 
 def vllm_penalties(
@@ -173,16 +223,20 @@ def with_logprobs(peers: Peers, xs: Sequence[Shared], count: int) -> Peers:
     vllm: Any = optional("vllm.v1.worker.gpu.sample.logprob")
     flashinfer: Any = optional("flashinfer.topk")
 
-    def without_ranks(logits: torch.Tensor, count: int, drawn: torch.Tensor) -> torch.Tensor:
-        best = flashinfer.top_k(logits, count, sorted=True)[1]
-        return vllm.compute_token_logprobs(logits, torch.cat([drawn[:, None], best], 1))
+    def without_ranks(logits: torch.Tensor, count: int, drawn: torch.Tensor) -> Any:
+        ids = torch.cat([drawn[:, None], flashinfer.top_k(logits, count, sorted=True)[1]], 1)
+        return ids, vllm.compute_token_logprobs(logits, ids)
 
-    def reporting(peer: Contender, report: Any) -> Contender:
-        return lambda i: report(xs[i].torch, count, peer(i).long())
+    def reporting(peer: Peer, report: Any) -> Peer:
+        def check(outputs: Any) -> None:
+            peer.check(outputs[0][:, 0])
+            check_peer_logprobs(outputs[0], outputs[1], xs[0].torch)
 
-    reports = {"vLLM logprobs": vllm.compute_topk_scores} if vllm else {}
-    if vllm and flashinfer:
-        reports["FlashInfer top-k, vLLM logprobs"] = without_ranks
+        return Peer(lambda i: report(xs[i].torch, count, peer.call(i).long()), check)
+
+    reports = {"FlashInfer top-k, vLLM logprobs": without_ranks} if vllm and flashinfer else {}
+    if vllm:
+        reports["vLLM logprobs"] = vllm.compute_topk_scores
     return {
         f"{name}, {way}": reporting(peer, report)
         for name, peer in peers.items()
@@ -192,12 +246,12 @@ def with_logprobs(peers: Peers, xs: Sequence[Shared], count: int) -> Peers:
 
 def top_p_from_probs(xs: Sequence[Shared], top_p: float) -> Peers:
     flashinfer: Any = optional("flashinfer.sampling")
-    peers: Peers = {
-        "FlashInfer": lambda i: flashinfer.top_p_sampling_from_probs(
-            xs[i].torch, top_p, seed=i, offset=0
-        )
-    }
-    return peers if flashinfer else {}
+
+    def call(i: int) -> torch.Tensor:
+        return flashinfer.top_p_sampling_from_probs(xs[i].torch, top_p, seed=i, offset=0)
+
+    calls: dict[str, Contender] = {"FlashInfer": call} if flashinfer else {}
+    return _checked_draws(calls, lambda: xs[0].torch[:CHECKED_ROWS], None, top_p)
 
 
 def top_k_top_p_from_probs(
@@ -212,23 +266,23 @@ def top_k_top_p_from_probs(
             xs[i].torch, top_k, top_p, filter_apply_order=order, seed=i, offset=0
         )
 
-    joint = {"FlashInfer joint": in_order("joint")}
-    if only_joint:
-        return joint
-    cake: Any = optional("flashinfer.cake_sampling")
-    return {
-        **joint,
-        "FlashInfer top-k first": in_order("top_k_first"),
-        "FlashInfer renorm, top-p": lambda i: flashinfer.top_p_sampling_from_probs(
-            flashinfer.top_k_renorm_probs(xs[i].torch, top_k), top_p, seed=i, offset=0
-        ),
-        "FlashInfer cake": lambda i: cake.top_k_top_p_sampling_from_probs(
+    calls = {"FlashInfer joint": in_order("joint")}
+    if not only_joint:
+        cake: Any = optional("flashinfer.cake_sampling")
+        calls["FlashInfer cake"] = lambda i: cake.top_k_top_p_sampling_from_probs(
             xs[i].torch, top_k, top_p, philox_seed=i, philox_offset=0
-        ),
-    }
+        )
+        calls["FlashInfer top-k first"] = in_order("top_k_first")
+        calls["FlashInfer renorm, top-p"] = lambda i: flashinfer.top_p_sampling_from_probs(
+            flashinfer.top_k_renorm_probs(xs[i].torch, top_k), top_p, seed=i, offset=0
+        )
+    return _checked_draws(calls, lambda: xs[0].torch[:CHECKED_ROWS], top_k, top_p)
 
 
 def top_k_renorm(xs: Sequence[Shared], top_k: int) -> Peers:
     flashinfer: Any = optional("flashinfer.sampling")
-    peers: Peers = {"FlashInfer": lambda i: flashinfer.top_k_renorm_probs(xs[i].torch, top_k)}
-    return peers if flashinfer else {}
+    peer = Peer(
+        lambda i: flashinfer.top_k_renorm_probs(xs[i].torch, top_k),
+        lambda out: check_renormalized(out, xs[0].torch, top_k, FAST_MATH),
+    )
+    return {"FlashInfer": peer} if flashinfer else {}

@@ -6,7 +6,7 @@ Most targets are relative to the plain call, which has no penalties, masks or lo
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from paddle_fused import fastdeploy
 
 from . import sampling_peers as peers
 from .harness import (
+    LEVEL,
     Case,
     Contender,
     Deferred,
@@ -27,9 +28,9 @@ from .harness import (
     defer,
     within_stream,
 )
-from .logit_sets import logit_sets, size_of
+from .logit_sets import DTYPES, Rows, logit_sets, size_of
 from .native import Native
-from .rows import XLM_ROBERTA, VOCAB
+from .rows import GPT2, GPT2_VOCAB, OTHER_VOCABS, VOCAB, XLM_ROBERTA, batch_name
 from .sampling_checks import (
     CHECKED_ROWS,
     check_nucleus_logprob,
@@ -51,11 +52,14 @@ MIXED: Filters = {
     "top_p": [0.95, 0.0, 0.8, 1.0, 0.3, 0.9, 0.7],
     "min_p": [0.0, 0.0, 0.05],
 }
-AWKWARD: dict[str, Filters] = {
-    "mixed requests": MIXED,
-    "top-k 1,000 and top-p 0.95": {**PLAIN, "top_k": [1000], "top_p": [0.95]},
-    "top-p 0.1 at temperature 1.5": {**PLAIN, "temperature": [1.5], "top_p": [0.1]},
+NARROW_AND_HOT: Filters = {**PLAIN, "temperature": [1.5], "top_p": [0.1]}
+LARGE_K: dict[str, Filters] = {
+    f"top-k {k:,} and top-p 0.95": {**PLAIN, "top_k": [k], "top_p": [0.95]} for k in (1000, 5000)
 }
+
+# For rows whose best tokens spread over many tiles. The batches straddle the card's waves.
+WIDE_NUCLEUS: Filters = {**PLAIN, "temperature": [1.0], "top_p": [0.95]}
+WIDE_BATCHES = {"fp32": [1, 2, 8, 16, 32, 64, 96, 133, 256, 300], "bf16": [1, 16, 64, 133, 300]}
 
 # Repetition, frequency and presence.
 NEUTRAL, ACTIVE = (1.0, 0.0, 0.0), (1.1, 0.1, 0.1)
@@ -90,7 +94,7 @@ class History(NamedTuple):
 
 def within_plain(factor: float, slack: float) -> list[Target]:
     text = f"{factor:g}x plain + {slack:g}"
-    return [Target(text, lambda times: factor * times["baseline"] + slack)]
+    return [Target(text, lambda times: factor * times["baseline"] + slack, "baseline")]
 
 
 def column(batch: int, *cycle: float) -> Shared:
@@ -115,15 +119,20 @@ def grammar(batch: int, vocab: int, tokens: int) -> tuple[torch.Tensor, Shared]:
 class Step:
     """One batch of logits, with its seeds and its plain call."""
 
-    def __init__(self, kind: str, batch: int) -> None:
-        self.xs = logit_sets(kind, batch)
+    def __init__(
+        self, kind: str, batch: int, dtype: torch.dtype = torch.float32, vocab: int = VOCAB
+    ) -> None:
+        self.xs = logit_sets(kind, batch, dtype, vocab)
         self.batch, self.vocab = self.xs[0].torch.shape
         self.streams = {
             "seed": column(batch, *range(1000, 1000 + batch)).paddle,
             "offset": column(batch, *range(batch)).paddle,
         }
         self.plain = self.sampler(self.columns(PLAIN), {})
-        self.plain_routes = self.routes(PLAIN)
+
+    @cached_property
+    def plain_routes(self) -> Peers:
+        return self.routes(PLAIN)
 
     def columns(self, filters: Filters) -> dict[str, Shared]:
         return {name: column(self.batch, *cycle) for name, cycle in filters.items()}
@@ -133,7 +142,9 @@ class Step:
         options = {**tensors, **self.streams, **options}
         return lambda i: paddle_fused.sample(xs[i].paddle, **options)
 
-    def routes(self, filters: Filters, penalize: peers.Step | None = None) -> Peers:
+    def routes(
+        self, filters: Filters, penalize: peers.Step | None = None, penalized: Any = None
+    ) -> Peers:
         """They are spared min-p."""
 
         def option(cycle: list[Any]) -> Any:
@@ -142,7 +153,8 @@ class Step:
         ks = filters["top_k"][: self.batch]
         top_k = option([k or self.vocab for k in ks]) if any(ks) else None
         top_p = option([max(p, 1e-6) for p in filters["top_p"]])
-        return peers.from_logits(self.xs, option(filters["temperature"]), top_k, top_p, penalize)
+        temperature = option(filters["temperature"])
+        return peers.from_logits(self.xs, temperature, top_k, top_p, penalize, penalized)
 
 
 step_of = lru_cache(maxsize=1)(Step)
@@ -171,8 +183,7 @@ def penalty_options(
 def sample_case(
     table: str,
     name: str,
-    kind: str,
-    batch: int,
+    rows: Rows,
     targets: list[Target],
     filters: Filters = PLAIN,
     history: History | None = None,
@@ -181,43 +192,45 @@ def sample_case(
     allowed_tokens: int = 0,
     **options: Any,
 ) -> Case:
-    step = step_of(kind, batch)
+    step = step_of(*rows)
     columns, raw = step.columns(filters), step.xs[0].torch[:CHECKED_ROWS]
     edited, penalize = raw.double(), None
     if history:
-        token_ids = history.token_ids(batch, step.vocab)
+        token_ids = history.token_ids(step.batch, step.vocab)
         options |= penalty_options(step.vocab, history, token_ids, token_lens, like_fastdeploy)
         edited, penalize = history.applied(raw, token_ids), history.in_vllm(token_ids, step.vocab)
     if allowed_tokens:
-        allowed, bitmask = grammar(batch, step.vocab, allowed_tokens)
+        allowed, bitmask = grammar(step.batch, step.vocab, allowed_tokens)
         options["token_bitmask"] = bitmask.paddle
         edited = edited.where(allowed[:CHECKED_ROWS], -torch.inf)
     is_plain = filters is PLAIN and not options
     ours = step.plain if is_plain else step.sampler(columns, options)
 
     def check() -> None:
-        rows = {name: values.torch[:CHECKED_ROWS] for name, values in columns.items()}
-        sampled, probs = ours(0), (edited / rows.pop("temperature")).softmax(1)
-        check_support(sampled.token_ids, probs, **rows)
+        limits = {name: values.torch[:CHECKED_ROWS] for name, values in columns.items()}
+        sampled, probs = ours(0), (edited / limits.pop("temperature")).softmax(1)
+        check_support(sampled.token_ids, probs, **limits)
         if options.get("logprobs_mode") == "filtered":
-            check_nucleus_logprob(sampled, probs, rows["top_p"])
+            check_nucleus_logprob(sampled, probs, limits["top_p"])
         elif "num_logprobs" in options:
             check_raw_logprobs(sampled, raw, options["num_logprobs"])
 
-    routes = (
-        step.routes(filters, penalize) if penalize or filters is not PLAIN else step.plain_routes
-    )
     if allowed_tokens or "logprobs_mode" in options:
         routes = {}
+    elif penalize or filters is not PLAIN:
+        routes = step.routes(filters, penalize, edited)
     elif "num_logprobs" in options:
-        routes = peers.with_logprobs(routes, step.xs, options["num_logprobs"])
-    baseline = None if is_plain else step.plain
+        routes = peers.with_logprobs(step.plain_routes, step.xs, options["num_logprobs"])
+    else:
+        routes = step.plain_routes
+    baseline = None if is_plain or filters is WIDE_NUCLEUS else step.plain
     return Case(table, name, size_of(step.xs), 0, ours, check, routes, targets, baseline)
 
 
-def penalty_op_case(table: str, name: str, batch: int, history: History) -> Case:
+def penalty_op_case(table: str, name: str, rows: Rows, history: History) -> Case:
     """The newest form of FastDeploy's op, on its own copies of the logits."""
-    step, half, temperature = step_of("real", batch), history.length // 2, PLAIN["temperature"][0]
+    step, half, temperature = step_of(*rows), history.length // 2, PLAIN["temperature"][0]
+    batch = step.batch
     xs, token_ids = [Shared(x.torch) for x in step.xs], history.token_ids(batch, step.vocab)
     options = [
         *(column(batch, value).paddle for value in (*history.penalties, temperature)),
@@ -244,16 +257,36 @@ def penalty_op_case(table: str, name: str, batch: int, history: History) -> Case
     return Case(table, name, size, size, ours, check, {}, targets, restore=restore)
 
 
-def batch_cases(kind: str, batch: int) -> Iterator[Deferred]:
-    name, suffix = f"batch {batch}", "" if kind == "real" else f", {kind} rows"
+def batch_cases(kind: str, batch: int, vocab: int) -> Iterator[Deferred]:
+    """Real rows get the main forms at every vocabulary, and all forms at the usual one."""
+    name = batch_name(batch, vocab if kind == "real" else VOCAB)
+    rows, suffix = (kind, batch, torch.float32, vocab), "" if kind == "real" else f", {kind} rows"
 
     def case(table: str, targets: list[Target], **options: Any) -> Deferred:
-        return defer(sample_case, f"server: {table}{suffix}", name, kind, batch, targets, **options)
+        return defer(sample_case, f"server: {table}{suffix}", name, rows, targets, **options)
 
+    def penalty_op(history: History) -> Deferred:
+        table = f"get_token_penalty_multi_scores: {history}"
+        return defer(penalty_op_case, table, name, rows, history)
+
+    short, long = History(ACTIVE, 2048, LONG_BUFFER), History(ACTIVE, 32_768, LONG_BUFFER)
     yield case("plain", [])
-    for table, filters in AWKWARD.items():
-        yield case(table, within_plain(1.5, 8), filters=filters)
-    if kind == XLM_ROBERTA:
+    yield case("mixed requests", within_plain(1.5, 8), filters=MIXED)
+    yield case(
+        "the filtered logprob", within_plain(1.25, 5), num_logprobs=0, logprobs_mode="filtered"
+    )
+    if kind == "real":
+        yield case(f"{short}, token_lens", within_plain(1.25, 5), history=short, token_lens=True)
+        yield case("20 raw logprobs", within_plain(1.2, 4), num_logprobs=20)
+        yield penalty_op(History(ACTIVE, 2048, SHORT_BUFFER))
+        if vocab != VOCAB:
+            return
+
+    yield case("top-p 0.1 at temperature 1.5", within_plain(1.5, 8), filters=NARROW_AND_HOT)
+    for table, filters in LARGE_K.items():
+        yield case(table, [LEVEL] if batch <= 8 else within_plain(1.5, 8), filters=filters)
+    if kind != "real":
+        yield case("top-k 20 and top-p 0.8", [], filters={**PLAIN, "top_k": [20]})
         return
 
     free = within_plain(1.1, 2)
@@ -261,6 +294,7 @@ def batch_cases(kind: str, batch: int) -> Iterator[Deferred]:
         idle = History(NEUTRAL, 2048, width)
         yield case(f"{idle}", free, history=idle)
         yield case(f"{idle}, token_lens", free, history=idle, token_lens=True)
+        yield penalty_op(idle)
     yield case(
         f"{idle}, FastDeploy's ban lists and EOS hold",
         free,
@@ -268,28 +302,31 @@ def batch_cases(kind: str, batch: int) -> Iterator[Deferred]:
         token_lens=True,
         like_fastdeploy=True,
     )
-
-    short, long = History(ACTIVE, 2048, LONG_BUFFER), History(ACTIVE, 32_768, LONG_BUFFER)
-    yield case(f"{short}, token_lens", within_plain(1.25, 5), history=short, token_lens=True)
     yield case(f"{long}, token_lens", within_plain(2.5, 10), history=long, token_lens=True)
-    yield case("20 raw logprobs", within_plain(1.2, 4), num_logprobs=20)
     yield case(
         "penalties, bitmask and 5 logprobs",
         within_plain(1.5, 5),
         history=short,
         token_lens=True,
-        allowed_tokens=VOCAB * 3 // 4,
+        allowed_tokens=vocab * 3 // 4,
         num_logprobs=5,
     )
     yield case("a grammar of 80 tokens", [], allowed_tokens=80)
-    yield case("the filtered logprob", [], num_logprobs=0, logprobs_mode="filtered")
+    yield penalty_op(short)
 
-    for penalties, width in product((NEUTRAL, ACTIVE), (SHORT_BUFFER, LONG_BUFFER)):
-        history = History(penalties, 2048, width)
-        table = f"get_token_penalty_multi_scores: {history}"
-        yield defer(penalty_op_case, table, name, batch, history)
+
+def wide_nucleus_cases(kind: str) -> Iterator[Deferred]:
+    for label, batches in WIDE_BATCHES.items():
+        for batch in batches:
+            table, name = f"server: top-p 0.95, {kind} rows, {label}", f"batch {batch}"
+            rows, targets = (kind, batch, DTYPES[label], GPT2_VOCAB), [within_stream(1.25, 6)]
+            yield defer(sample_case, table, name, rows, targets, WIDE_NUCLEUS)
 
 
 def cases(native: Native) -> Iterator[Deferred]:
-    for kind, batch in product(("real", XLM_ROBERTA), BATCHES):
-        yield from batch_cases(kind, batch)
+    for vocab, batch in product([VOCAB, *OTHER_VOCABS], BATCHES):
+        yield from batch_cases("real", batch, vocab)
+    for kind in GPT2, XLM_ROBERTA:
+        for batch in BATCHES:
+            yield from batch_cases(kind, batch, GPT2_VOCAB)
+        yield from wide_nucleus_cases(kind)

@@ -1,8 +1,8 @@
-"""`verify` beside `sample` on the same rows, and beside vLLM's and SGLang's verifiers."""
+"""`verify` beside `sample` on the same rows, and beside the verifiers of three peers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import product
 from typing import Any
@@ -16,23 +16,30 @@ from .harness import (
     Case,
     Contender,
     Deferred,
+    Peer,
     Peers,
     Shared,
     Target,
-    as_torch,
     defer,
     optional,
     within_peer,
 )
 from .logit_sets import logit_sets, size_of
 from .native import Native
-from .rows import XLM_ROBERTA, VOCAB
-from .sampling_checks import CHECKED_ROWS, check_support
-from .server import LONG_BUFFER, NEUTRAL, History, penalty_options
+from .rows import GPT2, OTHER_VOCABS, VOCAB, XLM_ROBERTA, batch_name
+from .sampling_checks import PeerSupport, check_support, check_verified
+from .server import EOS_IDS, LONG_BUFFER, NEUTRAL, History, penalty_options
 
 BATCHES, DRAFTS = [1, 8, 64, 256], [3, 7]
 TOP_P = {"top_p": 0.9}
 GREEDY = {"temperature": 0.0}
+MAIN_FORMS = [
+    "top-p",
+    "top-p, packed with FastDeploy's buffers",
+    "greedy",
+    "top-p, with draft_probs",
+    "no filter, with draft_probs",
+]
 
 
 def within_sample(factor: float, slack: float) -> Target:
@@ -43,9 +50,9 @@ def within_sample(factor: float, slack: float) -> Target:
 class Step:
     """Logits, and drafts from a drafter that sees them with standard normal noise."""
 
-    def __init__(self, kind: str, batch: int, count: int) -> None:
+    def __init__(self, kind: str, batch: int, count: int, vocab: int) -> None:
         self.batch, self.count = batch, count
-        self.rows = logit_sets(kind, batch * (count + 1))
+        self.rows = logit_sets(kind, batch * (count + 1), torch.float32, vocab)
         self.logits = [Shared(x.torch.view(batch, count + 1, -1)) for x in self.rows]
         self.probs = [
             Shared((x.torch[:, :-1] + torch.randn_like(x.torch[:, :-1])).softmax(2))
@@ -55,6 +62,21 @@ class Step:
             Shared(q.torch.flatten(0, 1).multinomial(1).view(batch, count)) for q in self.probs
         ]
         self.starts = Shared(torch.arange(batch + 1, dtype=torch.int32) * (count + 1))
+
+    def peer(
+        self, call: Contender, tokens: Callable[[Any], Any], top_p: Any, temperature: float
+    ) -> Peer:
+        """`tokens` makes `[batch, count + 1]` ids of the call's outputs, with -1 after the last."""
+
+        def check(outputs: Any) -> None:
+            ids, probs = check_verified(tokens(outputs), self.drafts[0].torch, self.rows[0].torch)
+            PeerSupport(probs, 0 if temperature else 1, top_p or 1.0).check(ids)
+
+        return Peer(call, check)
+
+
+def _cut(ids: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+    return ids.where(torch.arange(ids.shape[1], device=ids.device) < lengths[:, None], -1)
 
 
 step_of = lru_cache(maxsize=1)(Step)
@@ -79,7 +101,7 @@ def vllm(step: Step, top_p: float = 1.0, temperature: float = 1.0) -> Peers:
             logits, None, inputs[i], *layout, temperatures, seeds, step.count
         )
 
-    return {"vLLM": call}
+    return {"vLLM": step.peer(call, lambda outputs: _cut(*outputs), top_p, temperature)}
 
 
 def sglang(step: Step, top_p: float | None = None, temperature: float = 1.0) -> Peers:
@@ -93,21 +115,47 @@ def sglang(step: Step, top_p: float | None = None, temperature: float = 1.0) -> 
     links = places, children, torch.full_like(places, -1)
     candidates = [torch.nn.functional.pad(drafts.torch, (1, 0)) for drafts in step.drafts]
 
-    def walking(draw: Contender) -> Contender:
+    def tokens(outputs: Any) -> torch.Tensor:
+        drawn, _, accepted = outputs
+        return _cut(drawn.view(shape), accepted + 1)
+
+    def walking(draw: Contender) -> Peer:
         def call(i: int) -> Any:
             sizes = [places.numel()], shape, [step.batch]
             outputs = [places.new_empty(size, dtype=torch.int32) for size in sizes]
             tree.verify_tree_greedy(*outputs, candidates[i], *links, draw(i).long().view(shape))
             return outputs
 
-        return call
+        return step.peer(call, tokens, top_p, temperature)
 
     draws = (
         sampling_peers.from_logits(step.rows, temperature, top_p=top_p)
         if temperature
         else sampling_peers.greedy(step.rows)
     )
-    return {name: walking(draw) for name, draw in draws.items() if name.startswith("SGLang")}
+    return {name: walking(draw.call) for name, draw in draws.items() if name.startswith("SGLang")}
+
+
+def flashinfer(step: Step) -> Peers:
+    """Its rejection sampler, which weighs the drafts by their probabilities and has no filters."""
+    sampling: Any = optional("flashinfer.sampling")
+    if not sampling:
+        return {}
+    drafts = [each.torch.int() for each in step.drafts]
+    tallies = [drafts[0].new_zeros(step.batch) for _ in range(2)]  # or each call would fill two
+
+    def after(softmax: sampling_peers.Step) -> Peer:
+        def call(i: int) -> Any:
+            probs = softmax(step.rows[i].torch).view(step.logits[i].torch.shape)
+            return sampling.chain_speculative_sampling(
+                step.probs[i].torch, drafts[i], probs, *tallies, seed=i, offset=0
+            )
+
+        return step.peer(call, lambda outputs: outputs[0], None, 1.0)
+
+    rows, vocab = step.rows[0].torch.shape
+    softmaxes = sampling_peers.softmaxes(rows, vocab, 1.0)
+    return {f"{maker} softmax, FlashInfer chain": after(each) for maker, each in softmaxes.items()}
 
 
 def verify_case(
@@ -116,13 +164,14 @@ def verify_case(
     kind: str,
     batch: int,
     count: int,
+    vocab: int,
     filters: dict[str, Any],
     targets: list[Target],
     packed: bool = False,
     with_probs: bool = False,
     with_buffers: bool = False,
 ) -> Case:
-    step = step_of(kind, batch, count)
+    step = step_of(kind, batch, count, vocab)
 
     def options(size: int) -> dict[str, Any]:
         """A server packs its rows, and passes each option as a tensor."""
@@ -136,12 +185,12 @@ def verify_case(
     by_request, by_row = options(batch), options(batch * (count + 1))
     if packed:
         by_request["row_starts"] = step.starts.paddle
-        by_request["stop_ids"] = Shared(torch.tensor([2, 7])).paddle
+        by_request["stop_ids"] = Shared(torch.tensor(EOS_IDS)).paddle
         by_request["max_tokens"] = Shared(torch.full([batch], 100)).paddle
     if with_buffers:
         history = History(NEUTRAL, 2048, LONG_BUFFER)
-        token_ids = history.token_ids(batch, VOCAB)
-        by_request |= penalty_options(VOCAB, history, token_ids, True, like_fastdeploy=True)
+        token_ids = history.token_ids(batch, vocab)
+        by_request |= penalty_options(vocab, history, token_ids, True, like_fastdeploy=True)
 
     def ours(i: int) -> Any:
         return paddle_fused.verify(
@@ -152,18 +201,17 @@ def verify_case(
         )
 
     def check() -> None:
-        ids, drafts = as_torch(ours(0).token_ids), step.drafts[0].torch
-        goes_on = (ids[:, :-1] == drafts) & ~(packed & ((drafts == 2) | (drafts == 7)))
-        assert (ids[:, 0] >= 0).all() and (goes_on == (ids[:, 1:] >= 0)).all(), "a wrong length"
-        emitted = (ids.flatten() >= 0).nonzero()[:CHECKED_ROWS, 0]
-        probs = step.rows[0].torch[emitted].double().softmax(1)
-        limits = {"top_k": 1} if filters is GREEDY else filters
-        check_support(Shared(ids.flatten()[emitted]).paddle, probs, **limits)
+        given = step.drafts[0].torch, step.rows[0].torch, EOS_IDS if packed else ()
+        ids, probs = check_verified(ours(0).token_ids, *given)
+        check_support(ids, probs, **({"top_k": 1} if filters is GREEDY else filters))
 
     def sample(i: int) -> Any:
         return paddle_fused.sample(step.rows[i].paddle, **by_row)
 
-    peers = {} if with_probs else vllm(step, **filters) | sglang(step, **filters)
+    if with_probs:
+        peers = {} if filters else flashinfer(step)
+    else:
+        peers = sglang(step, **filters) | vllm(step, **filters)
     return Case(table, name, size_of(step.rows), 0, ours, check, peers, targets, sample)
 
 
@@ -183,12 +231,19 @@ def cases(native: Native) -> Iterator[Deferred]:
         "no filter, with draft_probs": ({}, [weighed], with_probs),
         "top-k and top-p, with draft_probs": ({**TOP_P, "top_k": 50}, [weighed], with_probs),
     }
-    for count, batch, form in product(DRAFTS, BATCHES, forms):
+
+    def case(form: str, kind: str, batch: int, count: int, vocab: int) -> Deferred:
         filters, targets, layout = forms[form]
-        name, targets = f"{count} drafts, batch {batch}", targets if count == 3 else []
-        yield defer(
-            verify_case, f"verify: {form}", name, "real", batch, count, filters, targets, **layout
+        table = f"verify: {form}" + ("" if kind == "real" else f", {kind} rows")
+        name = batch_name(batch, vocab, f"{count} drafts")
+        targets = targets if count == 3 and kind == "real" else []
+        return defer(
+            verify_case, table, name, kind, batch, count, vocab, filters, targets, **layout
         )
-    for kind, batch in product((XLM_ROBERTA, "flat"), BATCHES):
-        table, name = f"verify: top-p, with draft_probs, {kind} rows", f"3 drafts, batch {batch}"
-        yield defer(verify_case, table, name, kind, batch, 3, TOP_P, [], with_probs=True)
+
+    for count, batch, form in product(DRAFTS, BATCHES, forms):
+        yield case(form, "real", batch, count, VOCAB)
+    for vocab, batch, form in product(OTHER_VOCABS, BATCHES[:-1], MAIN_FORMS):
+        yield case(form, "real", batch, 3, vocab)
+    for kind, batch in product((GPT2, XLM_ROBERTA, "flat"), BATCHES):
+        yield case("top-p, with draft_probs", kind, batch, 3, VOCAB)

@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .models import VOCABS
+from .rows import VOCAB
+
 Result = dict[str, Any]
 
 # The tables that the page shows, and what it calls them.
@@ -14,21 +17,29 @@ SHOWN = {
     "server: active penalties, 2,048 of 131,072, token_lens": "`sample`, penalties on 2,048 ids",
     "server: mixed requests": "`sample`, mixed requests",
     "server: 20 raw logprobs": "`sample`, 20 logprobs",
+    "server: the filtered logprob": "`sample`, the filtered logprob",
     "sample: top-p, real rows, fp32": "`sample`, top-p",
+    "server: top-p 0.95, GPT-2 rows, fp32": "`sample`, top-p 0.95 on GPT-2's rows",
+    "server: top-p 0.95, XLM-RoBERTa rows, fp32": "`sample`, top-p 0.95 on XLM-RoBERTa's rows",
     "sample: top-p, flat rows, fp32": "`sample`, top-p on flat rows",
     "sample: top-k and top-p, real rows, fp32": "`sample`, top-k and top-p",
+    "sample: k = 1,000": "`sample`, top-k of 1,000 and top-p",
+    "sample: no filter": "`sample`, no filter",
     "sample: greedy, fp32": "`sample`, greedy",
     "top_p_sampling, truncated, real rows": "`top_p_sampling`, from probabilities",
     "top_k_top_p_sampling, real rows": "`top_k_top_p_sampling`, from probabilities",
     "verify: top-p, packed with FastDeploy's buffers": "`verify`, top-p, with FastDeploy's buffers",
     "verify: greedy": "`verify`, greedy",
     "verify: top-p, with draft_probs": "`verify`, top-p, with `draft_probs`",
-    "Grouped route, DeepSeek-V3": "`route`, DeepSeek-V3",
-    "sort_by_expert, 8 of 256 experts, blocks of 64": "`sort_by_expert`",
+    "verify: no filter, with draft_probs": "`verify`, no filter, with `draft_probs`",
+    "route": "`route`",
+    "sort_by_expert, blocks of 64": "`sort_by_expert`",
     "dispatch, masked": "`dispatch`, masked",
     "dispatch, dropless": "`dispatch`, dropless",
     "dispatch, aligned to 128": "`dispatch`, quantised rows aligned to 128",
     "combine": "`combine`",
+    "mostly padding: dispatch, masked": "`dispatch`, masked, with few of 131,072 rows live",
+    "mostly padding: combine": "`combine`, with few of 131,072 rows live",
     "moe_expert_dispatch": "`moe_expert_dispatch`, with routing",
     "moe_expert_reduce": "`moe_expert_reduce`",
     "Masked SwiGLU": "Masked SwiGLU",
@@ -37,9 +48,11 @@ SHOWN = {
     "swiglu_quantize: nvfp4": "`swiglu_quantize`, NVFP4",
 }
 # These count in the ranges, but would only repeat their neighbours in the tables.
-REPETITIVE = re.compile(r"^7 drafts|^(ERNIE-21B|gpt-oss-120b), \d+ tokens|tokens, skewed")
+REPETITIVE = re.compile(
+    r"^7 drafts|tokens, skewed|nvfp4, |(?<!ranks), (decode|prefill)$|all experts"
+)
 NOISE = 1.02
-HEADER = ["Case", "Ours", "Stream", "Fastest peer", "Speed-up", "Spaced"]
+HEADER = ["Case", "Ours", "Stream", "Fastest peer", "Speed-up", "Spaced", "Misses"]
 
 
 def _time(microseconds: float) -> str:
@@ -91,25 +104,78 @@ def _row(case: Result) -> list[str]:
         f"{_time(case['peer'])} ({fastest_peer(case)})" if raced else "",
         _ratio(case["peer"] / case["ours"]) if raced else "",
         " vs ".join(_time(case[key]) for key in ("ours_spaced", "peer_spaced") if key in case),
+        ", ".join(text for text, limit in case["limits"].items() if case["ours"] > limit),
     ]
 
 
+def _model_and_size(name: str) -> tuple[str, str]:
+    if found := re.fullmatch(r"(\d+) x \d+ \((.*)\)", name):
+        return found[2], f"{found[1]} tokens"
+    model, _, size = name.rpartition(", ")
+    return model, size
+
+
+def _grid(title: str, cases: list[Result]) -> Iterator[str]:
+    """A row for each model and a column for each size."""
+    cells = {
+        _model_and_size(case["case"]): " / ".join(
+            _time(case[key]) for key in ("ours", "peer") if key in case
+        )
+        for case in cases
+    }
+    models, sizes = (list(dict.fromkeys(key[axis] for key in cells)) for axis in (0, 1))
+    rows = [[model, *(cells.get((model, size), "") for size in sizes)] for model in models]
+    if len(rows) > 1:
+        usual = VOCABS[VOCAB]
+        for row in rows:
+            row[0] = re.sub(r"^(?=\d+ drafts|$)", f"{usual}, ", row[0]).rstrip(", ")
+    return _table(title, ["Model", *sizes], rows)
+
+
+def _left_out(results: Result) -> Iterator[str]:
+    groups: dict[tuple[str, str], list[Result]] = {}
+    for case in results["cases"]:
+        for peer in case.get("left_out", ()):
+            groups.setdefault((peer, case["table"]), []).append(case)
+    rows = [
+        [peer, table, f"{len(cases)}, such as {cases[0]['case']}", cases[0]["left_out"][peer]]
+        for (peer, table), cases in groups.items()
+    ]
+    rows += [[module, "all", "all", why] for module, why in results["absent"].items()]
+    return _table(
+        "Peers that were wrong or did not run",
+        ["Peer", "Table", "Cases", "Why"],
+        [[cell.replace("|", "/") for cell in row] for row in rows],
+    )
+
+
+def _failed(results: Result) -> Iterator[str]:
+    return _table("Cases that failed", ["Case"], [[label] for label in results["failed"]])
+
+
+def _by_table(cases: list[Result]) -> dict[str, list[Result]]:
+    groups: dict[str, list[Result]] = {}
+    for case in cases:
+        groups.setdefault(case["table"], []).append(case)
+    return groups
+
+
 def all_cases(results: Result) -> str:
-    """For the terminal, with the targets that each case misses."""
-
-    def missed(case: Result) -> str:
-        return ", ".join(text for text, limit in case["limits"].items() if case["ours"] > limit)
-
+    """For the terminal."""
     lines: list[str] = []
-    for table in dict.fromkeys(case["table"] for case in results["cases"]):
-        rows = [[*_row(case), missed(case)] for case in results["cases"] if case["table"] == table]
-        lines += _table(table, [*HEADER, "Misses"], rows)
-    return "\n".join(lines)
+    for table, cases in _by_table(results["cases"]).items():
+        lines += _table(table, HEADER, [_row(case) for case in cases])
+    return "\n".join([*lines, *_left_out(results), *_failed(results)])
 
 
 def tables(results: Result) -> str:
-    cases = results["cases"]
-    shown = {title: [c for c in cases if c["table"] == table] for table, title in SHOWN.items()}
+    cases, groups = results["cases"], _by_table(results["cases"])
+    shown = {title: groups[table] for table, title in SHOWN.items() if table in groups}
+    drop_ins = {
+        table: members
+        for table, members in groups.items()
+        if table not in SHOWN and any("FastDeploy" in " ".join(case["peers"]) for case in members)
+    }
     losses = [case for case in cases if case["peers"] and case["ours"] > NOISE * case["peer"]]
     versions = ", ".join(map(" ".join, results["versions"].items()))
     lines = [
@@ -119,20 +185,21 @@ def tables(results: Result) -> str:
         *([f"Peers: {versions}."] if versions else []),
         "\n`python -m benchmarks` writes this page, and [results.json](results.json) with every "
         "case and peer.\n[Performance](performance.md#method) explains stream and spaced times. "
-        "Of two spaced times, ours is first.\n",
+        "A range covers every model and size.\nOf two times, ours is first and the fastest peer's "
+        "second.\n",
         *_table(
             "Ranges",
             ["Op", "Speed-up over the fastest peer", "Which is", "Our time over the stream's"],
-            [_ranges(title, members) for title, members in shown.items() if members],
+            [_ranges(title, members) for title, members in (shown | drop_ins).items()],
         ),
         *_table(
             "Every case where a peer is more than 2% faster",
             ["Table", *HEADER],
             [[case["table"], *_row(case)] for case in losses],
         ),
+        *_left_out(results),
+        *_failed(results),
     ]
     for title, members in shown.items():
-        lines += _table(
-            title, HEADER, [_row(c) for c in members if not REPETITIVE.search(c["case"])]
-        )
+        lines += _grid(title, [case for case in members if not REPETITIVE.search(case["case"])])
     return "\n".join(lines)
