@@ -56,9 +56,8 @@ class Batch(NamedTuple):
 def route_case(table: str, name: str, model: Model, tokens: int, dtype: torch.dtype) -> Case:
     size, options = tokens * model.experts * dtype.itemsize, model.router()
     xs, bias = normal_sets(size, tokens, model.experts, dtype=dtype), None
-    if (
-        model.has_bias
-    ):  # on the scale of the scores, so that it sways the choice but does not make it
+    if model.has_bias:
+        # On the scale of the scores, so that it sways the choice but does not make it.
         scale = 0.1 if model.scoring == "sigmoid" else 1 / model.experts
         shared = Shared(scale * torch.randn(model.experts, device="cuda"))
         options["bias"], bias = shared.paddle, shared.torch
@@ -159,7 +158,7 @@ def dispatch_case(table: str, name: str, batch: Batch, masked: bool) -> Case:
     return Case(table, name, read, written, ours, check, peers, [target], sets=sets)
 
 
-def combine_case(table: str, name: str, batch: Batch) -> Case:
+def combine_case(table: str, name: str, batch: Batch, **options: bool) -> Case:
     model, size, choices = batch.model, batch.row_bytes(), batch.choices()
     places = choices.flatten().argsort(stable=True).argsort().view_as(choices)
     slots = Shared(batch.with_padding(places).int())
@@ -168,7 +167,7 @@ def combine_case(table: str, name: str, batch: Batch) -> Case:
     rows = normal_sets(model.top_k * size, choices.numel(), model.hidden, sets=sets)
 
     def ours(i: int) -> Any:
-        return paddle_fused.combine(rows[i].paddle, slots.paddle, weights.paddle)
+        return paddle_fused.combine(rows[i].paddle, slots.paddle, weights.paddle, **options)
 
     def check() -> None:
         check_combine(ours(0), rows[0].torch, slots.torch, weights.torch)
@@ -176,7 +175,8 @@ def combine_case(table: str, name: str, batch: Batch) -> Case:
     peers = moe_peers.combine(rows, slots.torch, batch.with_padding(choices), weights.torch)
     read = model.top_k * size + batch.padded * slots.torch.nbytes
     targets = [LEVEL] if batch.padded else [LEVEL, NEAR_STREAM]
-    return Case(table, name, read, size, ours, check, peers, targets, sets=sets)
+    written = size if options else 2 * len(slots.torch) * model.hidden
+    return Case(table, name, read, written, ours, check, peers, targets, sets=sets)
 
 
 def routing_cases() -> Iterator[Deferred]:
@@ -211,6 +211,9 @@ def permute_cases() -> Iterator[Deferred]:
     for batch in (Batch(*each) for each in product(MODELS, COMBINE_TOKENS)):
         yield defer(combine_case, "combine", str(batch), batch)
 
+    # A buffer as large as a padded one, but all live.
+    yield defer(combine_case, "combine", str(full := Batch(BY_NAME["Qwen3-30B"], 65_536)), full)
+
     # No masked case, since a capacity that fits a skewed expert would be mostly padding.
     for batch in (Batch(deepseek, tokens, skewed=True) for tokens in TOKENS[1:]):
         yield defer(dispatch_case, "dispatch, dropless", str(batch), batch, False)
@@ -220,7 +223,8 @@ def permute_cases() -> Iterator[Deferred]:
         batch = Batch(BY_NAME[name], tokens, padded=True)
         yield defer(dispatch_case, "mostly padding: dispatch, dropless", str(batch), batch, False)
         yield defer(dispatch_case, "mostly padding: dispatch, masked", str(batch), batch, True)
-        yield defer(combine_case, "mostly padding: combine", str(batch), batch)
+        yield defer(combine_case, "mostly padding: combine, with zeros", str(batch), batch)
+        yield defer(combine_case, "mostly padding: combine", str(batch), batch, zero_padding=False)
 
 
 def cases(native: Native) -> Iterator[Deferred]:

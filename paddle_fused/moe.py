@@ -222,15 +222,19 @@ def sort_by_expert(
     return SortedByExpert(*run("sort_by_expert", arguments))
 
 
-def combine(x: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+def combine(x: Tensor, slots: Tensor, weights: Tensor, *, zero_padding: bool = True) -> Tensor:
     """`out[t] = sum(weights[t, k] * x[slots[t, k]])`, in float32 and in the order of k.
 
     Args:
         x: the experts' results, in either layout of `dispatch`.
         slots: `[T, K]`. A slot outside `x`, such as -1, is skipped whatever its weight.
         weights: `[T, K]`.
+        zero_padding: write zeros for a token with no slot. `False` leaves its row unwritten, so
+            that a buffer of mostly padding costs only its live rows. A token whose experts are all
+            full, or all another rank's, has no slot either.
 
     Returns:
         `[T, H]`, of the dtype of `x`.
     """
-    return run("combine", {"x": x, "slots": slots, "weights": weights})[0]
+    arguments = {"x": x, "slots": slots, "weights": weights, "zero_padding": zero_padding}
+    return run("combine", arguments)[0]

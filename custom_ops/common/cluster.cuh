@@ -52,9 +52,9 @@ class Cluster {
   PF_DEVICE T reduce(T value, Op op) {
     uint64_t* cells = mailbox_->at[turn_];
     turn_ ^= 1;
-    if (thread_idx() < size_) *in(thread_idx(), cells + rank_) = value;
+    if (thread_idx() < size_) *in(thread_idx(), reinterpret_cast<T*>(cells + rank_)) = value;
     sync();
-    return warp_reduce(lane_idx() < size_ ? static_cast<T>(cells[lane_idx()]) : T{}, op);
+    return warp_reduce(lane_idx() < size_ ? *reinterpret_cast<T*>(cells + lane_idx()) : T{}, op);
   }
 
  private:

@@ -30,6 +30,7 @@ PF_DEVICE int64_t grid_thread_idx() { return int64_t{blockIdx.x} * blockDim.x + 
 PF_DEVICE int64_t num_grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
 
 PF_DEVICE int count_lanes(LaneMask mask) { return kWarpSize > 32 ? __popcll(mask) : __popc(mask); }
+PF_DEVICE int first_lane(LaneMask mask) { return count_lanes(~mask & (mask - 1)); }
 PF_DEVICE LaneMask lanes_before() { return (LaneMask{1} << lane_idx()) - 1; }
 
 // The same as `visit(index, load(index))`, with kLoads loads in flight.
@@ -151,6 +152,13 @@ struct Pair {
   B second;
 };
 
+// Two sums that go through a block's or a cluster's reduction as one value.
+using Words = Pair<uint32_t, uint32_t>;
+
+PF_DEVICE Words warp_reduce(Words words, Sum) {
+  return {warp_reduce(words.first, Sum{}), warp_reduce(words.second, Sum{})};
+}
+
 // Block-wide collectives on values of up to 8 bytes. Each is one barrier: they alternate between
 // two sets of cells, so a fast warp cannot overwrite what a slow one still reads.
 class Block {
@@ -163,7 +171,7 @@ class Block {
 
   // `neutral` changes no value under `op`.
   template <class T, class Op>
-  PF_DEVICE T reduce(T value, Op op, T neutral = 0) {
+  PF_DEVICE T reduce(T value, Op op, T neutral = {}) {
     post(0, warp_reduce(value, op));
     meet();
     return warp_reduce(posted(0, num_warps(), neutral), op);

@@ -21,12 +21,14 @@
 #if defined(__HIP__) || defined(__CUDACC__)
 #define PF_HD __host__ __device__ __forceinline__
 #define PF_DEVICE __device__ __forceinline__
+#define PF_OUT_OF_LINE __device__ __noinline__
 #define PF_PRAGMA(text) _Pragma(#text)
 #define PF_UNROLL PF_PRAGMA(unroll)
 #define PF_UNROLL_BY(count) PF_PRAGMA(unroll count)
 #else
 #define PF_HD inline
 #define PF_DEVICE inline
+#define PF_OUT_OF_LINE
 #define PF_UNROLL
 #define PF_UNROLL_BY(count)
 #endif

@@ -68,6 +68,12 @@ __device__ __forceinline__ uint32_t thread_index() {
 __device__ __forceinline__ void compute_now(int64_t& value) { asm volatile("" : "+l"(value)); }
 __device__ __forceinline__ void compute_now(uint32_t& value) { asm volatile("" : "+r"(value)); }
 
+template <class T>
+__device__ __forceinline__ void compute_now(const T*& global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+}
+
 // A branch on `value` that does no harm either way. ptxas moves the wait for the previous kernel
 // ahead of all that it can, but not across a branch.
 __device__ __forceinline__ void branch_on(uint32_t value) {

@@ -6,6 +6,9 @@
 namespace pf {
 namespace {
 
+// With more, a launch that lists each token's rows costs less than every warp's walk of the map.
+constexpr int kMaxUnlistedExperts = 32;
+
 CombineParams read_biased_rows(const Call& call) {
   const Array &x = call["x"], &bias = call["bias"];
   require_float(call, x);
@@ -51,15 +54,18 @@ void run_ep_combine(Call& call) {
   const int64_t cells = params.num_tokens * params.top_k;
   params.slots = integers(call, call["slots"]);
   params.weights = reals(call, weights);
-  ListRowsParams list{.mapped = params};
+  params.slots_by_choice = params.weights_by_row = true;
   params.out = call.allocate_outputs()[0].data;
   if (!params.out) return;
+  if (params.top_k <= kMaxUnlistedExperts) return call.launch(params);
 
+  ListRowsParams list{.mapped = params};
   list.lengths = call.scratch<int32_t>(params.num_tokens + 3 * cells);
   list.rows = list.lengths + params.num_tokens;
   list.experts = list.rows + cells;
   list.weights = reinterpret_cast<float*>(list.experts + cells);
   call.launch(list);
+  params.slots_by_choice = params.weights_by_row = false;
   params.lengths = list.lengths;
   params.slots = {list.rows, DType::kInt32};
   params.bias.experts = {list.experts, DType::kInt32};

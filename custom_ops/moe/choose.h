@@ -5,11 +5,12 @@
 
 namespace pf {
 
-template <class Team>
+template <class Lanes>
 class ChooseInMemory {
  public:
+  using Team = Lanes;
   using Scores = ExpertScores<Team>;
-  static constexpr bool kInRegisters = false;
+  static constexpr bool kInRegisters = false, kMayFail = false;
 
   PF_HD static int workspace_words(const RouteParams& params) {
     return params.num_experts + params.num_groups;
@@ -92,20 +93,19 @@ class ChooseInMemory {
           expert = e;
         }
       }
-      return uint64_t{key} << 32 | ~expert;
+      return expert_key(key, expert);
     };
 
-    uint64_t own = best_of(Team::lane(), Team::kSize);
+    ExpertKey own = best_of(Team::lane(), Team::kSize);
     Team::sync();
     for (int k = 0; k < params.top_k; ++k) {
-      const uint32_t expert = ~static_cast<uint32_t>(Team::reduce(own, Max{})),
-                     column = expert % Team::kSize;
+      const uint32_t expert = expert_of(Team::reduce(own, Max{})), column = expert % Team::kSize;
       if (Team::lane() == 0) {
         chosen[k] = expert;
         keys[expert] = kRejected;
       }
       Team::sync();
-      const uint64_t rest = Team::reduce(
+      const ExpertKey rest = Team::reduce(
           best_of(column + Team::lane() * Team::kSize, Team::kSize * Team::kSize), Max{});
       if (Team::lane() == static_cast<int>(column)) own = rest;
       Team::sync();

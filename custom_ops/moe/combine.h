@@ -9,12 +9,12 @@ namespace pf {
 struct ExpertBias {
   const void* rows = nullptr;
   int64_t num_rows = 0;
-  Integers experts;  // beside the weights
+  Integers experts;  // [T, K]; if absent, choice k is expert k
   bool is_weighted = false;
 
   // -1 if there is none.
-  PF_HD int64_t row_for(int64_t choice) const {
-    const int64_t expert = rows ? experts[choice] : -1;
+  PF_HD int64_t row_for(int64_t choice, int k) const {
+    const int64_t expert = !rows ? -1 : experts ? experts[choice] : k;
     return expert < num_rows ? expert : -1;
   }
 };
@@ -29,13 +29,19 @@ struct CombineParams {
   void* out = nullptr;
 
   bool slots_by_choice = false;      // [K, T]
+  bool weights_by_row = false;       // [R]
   const int32_t* lengths = nullptr;  // how many of a token's choices count
   ExpertBias bias;
   bool normalizes = false;  // by the sum of the weights
   float factor = 1;
+  bool zero_padding = true;  // or else a token with no row stays unwritten
 
   PF_HD bool holds(int64_t row) const { return 0 <= row && row < num_rows; }
   PF_HD int num_choices(int64_t token) const { return lengths ? lengths[token] : top_k; }
+
+  PF_HD float weight(int64_t choice, int64_t row) const {
+    return !weights ? 1.0f : !weights_by_row ? weights[choice] : holds(row) ? weights[row] : 0.0f;
+  }
 
   // `total` is the sum of the weights that counted.
   PF_HD float gain(float total) const {

@@ -12,6 +12,7 @@ OutputSpecs infer_combine(const Arguments& args) {
 
 void run_combine(Call& call) {
   CombineParams params = read_combine(call, call["x"]);
+  params.zero_padding = call.flag("zero_padding", true);
   params.out = call.allocate_outputs()[0].data;
   call.launch(params);
 }

@@ -8,7 +8,7 @@
 namespace pf {
 namespace {
 
-constexpr int kThreads = Placer::kThreads, kBlocksPerSm = 2;
+constexpr int kThreads = Placer::kThreads, kBlocksPerSm = 2, kMostBlocksPerSm = 2 * kBlocksPerSm;
 constexpr int64_t kBytesPerBlock = 224 * 1024;
 constexpr int kScalesPerThread = 4;
 
@@ -27,11 +27,16 @@ struct ScaleForExpert {
   using Out = uint64_t;
 
   PF_DEVICE static Out move(const DispatchParams& params, const In& values, int expert) {
-    uint64_t codes = 0;
+    const float factor = params.scaling.factor(expert);
+    float scaled[In::kLength];
+    PF_UNROLL
+    for (int i = 0; i < In::kLength; ++i) scaled[i] = rounded_product(factor, values[i]);
+    if (!params.scaling.to_int8) return bit_cast<Out>(Pack<Fp8, In::kLength>::round(scaled));
+    uint32_t words[2] = {};
     PF_UNROLL
     for (int i = 0; i < In::kLength; ++i)
-      codes |= uint64_t{params.scaling.code(values[i], expert)} << 8 * i;
-    return codes;
+      words[i / 4] |= ExpertScaling::int8_code(scaled[i]) << i % 4 * 8;
+    return Out{words[1]} << 32 | words[0];
   }
 };
 
@@ -103,19 +108,49 @@ PF_DEVICE void move_scales(const DispatchParams& params, uint32_t own, uint32_t 
   }
 }
 
+// The blocks that move rows form teams, each of which takes a run of tokens.
+struct Teams {
+  uint32_t count, size;
+};
+
+struct Grid {
+  uint32_t num_reporters, sm_count, widest_team;
+  Teams full;  // if every token is live
+
+  // Every block counts slots before it copies, so only large inputs get more than one an SM.
+  PF_HD Teams teams_for(const DispatchParams& params, int num_tokens) const {
+    const float bytes = static_cast<float>(num_tokens) * params.placement.top_k * params.row_bytes;
+    const int per_sm =
+        clamp<float>(ceilf(bytes / (sm_count * kBytesPerBlock)), 1, kMostBlocksPerSm);
+
+    // In a full wave, a block would wait for a reporter's place.
+    const int blocks = max<int>(1, sm_count * per_sm - (per_sm < kBlocksPerSm ? 0 : num_reporters));
+    const uint32_t count = clamp(num_tokens, 1, blocks);
+    return {count, min(widest_team, blocks / count)};
+  }
+};
+
 template <class Mover>
 PF_KERNEL(kThreads, kBlocksPerSm)
-dispatch_kernel(const DispatchParams params, const uint32_t num_reporters,
-                const uint32_t team_size) {
+dispatch_kernel(const DispatchParams params, const Grid grid) {
   Placer placer(params.placement);
-  if (blockIdx.x < num_reporters) return placer.report(blockIdx.x, num_reporters);
+  if (blockIdx.x < grid.num_reporters) return placer.report(blockIdx.x, grid.num_reporters);
 
-  const uint32_t index = blockIdx.x - num_reporters, member = index % team_size;
+  const uint32_t num_blocks = gridDim.x - grid.num_reporters;
+  Teams teams = grid.full;
+  if (placer.num_live_tokens() < params.placement.num_tokens) {
+    teams = grid.teams_for(params, placer.num_live_tokens());
+    teams.size = min(teams.size, num_blocks);
+    teams.count = min(teams.count, num_blocks / teams.size);
+  }
+  const uint32_t team_size = teams.size, index = blockIdx.x - grid.num_reporters,
+                 member = index % team_size;
+  if (index >= teams.count * team_size) return;
   const uint32_t row_units = params.row_bytes / sizeof(typename Mover::In),
                  each = round_up(ceil_div(row_units, team_size), 8),
                  first_unit = min(member * each, row_units);
   const Slice slice{row_units, first_unit, min(each, row_units - first_unit)};
-  placer.place(index / team_size, (gridDim.x - num_reporters) / team_size, member == 0,
+  placer.place(index / team_size, teams.count, member == 0,
                [&](const Placer::Batch& slots, uint32_t first_slot, int size) {
                  const BatchTokens batch(slots, first_slot, size, params.placement.top_k);
                  move_rows<Mover>(params, slice, batch);
@@ -155,20 +190,15 @@ gather_scales_kernel(const DispatchParams params, const SmallDivisor blocks_per_
 
 template <class Mover>
 void launch_dispatch(const DispatchParams& params, Stream stream) {
-  // Every block counts slots before it copies, so only large inputs get more than one an SM.
   const Placement& placement = params.placement;
-  const uint32_t reporters = Placer::num_reporters(placement);
-  const int64_t bytes_per_sm = placement.num_slots() * params.row_bytes / runtime::sm_count();
-  const int per_sm = clamp<int64_t>(ceil_div(bytes_per_sm, kBytesPerBlock), 1, 8);
-  // In a full wave, a block would wait for a reporter's place.
-  const int blocks =
-      max<int>(1, runtime::sm_count() * per_sm - (per_sm < kBlocksPerSm ? 0 : reporters));
-  const int teams = clamp(placement.num_tokens, 1, blocks);
-  const uint32_t team_size =
-      clamp<int64_t>(params.row_bytes / sizeof(typename Mover::In) / 128, 1, blocks / teams);
+  Grid grid{.num_reporters = Placer::num_reporters(placement),
+            .sm_count = static_cast<uint32_t>(runtime::sm_count()),
+            .widest_team = max<uint32_t>(1, params.row_bytes / sizeof(typename Mover::In) / 128)};
+  grid.full = grid.teams_for(params, placement.num_tokens);
   launch(dispatch_kernel<Mover>,
-         {reporters + teams * team_size, kThreads, Placer::shared_bytes(placement)}, stream, params,
-         reporters, team_size);
+         {grid.num_reporters + grid.full.count * grid.full.size, kThreads,
+          Placer::shared_bytes(placement)},
+         stream, params, grid);
   if (!placement.of_rows.slots) return;
 
   const int64_t per_tile = ceil_div(params.scales.count, kThreads / kTileRows * kScalesPerThread);

@@ -39,11 +39,17 @@ struct ExpertScaling {
   DType dtype = DType::kBFloat16;  // of the input
   bool to_int8 = false;            // or else to FP8
 
+  PF_HD float factor(int expert) const { return (to_int8 ? 127 : kLargestFp8) * scales[expert]; }
+
+  // Ties go away from zero. An odd last bit moves them that way, and no other value past one.
+  PF_HD static uint32_t int8_code(float scaled) {
+    const float bounded = scaled == scaled ? clamp(scaled, -127.0f, 127.0f) : 0.0f;
+    return pf::to_int8(bit_cast<float>(bit_cast<uint32_t>(bounded) | 1));
+  }
+
   PF_HD uint8_t code(float x, int expert) const {
-    const float top = to_int8 ? 127 : kLargestFp8,
-                scaled = rounded_product(top * scales[expert], x);
-    if (!to_int8) return from_float<Fp8>(scaled).bits;
-    return scaled == scaled ? pf::to_int8(roundf(clamp(scaled, -top, top))) : 0;
+    const float scaled = rounded_product(factor(expert), x);
+    return to_int8 ? int8_code(scaled) : from_float<Fp8>(scaled).bits;
   }
 };
 

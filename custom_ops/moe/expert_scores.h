@@ -1,7 +1,8 @@
 // One token's scores, and the keys that rank its experts and groups.
 //
 // Routing is written once over a team of lanes: a warp, or a single CPU thread. A team offers
-// kSize, lane(), sync(), reduce(value, op) and reduce_among(value, lanes, op).
+// kSize, lane(), sync(), reduce(value, op), reduce_among(value, lanes, op) and sum_first(value,
+// lanes).
 #pragma once
 
 #include "moe/route.h"
@@ -9,6 +10,12 @@
 namespace pf {
 
 constexpr uint32_t kRejected = 0;  // under the key of -inf
+
+// An ordered merit and its expert. The larger key comes first: higher merit, then lower id.
+using ExpertKey = uint64_t;
+
+PF_HD ExpertKey expert_key(uint32_t merit, uint32_t id) { return ExpertKey{merit} << 32 | ~id; }
+PF_HD uint32_t expert_of(ExpertKey key) { return ~static_cast<uint32_t>(key); }
 
 PF_HD float sigmoid(float x) { return 1.0f / FloatDivisor(1.0f + exp(-x)); }
 PF_HD float sanitized(float x) { return clamp(x, -kInfinity, +kLargestFloat); }
@@ -45,7 +52,7 @@ class ExpertScores {
   const RouteParams& params;
 
   PF_HD ExpertScores(const RouteParams& params, int64_t token)
-      : params(params), start_(token * params.num_experts) {}
+      : params(params), start_(token * static_cast<uint32_t>(params.num_experts)) {}
 
   // Comes before any score. `for_own_inputs(visit)` visits this lane's share of the row.
   template <class ForOwnInputs>
@@ -62,12 +69,12 @@ class ExpertScores {
     for_own_inputs(
         [&](float x) { own += static_cast<int64_t>(exp(sanitized(x) - top_logit_) * kOne); });
     const float sum = static_cast<int64_t>(Team::reduce(own, Sum{}));
-    inverse_sum_ = sum > 0 ? kOne / FloatDivisor(sum) : 0;
+    inverse_sum_ = (sum > 0 ? kOne : 0) / FloatDivisor(max(sum, 1.0f));
   }
 
   PF_HD int64_t start() const { return start_; }
   PF_HD int64_t bias_start() const { return params.scoring == Scoring::kGiven ? start_ : 0; }
-  PF_HD float input(int expert) const { return params.logits[start_ + expert]; }
+  PF_HD float input(uint32_t expert) const { return params.logits[start_ + expert]; }
   PF_HD bool has_groups() const { return params.num_groups > 1 || params.dense_weights; }
 
   PF_HD float score(float x) const {
@@ -107,7 +114,15 @@ class ExpertScores {
     const auto finite = [&](int i) { return x[i] > kLargestFloat ? kLargestFloat : x[i]; };
     if (params.scoring == Scoring::kSqrtSoftplus)
       return map([&](int i) { return sqrt_softplus(finite(i)) + bias[i]; });
-    map([&](int i) { return score(finite(i)) + bias[i]; });
+    // In this form, the exponentials are those of `normalize`.
+    map([&](int i) { return x[i] == x[i] ? score(sanitized(x[i])) + bias[i] : x[i]; });
+  }
+
+  PF_HD float merit(uint32_t expert) const {
+    const float bias = params.bias ? params.bias[bias_start() + expert] : 0.0f;
+    float x = input(expert);
+    to_merits<1>(&x, &bias);
+    return x;
   }
 
   // To noaux_tc, a sum that is not finite is -inf.

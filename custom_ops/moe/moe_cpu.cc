@@ -28,6 +28,8 @@ struct OneThread {
   static T reduce_among(T value, int, Op) {
     return value;
   }
+
+  static float sum_first(float value, int) { return value; }
 };
 
 void fill_zeros(void* data, int64_t bytes) { std::fill_n(static_cast<char*>(data), bytes, 0); }
@@ -108,7 +110,7 @@ struct ChooseBySorting : ChooseInMemory<OneThread> {
 }  // namespace
 
 void run_cpu(const RouteParams& params) {
-  using Router = TokenRouter<OneThread, ChooseBySorting>;
+  using Router = TokenRouter<ChooseBySorting>;
   cpu::parallel_for(params.num_tokens, int64_t{params.num_experts} * params.top_k,
                     [&](int64_t first, int64_t last) {
                       std::vector<uint32_t> workspace(Router::workspace_words(params));
@@ -163,16 +165,19 @@ void run_cpu(const CombineParams& params) {
     for (int64_t token = first; token < last; ++token) {
       std::fill(sums.begin(), sums.end(), 0.0f);
       float total = 0;
+      bool is_written = params.zero_padding;
       for (int k = 0; k < params.num_choices(token); ++k) {
         const int64_t row = params.slots[params.slot_index(token, k)],
                       choice = token * params.top_k + k;
         if (!params.holds(row)) continue;
-        const float weight = params.weights ? params.weights[choice] : 1.0f;
+        const float weight = params.weight(choice, row);
+        is_written = true;
         total += weight;
         add(params.x, row, weight);
-        if (const int64_t expert = params.bias.row_for(choice); expert >= 0)
+        if (const int64_t expert = params.bias.row_for(choice, k); expert >= 0)
           add(params.bias.rows, expert, params.bias.is_weighted ? weight : 1.0f);
       }
+      if (!is_written) continue;
       if (const float gain = params.gain(total); gain != 1) {
         for (float& sum : sums) sum *= gain;
       }

@@ -6,20 +6,86 @@ namespace {
 
 constexpr int kThreads = Placer::kThreads;
 
-PF_KERNEL(kThreads, 1)
-count_chunks_kernel(const Placement placement) {
-  auto* counts = reinterpret_cast<uint32_t*>(shared_memory());
-  for (int e = thread_idx(); e < placement.num_experts; e += kThreads) counts[e] = 0;
+// Shared memory holds a mailbox, and then a count for each expert.
+size_t counting_bytes(const Placement& placement) {
+  return sizeof(Block::Mailbox) + placement.num_experts * sizeof(uint32_t);
+}
+
+PF_DEVICE Block::Mailbox* mailbox() { return reinterpret_cast<Block::Mailbox*>(shared_memory()); }
+
+// Returns once the previous kernel has ended.
+PF_DEVICE uint32_t* zeroed_counts(const Placement& placement) {
+  auto* counts = reinterpret_cast<uint32_t*>(mailbox() + 1);
+  for_each_spread(thread_idx(), placement.num_experts, num_threads(),
+                  [&](int e) { counts[e] = 0; });
+  warm_up(placement);
   __syncthreads();
   await_previous_kernel();
+  return counts;
+}
 
-  const int first = blockIdx.x * placement.chunk_slots();
-  Placer::for_each_slot(placement, first,
-                        first + min(placement.chunk_slots(), placement.num_slots() - first),
-                        [&](int, int expert) { atomicAdd(&counts[expert], 1u); });
+// Also gives no row to the padding at the end of its chunk, which no later block visits.
+PF_KERNEL(kThreads, 2)
+count_chunks_kernel(const Placement placement) {
+  const Chunks& chunks = placement.chunks;
+  const int top_k = placement.top_k, first = blockIdx.x * chunks.tokens.value(),
+            last = first + min<int>(chunks.tokens.value(), placement.num_tokens - first);
+  uint32_t *counts = zeroed_counts(placement), after_live = first * top_k;
+
+  // In either layout the chunks cover the table, and these stores need not wait for the loads.
+  if (int32_t* rows = placement.of_slots.rows) {
+    for (uint32_t i = first * top_k + thread_idx(); i < static_cast<uint32_t>(last * top_k);
+         i += kThreads)
+      rows[i] = -1;
+  }
+  Placer::for_each_slot<8>(placement, first * top_k, last * top_k, [&](int slot, int expert) {
+    atomicAdd(&counts[expert], 1u);
+    after_live = slot + 1;
+  });
+  const int end = ceil_div(Block(mailbox()).reduce(after_live, Max{}), top_k);
+
+  if (thread_idx() == 0) chunks.lengths[blockIdx.x] = end - first;
+  for_each_spread(thread_idx(), placement.num_experts, kThreads, [&](int e) {
+    chunks.counts[blockIdx.x * placement.num_experts + e] = counts[e];
+  });
+  Placer::clear_maps(placement, end, last - end);
+}
+
+// One block counts up to so many slots sooner than two launches do.
+constexpr int kAloneThreads = 1024, kMaxSlotsCountedAlone = 24 * kAloneThreads;
+
+// For a call that wants only each expert's count, its room and perhaps its end. A thread has at
+// most one expert, and mostly one slot.
+PF_KERNEL(kAloneThreads, 1)
+count_alone_kernel(const Placement placement) {
+  const ExpertTables& tables = placement.of_experts;
+  const auto* ids = static_cast<const int64_t*>(placement.expert_ids.data);
+  const uint32_t num_experts = placement.num_experts, e = thread_idx();
+  uint32_t* counts = zeroed_counts(placement);
+  const auto add = [&](int, uint64_t id) {
+    if (id < num_experts) atomicAdd(&counts[id], 1u);
+  };
+  if (thread_idx() < placement.num_slots()) add(0, ids[thread_idx()]);
+  for_each_loaded<4>(
+      thread_idx() + num_threads(), placement.num_slots(), num_threads(),
+      [&](int slot) { return ids[slot]; }, add);
   __syncthreads();
-  for (int e = thread_idx(); e < placement.num_experts; e += kThreads)
-    placement.chunk_counts[blockIdx.x * placement.num_experts + e] = counts[e];
+
+  const uint32_t count = e < num_experts ? counts[e] : 0,
+                 room = placement.blocks_in(count) * placement.align.value();
+  if (e < num_experts) {
+    tables.counts[e] = count;
+    tables.rooms[e] = room;
+  }
+  if (!tables.ends) return;
+  const uint32_t end = Block(mailbox()).scan(room).before + room;
+  if (e < num_experts) tables.ends.set(e, end);
+}
+
+bool can_count_alone(const Placement& placement) {
+  return placement.of_experts.rooms && placement.first_expert == 0 &&
+         placement.expert_ids.dtype == DType::kInt64 && placement.num_experts <= kAloneThreads &&
+         placement.num_slots() <= kMaxSlotsCountedAlone;
 }
 
 PF_KERNEL(kThreads, 2)
@@ -66,9 +132,8 @@ sort_few_kernel(const Placement placement) {
 }  // namespace
 
 void count_chunks(const Placement& placement, Stream stream) {
-  if (!placement.chunk_counts) return;
-  launch(count_chunks_kernel,
-         {placement.num_chunks(), kThreads, placement.num_experts * sizeof(uint32_t)}, stream,
+  if (!placement.chunks.counts) return;
+  launch(count_chunks_kernel, {placement.chunks.count, kThreads, counting_bytes(placement)}, stream,
          placement);
 }
 
@@ -77,8 +142,14 @@ void run_gpu(const Placement& placement, Stream stream) {
       placement.num_rows <= 8 * kThreads)
     return launch(sort_few_kernel, {1, kThreads}, stream, placement);
 
-  // A batch takes as long as its last slot needs to look at the others.
   const bool only_counts = !placement.of_slots.rows && !placement.of_rows;
+  if (only_counts && can_count_alone(placement)) {
+    const int threads = clamp(placement.num_slots(), placement.num_experts, +kAloneThreads);
+    return launch(count_alone_kernel, {1, round_up(threads, kWarpSize), counting_bytes(placement)},
+                  stream, placement);
+  }
+
+  // A batch takes as long as its last slot needs to look at the others.
   const int64_t teams = only_counts ? 0
                                     : min<int64_t>(ceil_div<int64_t>(placement.num_slots(), 32),
                                                    min(placement.num_tokens, runtime::sm_count()));

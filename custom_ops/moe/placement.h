@@ -44,6 +44,28 @@ struct ExpertTables {
   float* zeroed = nullptr;  // for an op with a constant output, which then needs no launch
 };
 
+// Runs of tokens, which a launch of its own counts first if there are several.
+struct Chunks {
+  static constexpr int kMost = 256;
+
+  int count = 1;
+  SmallDivisor tokens{1};  // in each
+
+  // Device scratch.
+  uint32_t* counts = nullptr;   // [count, E]
+  uint32_t* lengths = nullptr;  // the tokens up to the last that has a slot on this rank
+
+  // Up to a few thousand slots, each block counts for itself and there is one launch. At 8,192
+  // slots that is no faster on an H100 than a launch that counts first.
+  static Chunks of(int64_t num_tokens, int top_k) {
+    const int64_t num_slots = num_tokens * top_k;
+    if (num_slots <= 4096) return {};
+    const int64_t tokens = max(ceil_div(clamp<int64_t>(num_slots / 32, 2048, 4096), top_k),
+                               ceil_div(num_tokens, kMost));
+    return {static_cast<int>(ceil_div(num_tokens, tokens)), SmallDivisor(tokens)};
+  }
+};
+
 struct Placement {
   NarrowIntegers expert_ids;
   int64_t first_expert = 0;
@@ -58,18 +80,10 @@ struct Placement {
   RowTables of_rows;
   ExpertTables of_experts;
 
-  // Device scratch, [num_chunks, E]: the counts of each run of `chunk_slots` slots.
-  uint32_t* chunk_counts = nullptr;
+  Chunks chunks;
 
   PF_HD bool has_capacity() const { return capacity >= 0; }
   PF_HD int num_slots() const { return num_tokens * top_k; }
-
-  // Up to a few thousand slots, each block counts for itself and there is one launch. At 8,192
-  // slots that is no faster on an H100 than a launch that counts first.
-  PF_HD int chunk_slots() const {
-    return num_slots() <= 4096 ? 4096 : max(2048, num_slots() / 32 + 1);
-  }
-  PF_HD int num_chunks() const { return ceil_div<uint32_t>(num_slots(), chunk_slots()); }
 
   // -1 for another rank's expert, and for padding.
   PF_HD int local_expert(int64_t id) const {

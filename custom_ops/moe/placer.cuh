@@ -4,7 +4,7 @@
 
 #include "common/collectives.cuh"
 #include "common/launch.cuh"
-#include "moe/placement.h"
+#include "moe/live_tokens.cuh"
 
 namespace pf {
 
@@ -17,7 +17,9 @@ class Placer {
   static constexpr int kThreads = 512;
   static constexpr int kBatch = 128;  // slots placed at a time
 
-  struct Batch {
+  static_assert(Chunks::kMost < kThreads);
+
+  struct alignas(16) Batch {
     int experts[kBatch], rows[kBatch];
   };
 
@@ -36,14 +38,17 @@ class Placer {
   }
 
   // Calls `visit(slot, expert)` for this rank's slots in [first, last), spread over the block.
-  template <class Visit>
+  template <int kLoads = 4, class Visit>
   PF_DEVICE static void for_each_slot(const Placement& placement, int first, int last,
                                       Visit visit) {
-    constexpr int kLoads = 4;
     for (int64_t base = int64_t{first} + thread_idx(); base < last; base += kLoads * kThreads) {
       int64_t ids[kLoads];
       placement.expert_ids.gather<kLoads>(base, kThreads, ceil_div<uint32_t>(last - base, kThreads),
                                           ids);
+      int64_t all = -1;  // negative if all are padding
+      PF_UNROLL
+      for (const int64_t id : ids) all &= id;
+      if (all < 0 && placement.first_expert >= 0) continue;
       PF_UNROLL
       for (int i = 0; i < kLoads; ++i) {
         const int expert = placement.local_expert(ids[i]);
@@ -52,13 +57,33 @@ class Placer {
     }
   }
 
+  // Marks these tokens in the maps as having no rows.
+  PF_DEVICE static void clear_maps(const Placement& placement, int first_token, int num_tokens) {
+    const SlotTables& maps = placement.of_slots;
+    const int64_t num_experts = placement.num_experts;
+    PF_UNROLL_BY(1)
+    for (uint32_t i = thread_idx(); maps.chosen && i < num_tokens * num_experts; i += kThreads) {
+      maps.chosen[first_token * num_experts + i] = -1;
+      maps.rows_by_expert[i / num_tokens * placement.num_tokens + first_token + i % num_tokens] =
+          -1;
+    }
+  }
+
+  // Returns once the previous kernel has ended.
   PF_DEVICE explicit Placer(const Placement& placement)
-      : placement_(placement), block_(&shared().mailbox) {}
+      : placement_(placement), block_(&shared().mailbox), live_(placement, &shared().live) {
+    for_each_spread(thread_idx(), 2 * placement.num_experts, kThreads,
+                    [](int i) { next_rows()[i] = 0; });
+    __syncthreads();
+    await_previous_kernel();
+    if (placement.chunks.counts) live_.read_chunks(block_);
+  }
+
+  PF_DEVICE int num_live_tokens() const { return live_.count(); }
 
   PF_DEVICE void report(uint32_t own, uint32_t num_reporters) {
     const ExpertTables& tables = placement_.of_experts;
-    take_chunk_counts(0, true);
-    count_rest(0, true);
+    count(0, true);
 
     uint32_t placed = 0, dropped = 0, largest = 0;
     const uint32_t end = lay_out([&](int expert, uint32_t wanted, ExpertRows rows) {
@@ -73,7 +98,7 @@ class Placer {
       }
       if (!placement_.of_rows) return;
       for (LaneMask left = ballot(is_own && rows.room > 0); left; left &= left - 1) {
-        const int lane = count_lanes(~left & (left - 1));
+        const int lane = first_lane(left);
         placement_.record_padding(expert - lane_idx() + lane, shuffle(rows, lane), lane_idx(),
                                   kWarpSize);
       }
@@ -92,20 +117,20 @@ class Placer {
   // `records` them.
   template <class Use>
   PF_DEVICE void place(uint32_t team, uint32_t num_teams, bool records, Use use) {
-    const uint32_t each = placement_.num_tokens / num_teams,
-                   extra = placement_.num_tokens % num_teams;
-    const int first_token = team * each + min(team, extra), num_tokens = each + (team < extra);
+    const uint32_t each = live_.count() / num_teams, extra = live_.count() % num_teams;
+    const uint32_t earlier = team * each + min(team, extra), share = each + (team < extra);
+    if (share == 0) return;
+    const int first_token = live_[earlier], last_token = live_[earlier + share - 1] + 1;
     const int first_slot = first_token * placement_.top_k,
-              last_slot = first_slot + num_tokens * placement_.top_k;
-    const auto id_of_own = [&](int64_t first) {
-      const bool has_slot = thread_idx() < min<int64_t>(kBatch, last_slot - first);
+              last_slot = last_token * placement_.top_k;
+    const auto id_of_own = [&](int first) {
+      const bool has_slot = thread_idx() < min(+kBatch, last_slot - first);
       return has_slot ? placement_.expert_ids[first + thread_idx()] : INT64_MIN;
     };
 
-    take_chunk_counts(first_slot, !placement_.has_capacity());
     int64_t id = id_of_own(first_slot);
-    if (records && placement_.of_slots.chosen) clear_maps(first_token, num_tokens);
-    count_rest(first_slot, !placement_.has_capacity());
+    if (records) clear_maps(placement_, first_token, last_token - first_token);
+    count(first_token, !placement_.has_capacity());
     lay_out([&](int expert, uint32_t, ExpertRows rows) {
       if (expert >= placement_.num_experts) return;
       next_rows()[expert] += rows.first;
@@ -113,17 +138,15 @@ class Placer {
     });
 
     Batch& batch = shared().batch;
-    for (int64_t first = first_slot; first < last_slot; first += kBatch) {
-      const int size = min<int64_t>(kBatch, last_slot - first),
-                expert = placement_.local_expert(id);
+    for (int first = first_slot; first < last_slot;) {
+      const int size = min(+kBatch, last_slot - first), expert = placement_.local_expert(id);
       if (thread_idx() < kBatch) batch.experts[thread_idx()] = expert;
       __syncthreads();
 
       if (thread_idx() < size) {
         int row = -1;
         if (expert >= 0) {
-          uint32_t next = next_rows()[expert];
-          for (int other = 0; other < thread_idx(); ++other) next += batch.experts[other] == expert;
+          const uint32_t next = next_rows()[expert] + count_earlier(batch, expert);
           if (next < ends()[expert]) row = next;
         }
         batch.rows[thread_idx()] = row;
@@ -131,8 +154,10 @@ class Placer {
       }
       __syncthreads();
       if (expert >= 0) atomicAdd(&next_rows()[expert], 1u);
-      id = id_of_own(first + kBatch);
+      const int next = first + size < last_slot ? live_.skip_padding(first + size) : last_slot;
+      id = id_of_own(next);
       use(batch, static_cast<uint32_t>(first), size);
+      first = next;
       __syncthreads();
     }
   }
@@ -141,6 +166,7 @@ class Placer {
   struct Shared {
     Block::Mailbox mailbox;
     Batch batch;
+    LiveTokens::Storage live;
   };
 
   // Until they are laid out, these hold each expert's earlier slots, and all of its slots.
@@ -148,39 +174,47 @@ class Placer {
   PF_DEVICE static uint32_t* next_rows() { return reinterpret_cast<uint32_t*>(&shared() + 1); }
   PF_DEVICE uint32_t* ends() const { return next_rows() + placement_.num_experts; }
 
-  PF_DEVICE int chunk_of(int slot) const {
-    return placement_.chunk_counts ? slot / placement_.chunk_slots() : 0;
-  }
+  // Each expert's slots before a token, and if wanted all of them.
+  PF_DEVICE void count(int token, bool wants_totals) {
+    const Chunks& chunks = placement_.chunks;
+    const int num_experts = placement_.num_experts, slot = token * placement_.top_k;
+    const int chunk = chunks.counts ? chunks.tokens.divide(token).quotient : 0;
+    const int num_chunks = chunks.counts && wants_totals ? live_.num_chunks() : chunk;
 
-  // Ends after the previous kernel has.
-  PF_DEVICE void take_chunk_counts(int first_slot, bool wants_totals) {
-    const int own_chunk = chunk_of(first_slot);
-    const int num_chunks =
-        placement_.chunk_counts && wants_totals ? placement_.num_chunks() : own_chunk;
-    if (num_chunks > 0) await_previous_kernel();
-    for (int e = thread_idx(); e < placement_.num_experts; e += kThreads) {
-      uint32_t before = 0, total = 0;
-      PF_UNROLL_BY(8)
-      for (int chunk = 0; chunk < num_chunks; ++chunk) {
-        const uint32_t count = placement_.chunk_counts[chunk * placement_.num_experts + e];
-        before += chunk < own_chunk ? count : 0;
-        total += count;
-      }
-      next_rows()[e] = before;
-      ends()[e] = total;
-    }
-    __syncthreads();
-    await_previous_kernel();
-  }
-
-  PF_DEVICE void count_rest(int first_slot, bool wants_totals) {
-    const bool counts_all = wants_totals && !placement_.chunk_counts;
-    for_each_slot(placement_, chunk_of(first_slot) * placement_.chunk_slots(),
-                  counts_all ? placement_.num_slots() : first_slot, [&](int slot, int expert) {
-                    if (slot < first_slot) atomicAdd(&next_rows()[expert], 1u);
+    // The last threads go first, since they have the fewest slots to count.
+    for_each_spread(kThreads - 1 - thread_idx(), num_chunks ? num_experts : 0, kThreads,
+                    [&](int e) {
+                      uint32_t before = 0, total = 0;
+                      PF_UNROLL_BY(8)
+                      for (int other = 0; other < num_chunks; ++other) {
+                        const uint32_t count = chunks.counts[other * num_experts + e];
+                        before += other < chunk ? count : 0;
+                        total += count;
+                      }
+                      atomicAdd(&next_rows()[e], before);
+                      ends()[e] = total;
+                    });
+    const bool counts_all = wants_totals && !chunks.counts;
+    for_each_slot(placement_, chunk * chunks.tokens.value() * placement_.top_k,
+                  counts_all ? placement_.num_slots() : slot, [&](int other, int expert) {
+                    if (other < slot) atomicAdd(&next_rows()[expert], 1u);
                     if (counts_all) atomicAdd(&ends()[expert], 1u);
                   });
     __syncthreads();
+  }
+
+  // The slots of the batch that come before this thread's, and have its expert.
+  PF_DEVICE static uint32_t count_earlier(const Batch& batch, int expert) {
+    struct alignas(16) Run {
+      int experts[16];
+    };
+    uint32_t count = 0;
+    for_each_spread(0, thread_idx(), 16, [&](int first) {
+      const Run run = *reinterpret_cast<const Run*>(batch.experts + first);
+      PF_UNROLL
+      for (int i = 0; i < 16; ++i) count += run.experts[i] == expert && first + i < thread_idx();
+    });
+    return count;
   }
 
   // Every thread calls `visit(expert, its slots, its rows)`, also past the last expert. Returns
@@ -205,17 +239,6 @@ class Placer {
     return min<uint32_t>(end, placement_.num_rows);
   }
 
-  PF_DEVICE void clear_maps(int first_token, int num_tokens) const {
-    const int64_t num_experts = placement_.num_experts;
-    PF_UNROLL_BY(1)
-    for (uint32_t i = thread_idx(); i < num_tokens * num_experts; i += kThreads) {
-      placement_.of_slots.chosen[first_token * num_experts + i] = -1;
-      placement_.of_slots
-          .rows_by_expert[i / num_tokens * placement_.num_tokens + first_token + i % num_tokens] =
-          -1;
-    }
-  }
-
   PF_DEVICE void record(uint32_t slot, int expert, int row) const {
     placement_.record_slot(slot, expert, row);
     if (row < 0 || !placement_.of_slots.chosen) return;
@@ -228,6 +251,7 @@ class Placer {
 
   const Placement& placement_;
   Block block_;
+  LiveTokens live_;
 };
 
 }  // namespace pf

@@ -10,8 +10,11 @@ constexpr int64_t kMaxRowBytes = 1 << 24;  // so that a batch of rows counts its
 constexpr int64_t kMaxChoices = 1 << 30;   // for one token
 
 void add_scratch(Call& call, Placement& placement) {
-  if (call.runs_kernels() && placement.num_chunks() > 1)
-    placement.chunk_counts = call.scratch<uint32_t>(placement.num_chunks() * placement.num_experts);
+  Chunks chunks = Chunks::of(placement.num_tokens, placement.top_k);
+  if (!call.runs_kernels() || chunks.count == 1) return;
+  chunks.lengths = call.scratch<uint32_t>(chunks.count * (1 + placement.num_experts));
+  chunks.counts = chunks.lengths + chunks.count;
+  placement.chunks = chunks;
 }
 
 }  // namespace

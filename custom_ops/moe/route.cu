@@ -1,99 +1,160 @@
-// A warp routes a token.
-#include <tuple>
-
+// A team of lanes routes a token. The kernel is chosen by the kind of router, and by the number of
+// experts that a lane must hold.
 #include "common/launch.cuh"
-#include "moe/choose.cuh"
 #include "moe/choose.h"
+#include "moe/exact_keys.cuh"
 #include "moe/router.h"
+#include "moe/short_keys.cuh"
 
 namespace pf {
 namespace {
 
 constexpr int kThreads = 128;
 
-// The common routers get copies of the kernel, in which what they `pin` is constant. That takes the
-// branches out of a call that is bound by the length of its path.
+// Each common kind of router gets copies of the kernel, in which what it `pin`s is constant. That
+// takes the branches out of a call that is bound by the length of its path.
 struct AnyRouter {
+  static bool is(const RouteParams&) { return true; }
   PF_HD static void pin(RouteParams&) {}
 };
 
-struct PlainSoftmax {
-  PF_HD static void pin(RouteParams& params) {
-    params.logits.dtype = DType::kFloat;
-    params.scoring = Scoring::kSoftmax;
-    params.num_groups = 1;
-    params.bias.data = params.dense_weights = nullptr;
+template <DType kLogits, Scoring kScoring, bool kHasBias, bool kHasGroups,
+          bool kRenormalizes = true>
+struct Router {
+  static bool is(const RouteParams& params) {
+    return params.logits.dtype == kLogits && params.scoring == kScoring &&
+           bool{params.bias} == kHasBias && (params.num_groups > 1) == kHasGroups &&
+           params.renormalize == kRenormalizes && !params.dense_weights &&
+           (!kHasBias || params.bias.dtype == DType::kFloat) &&
+           (!kHasGroups || params.group_score == GroupScore::kTopTwoSum);
   }
-};
 
-struct DeepSeekV3 {
   PF_HD static void pin(RouteParams& params) {
-    params.logits.dtype = params.bias.dtype = DType::kFloat;
-    params.ids.dtype = DType::kInt64;
-    params.num_experts = 256;
-    params.top_k = params.num_groups = 8;
-    params.experts_per_group = 32;
-    params.top_groups = 4;
-    params.scoring = Scoring::kSigmoid;
+    params.logits.dtype = kLogits;
+    params.scoring = kScoring;
     params.group_score = GroupScore::kTopTwoSum;
-    params.renormalize = true;
+    params.bias.dtype = DType::kFloat;
+    params.renormalize = kRenormalizes;
     params.dense_weights = nullptr;
+    if (!kHasBias) params.bias.data = nullptr;
+    if (!kHasGroups) params.num_groups = 1;
+    if (bool{params.bias} != kHasBias || (params.num_groups > 1) != kHasGroups)
+      __builtin_unreachable();
   }
 };
 
-template <class Kind>
-bool is(const RouteParams& params) {
-  const auto constants = [](const RouteParams& p) {
-    return std::tie(p.logits.dtype, p.bias.data, p.bias.dtype, p.ids.dtype, p.num_experts, p.top_k,
-                    p.num_groups, p.top_groups, p.scoring, p.group_score, p.renormalize,
-                    p.dense_weights);
-  };
-  RouteParams pinned = params;
-  Kind::pin(pinned);
-  return constants(params) == constants(pinned);
+using InMemory = ChooseInMemory<Warp>;
+
+PF_DEVICE void route_in_memory(const RouteParams& params, int64_t token) {
+  uint32_t* workspace = reinterpret_cast<uint32_t*>(shared_memory()) +
+                        warp_idx() * TokenRouter<InMemory>::workspace_words(params);
+  TokenRouter<InMemory>(params, token, workspace).run();
 }
 
-template <class Router, class Kind>
 PF_KERNEL(kThreads, 8)
+route_in_memory_kernel(const RouteParams params) {
+  await_previous_kernel();
+  const int64_t token = grid_thread_idx() / kWarpSize;
+  if (token < params.num_tokens) route_in_memory(params, token);
+}
+
+// Out of line, so that the usual path is straight.
+PF_OUT_OF_LINE void route_again(const RouteParams params, uint32_t token) {
+  sync_warp();
+  route_in_memory(params, token);
+}
+
+template <class Chooser, class Kind>
+PF_KERNEL(kThreads, Chooser::kExpertsPerLane <= 16 ? 8 : 4)
 route_kernel(const RouteParams given) {
+  constexpr uint32_t kLanes = Chooser::Team::kSize;
   RouteParams params = given;
   Kind::pin(params);
-  if (std::is_same_v<Kind, DeepSeekV3> && !params.bias) __builtin_unreachable();
-  const int64_t token = int64_t{blockIdx.x} * num_warps() + warp_idx();
-  uint32_t* workspace =
-      reinterpret_cast<uint32_t*>(shared_memory()) + warp_idx() * Router::workspace_words(params);
+  const uint32_t num_tokens = params.num_tokens;
+  uint32_t token = blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes;
+  warm_up(given);
   await_previous_kernel();
-  if (token < params.num_tokens) Router(params, token, workspace).run();
+
+  // A team past the end repeats the last token, if its warp needs it for shuffles.
+  if (kLanes < kWarpSize) token = min(token, num_tokens - 1);
+  if (token >= num_tokens) return;
+  const bool is_done = TokenRouter<Chooser>(params, token, nullptr).run();
+  if constexpr (Chooser::kMayFail) {
+    PF_UNROLL_BY(1)
+    for (LaneMask left = ballot(!is_done && threadIdx.x % kLanes == 0); left; left &= left - 1)
+      route_again(given, shuffle(token, first_lane(left)));
+  }
 }
 
-template <class Chooser, class Kind = AnyRouter>
-void launch_route(const RouteParams& params, Stream stream) {
-  using Router = TokenRouter<Warp, Chooser>;
-
-  // Few tokens spread over the SMs, so that none waits for another's instructions.
-  const size_t warp_bytes = Router::workspace_words(params) * sizeof(uint32_t);
-  const int64_t most_warps = min<int64_t>(kThreads / kWarpSize, kMaxSharedBytes / warp_bytes);
-  const int warps = clamp<int64_t>(ceil_div(params.num_tokens, runtime::sm_count()), 1, most_warps);
-  launch(route_kernel<Router, Kind>,
-         {ceil_div(params.num_tokens, warps), warps * kWarpSize, warps * warp_bytes}, stream,
+void launch_route(void (*kernel)(RouteParams), int team_size, const RouteParams& params,
+                  Stream stream) {
+  const int64_t num_warps = ceil_div(params.num_tokens, kWarpSize / team_size);
+  const size_t warp_bytes = TokenRouter<InMemory>::workspace_words(params) * sizeof(uint32_t);
+  const int warps = clamp<int64_t>(
+      num_warps, 1, min<int64_t>(kThreads / kWarpSize, kMaxSharedBytes / warp_bytes));
+  launch(kernel, {ceil_div(num_warps, warps), warps * kWarpSize, warps * warp_bytes}, stream,
          params);
+}
+
+// Launches the first of the choosers that suits, and says whether one did.
+template <class Kind, class... Choosers>
+bool launch_first(const RouteParams& params, Stream stream) {
+  const auto launch_if = [&](bool suits, void (*kernel)(RouteParams), int team_size) {
+    if (suits) launch_route(kernel, team_size, params, stream);
+    return suits;
+  };
+  return Kind::is(params) &&
+         (launch_if(Choosers::suits(params), route_kernel<Choosers, Kind>, Choosers::Team::kSize) ||
+          ...);
+}
+
+// With more tokens than this for each SM, instructions count for more than latency does, and narrow
+// teams need fewer. Half a warp saves less than a quarter does.
+template <int kLanes>
+constexpr int kManyTokensPerSm = kLanes < 16 ? 16 : 48;
+
+template <int kLanes, int kCount>
+struct Narrow : ChooseByShortKeys<kLanes, kCount> {
+  static bool suits(const RouteParams& params) {
+    return params.num_tokens > kManyTokensPerSm<kLanes> * runtime::sm_count() &&
+           ChooseByShortKeys<kLanes, kCount>::suits(params);
+  }
+};
+
+template <int kLanes>
+using Tiny = ChooseByExactKeys<kLanes>;
+
+template <int kCount>
+using Wide = ChooseByShortKeys<kWarpSize, kCount>;
+
+template <DType kLogits>
+bool launch_common(const RouteParams& params, Stream stream) {
+  using Softmax = Router<kLogits, Scoring::kSoftmax, false, false>;
+  using WholeSoftmax = Router<kLogits, Scoring::kSoftmax, false, false, false>;
+  using BiasedSoftmax = Router<kLogits, Scoring::kSoftmax, true, false>;
+  using BiasedSigmoid = Router<kLogits, Scoring::kSigmoid, true, false>;
+  using GroupedSigmoid = Router<kLogits, Scoring::kSigmoid, true, true>;
+  return launch_first<Softmax, Tiny<2>, Tiny<4>, Narrow<8, 4>, Narrow<8, 8>, Narrow<8, 16>,
+                      Narrow<16, 16>, Wide<2>, Wide<4>, Wide<8>, Wide<16>>(params, stream) ||
+         launch_first<WholeSoftmax, Tiny<4>, Narrow<8, 8>, Narrow<8, 16>, Wide<4>, Wide<8>,
+                      Wide<16>>(params, stream) ||
+         launch_first<BiasedSoftmax, Narrow<8, 8>, Narrow<16, 8>, Wide<2>, Wide<4>, Wide<8>>(
+             params, stream) ||
+         launch_first<BiasedSigmoid, Narrow<8, 8>, Narrow<8, 16>, Narrow<8, 20>, Narrow<16, 16>,
+                      Wide<4>, Wide<8>, Wide<12>, Wide<16>, Wide<32>>(params, stream) ||
+         launch_first<GroupedSigmoid, Narrow<16, 8>, Narrow<16, 16>, Wide<4>, Wide<8>, Wide<16>>(
+             params, stream);
 }
 
 }  // namespace
 
 void run_gpu(const RouteParams& params, Stream stream) {
-  if (is<PlainSoftmax>(params) && ChooseInRegisters<4>::suits(params))
-    return launch_route<ChooseInRegisters<4>, PlainSoftmax>(params, stream);
-  if (ChooseInRegisters<8>::suits(params)) {
-    if (is<PlainSoftmax>(params))
-      return launch_route<ChooseInRegisters<8>, PlainSoftmax>(params, stream);
-    if (is<DeepSeekV3>(params) && params.bias)
-      return launch_route<ChooseInRegisters<8>, DeepSeekV3>(params, stream);
-    return launch_route<ChooseInRegisters<8>>(params, stream);
-  }
-  if (ChooseInRegisters<16>::suits(params))
-    return launch_route<ChooseInRegisters<16>>(params, stream);
-  launch_route<ChooseInMemory<Warp>>(params, stream);
+  if (launch_common<DType::kFloat>(params, stream) ||
+      launch_common<DType::kBFloat16>(params, stream) ||
+      launch_first<AnyRouter, Tiny<4>, Narrow<8, 8>, Wide<4>, Wide<8>, Wide<16>, Wide<32>>(params,
+                                                                                           stream))
+    return;
+  launch_route(route_in_memory_kernel, kWarpSize, params, stream);
 }
 
 }  // namespace pf

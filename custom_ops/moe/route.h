@@ -33,6 +33,7 @@ struct RouteParams {
   const float* d_weights = nullptr;
 
   int experts_per_group = num_experts / num_groups;
+  int log2_groups = 31 - __builtin_clz(2 * num_groups - 1);  // rounded up
 };
 
 void run_gpu(const RouteParams& params, Stream stream);

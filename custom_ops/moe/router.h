@@ -5,55 +5,77 @@
 
 namespace pf {
 
-// A Chooser offers workspace_words(params) and choose(scores, workspace, chosen), which returns
-// false if noaux_tc finds too few finite groups. One that is kInRegisters serves only a forward
-// pass with a lane for each choice, and normalizes the scores from what it has loaded.
-template <class Team, class Chooser>
+// A Chooser offers its Team, workspace_words(params) and choose(scores, workspace, chosen). In
+// memory, that lists all the choices, and returns false if noaux_tc finds too few finite groups.
+// One that is kInRegisters serves only a forward pass with a lane for each choice. It normalizes
+// the scores from what it has loaded, and gives each lane its own choice. If it kMayFail, it
+// returns false for a token that must be routed again in memory.
+template <class Chooser>
 class TokenRouter {
+  using Team = typename Chooser::Team;
+
  public:
   PF_HD static int workspace_words(const RouteParams& params) {
-    return round_up<uint32_t>(params.top_k, 4) +
-           round_up<uint32_t>(Chooser::workspace_words(params), 4);
+    return chosen_words(params) + round_up<uint32_t>(Chooser::workspace_words(params), 4);
   }
 
   PF_HD TokenRouter(const RouteParams& params, int64_t token, uint32_t* workspace)
       : params_(params),
         token_(token),
-        is_padding_(params.token_mask && !params.token_mask[token]),
+        first_choice_(token * static_cast<uint32_t>(params.top_k)),
         scores_(params, token),
         chosen_(reinterpret_cast<int*>(workspace)),
-        spare_(workspace + round_up<uint32_t>(params.top_k, 4)) {}
+        spare_(workspace + chosen_words(params)) {}
 
-  PF_HD void run() {
-    if (!Chooser::kInRegisters) {
-      scores_.normalize([&](auto visit) {
-        for_each_spread(Team::lane(), params_.num_experts, Team::kSize,
-                        [&](int e) { visit(scores_.input(e)); });
-      });
+  // Returns false if the chooser failed.
+  PF_HD bool run() {
+    is_live_ = params_.token_mask ? params_.token_mask[token_] : 1;
+    if constexpr (Chooser::kInRegisters) {
+      // Weights are written even so, since the warp's other teams need this one for shuffles.
+      const bool is_chosen = Chooser::choose(scores_, spare_, &own_choice_);
+      if (is_chosen || !params_.dense_weights) write_weights();
+      return is_chosen || !is_live_;
+    } else {
+      run_in_memory();
+      return true;
     }
-    if (!Chooser::kInRegisters && params_.given_ids) {
+  }
+
+ private:
+  PF_HD static int chosen_words(const RouteParams& params) {
+    return Chooser::kInRegisters ? 0 : round_up<uint32_t>(params.top_k, 4);
+  }
+
+  PF_HD int chosen(int k) const { return Chooser::kInRegisters ? own_choice_ : chosen_[k]; }
+
+  PF_HD void run_in_memory() {
+    scores_.normalize([&](auto visit) {
+      for_each_spread(Team::lane(), params_.num_experts, Team::kSize,
+                      [&](int e) { visit(scores_.input(e)); });
+    });
+    if (params_.given_ids) {
       PF_UNROLL_BY(1)
       for (int k = Team::lane(); k < params_.top_k; k += Team::kSize) {
-        const int64_t id = params_.given_ids[token_ * params_.top_k + k];
+        const int64_t id = params_.given_ids[first_choice_ + k];
         chosen_[k] = 0 <= id && id < params_.num_experts ? id : -1;
       }
     } else if (!Chooser::choose(scores_, spare_, chosen_)) {
       return write_fallback();
     }
     Team::sync();
-    if (!Chooser::kInRegisters && params_.d_logits) {
+    if (params_.d_logits) {
       write_gradient();
     } else {
       write_weights();
     }
   }
 
- private:
-  // Calls `visit(k, value)` for this lane's choices, each with a float to keep.
+  // Calls `visit(k, value)` for this lane's choices, each with a float to keep. In registers, a
+  // lane with none takes the steps too, which saves branches.
   template <class Visit>
   PF_HD void for_own_choices(Visit visit) {
     if constexpr (Chooser::kInRegisters) {
-      if (Team::lane() < params_.top_k) visit(Team::lane(), own_value_);
+      visit(Team::lane(), own_value_);
     } else {
       for_each_spread(Team::lane(), params_.top_k, Team::kSize,
                       [&](int k) { visit(k, reinterpret_cast<float*>(spare_)[k]); });
@@ -61,9 +83,9 @@ class TokenRouter {
   }
 
   PF_HD float chosen_input(int k) const {
-    if (params_.scoring == Scoring::kGiven) return scores_.input(chosen_[k]);
-    if (!Chooser::kInRegisters && chosen_[k] < 0) return -kInfinity;
-    return sanitized(scores_.input(chosen_[k]));
+    if (params_.scoring == Scoring::kGiven) return scores_.input(chosen(k));
+    if (!Chooser::kInRegisters && chosen(k) < 0) return -kInfinity;
+    return sanitized(scores_.input(chosen(k)));
   }
 
   PF_HD void write_weights() {
@@ -71,15 +93,15 @@ class TokenRouter {
     float top = -kLargestFloat, sum = 0;
     for_own_choices([&](int k, float& value) {
       value = chosen_input(k);
-      top = max(value, top);
+      if (k < params_.top_k) top = max(value, top);
     });
     if (relative) top = from_ordered(Team::reduce(to_ordered(top), Max{}));
 
-    for_own_choices([&](int, float& x) {
+    for_own_choices([&](int k, float& x) {
       x = relative ? scores_.relative_score(x, top) : scores_.score(x);
-      sum += x;
+      sum += k < params_.top_k ? x : 0.0f;
     });
-    sum = params_.renormalize ? Team::reduce_among(sum, params_.top_k, Sum{}) : 1.0f;
+    sum = params_.renormalize ? Team::sum_first(sum, params_.top_k) : 1.0f;
     if (params_.renormalize && !relative) sum += 1e-20f;
 
     float* dense =
@@ -90,13 +112,14 @@ class TokenRouter {
       Team::sync();
     }
     for_own_choices([&](int k, float value) {
-      const int64_t at = token_ * params_.top_k + k;
+      if (k >= params_.top_k) return;
+      const int64_t at = first_choice_ + static_cast<uint32_t>(k);
       const float share = relative ? value / FloatDivisor(sum) : value / sum;
-      const float weight = sum == 0 || is_padding_ ? 0.0f : share * params_.routed_scale;
+      const float weight = sum == 0 || !is_live_ ? 0.0f : share * params_.routed_scale;
       const bool is_given = !Chooser::kInRegisters && params_.given_ids;
       params_.weights[at] = weight;
-      params_.ids.set(at, is_padding_ ? -1 : is_given ? params_.given_ids[at] : chosen_[k]);
-      if (dense) dense[chosen_[k]] = weight;
+      params_.ids.set(at, !is_live_ ? -1 : is_given ? params_.given_ids[at] : chosen(k));
+      if (dense) dense[chosen(k)] = weight;
     });
   }
 
@@ -104,8 +127,8 @@ class TokenRouter {
   PF_HD void write_fallback() {
     PF_UNROLL_BY(1)
     for (int k = Team::lane(); k < params_.top_k; k += Team::kSize) {
-      params_.weights[token_ * params_.top_k + k] = 1.0f / params_.top_k;
-      params_.ids.set(token_ * params_.top_k + k, k);
+      params_.weights[first_choice_ + k] = 1.0f / params_.top_k;
+      params_.ids.set(first_choice_ + k, k);
     }
     PF_UNROLL_BY(1)
     for (int e = Team::lane(); e < params_.num_experts; e += Team::kSize) {
@@ -116,8 +139,8 @@ class TokenRouter {
 
   // A weight w has gradient w * (d_w - the weighted mean of d_w) in the logarithm of its score.
   PF_HD void write_gradient() {
-    const float* weights = params_.weights + token_ * params_.top_k;
-    const float* d_weights = params_.d_weights + token_ * params_.top_k;
+    const float* weights = params_.weights + first_choice_;
+    const float* d_weights = params_.d_weights + first_choice_;
     float total = 0;
     PF_UNROLL_BY(1)
     for (int k = Team::lane(); k < params_.top_k; k += Team::kSize)
@@ -137,16 +160,17 @@ class TokenRouter {
       if (gradient != 0) gradient *= scores_.log_slope(x);
       if (params_.scoring == Scoring::kSoftmax && !params_.renormalize)
         gradient -= scores_.score(x) * total;
-      params_.d_logits.set(token_ * params_.num_experts + e, is_padding_ ? 0.0f : gradient);
+      params_.d_logits.set(token_ * params_.num_experts + e, is_live_ ? gradient : 0.0f);
     }
   }
 
   const RouteParams& params_;
-  const int64_t token_;
-  const bool is_padding_;  // looked at last, so that nothing waits for its load
+  const int64_t token_, first_choice_;
+  uint8_t is_live_ = 1;  // looked at last, so that nothing waits for its load
   ExpertScores<Team> scores_;
   int* const chosen_;
   uint32_t* const spare_;
+  int own_choice_ = 0;
   float own_value_ = 0;
 };
 

@@ -12,7 +12,7 @@ import paddle
 from . import moe
 from ._base import Checks
 from ._calls import OURS, on_device, on_used_memory
-from ._compare import FP8, assert_equal, on_probe, require
+from ._compare import FP8, as_array, assert_equal, on_probe, require
 from ._moe_asserts import (
     assert_combine_gradients,
     assert_combined,
@@ -132,25 +132,28 @@ class MoEChecks(Checks):
             shifted = to_numpy(choose(popular, offset).ids)[1:]
             assert_equal(choose(popular[1:], offset + 1).ids, shifted, "the ids at the next offset")
 
-    def check_combine(self, shape: Sequence[int], top_k: int, *, dtype: str = "bfloat16") -> None:
+    def check_combine(
+        self, shape: Sequence[int], top_k: int, *, dtype: str = "bfloat16", **options: Any
+    ) -> None:
         """`shape` is `[T, H]`, that of the result. The dtype may be "float8_e4m3fn"."""
         random, (tokens, width) = self._random(), shape
         slots = random.permutation(tokens * top_k).reshape(tokens, top_k)
         slots[random.random(slots.shape) < 0.1] = -1
-        slots.flat[-1:] = slots.flat[:-1].max(
-            initial=0
-        )  # the gradient of a row named twice is a sum
+        slots[1:-1][:1] = -1  # a token of padding
+        slots.flat[-1:] = slots.flat[:-1].max(initial=0)  # a row named twice sums its gradients
         weights = round_to(random.random(slots.shape) / top_k, "float32")
         x = _rows(random, [slots.size, width], dtype, self.gradients)
         leaf = to_tensor(weights, stop_gradient=x.stop_gradient)
-        out = self._ops.combine(x, to_tensor(slots, "int32"), leaf)
+        table = to_tensor(slots, "int32")
+        out = on_used_memory(lambda: self._ops.combine(x, table, leaf, **options))
 
-        rows = to_numpy(x)
+        result, rows = out, to_numpy(x)
         if dtype == FP8:
-            assert_combined(decode_fp8(to_numpy(out)), decode_fp8(rows), slots, weights, dtype)
-            return
-        assert_combined(out, rows, slots, weights, dtype)
-        if not self.gradients:
+            result, rows = decode_fp8(to_numpy(out)), decode_fp8(rows)
+        if not options.get("zero_padding", True):
+            result = np.where((slots >= 0).any(axis=1, keepdims=True), as_array(result), 0)
+        assert_combined(result, rows, slots, weights, dtype)
+        if dtype == FP8 or not self.gradients:
             return
 
         d_out = round_to(random.uniform(-1, 1, shape), dtype)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inputs import normal, stored, zeros
+from inputs import every_value, normal, stored, zeros
 from numpy.testing import assert_allclose, assert_array_equal
 from upstream import layers
 from upstream.fastdeploys import calls, imported, stand_in
@@ -13,7 +13,7 @@ from paddle_fused.testing import to_numpy, to_tensor
 from paddle_fused.testing._compare import assert_rounded
 
 # tokens, top_k, experts
-SIZES = [(1, 2, 3), (5, 8, 256), (70, 3, 7), (19, 4, 600), (700, 6, 64)]
+SIZES = [(1, 2, 3), (5, 8, 256), (70, 3, 7), (19, 4, 600), (700, 6, 64), (9, 8, 32)]
 CODINGS = [("w16a16", False), ("w4w2", False), ("w4a8", True), ("w4afp8", True), ("w4afp8", False)]
 each_size = pytest.mark.parametrize("tokens, top_k, experts", SIZES)
 
@@ -78,6 +78,17 @@ def test_int8_ties_go_away_from_zero_and_a_zero_row_stays_zero():
     assert codes[0].tolist()[0] == [1, 2, 3, -1, -3, 127, -127, 0]
     by_token = fd.moe_expert_dispatch(x[1:], zeros(1, 1), None, None, 1, False, "w4afp8", False)
     assert not to_numpy(by_token[0]).any() and by_token[6].tolist() == [0]
+
+
+@pytest.mark.parametrize("scale", [1 / 127, 0.37, 3 / 1016])
+def test_every_value_gets_its_int8_code(scale):
+    x = every_value("bfloat16").reshape(8, -1)
+    arguments = zeros(8, 1), None, to_tensor([scale]), 1, False, "w4a8", False
+    codes = fd.moe_expert_dispatch(to_tensor(x, "bfloat16"), *arguments)[0]
+    with np.errstate(all="ignore"):
+        scaled = np.nan_to_num(x.astype(np.float32) * (np.float32(127) * np.float32(scale)))
+    bounded = scaled.clip(-127, 127).astype(np.float64)
+    assert_array_equal(to_numpy(codes), np.trunc(bounded + np.copysign(0.5, bounded)))
 
 
 def test_no_tokens_give_running_counts_of_zero():

@@ -159,11 +159,11 @@ def test_permute_takes_the_empty_scale_of_the_nvfp4_layer():
 
 
 @pytest.mark.parametrize("top_k", [4, 6, 8, 11])
-def test_depermute_writes_zeros_for_a_token_without_slots(top_k):
+def test_depermute_skips_slots_of_minus_one(top_k):
     rng = np.random.default_rng(top_k)
     x, weights = normal(rng, 3, 4, 16, dtype="bfloat16"), rng.integers(16, size=(5, top_k)) / 16
     slots = rng.integers(-1, 12, (5, top_k))
-    slots[2] = -1
+    slots[2, 1:], slots[:, 0] = -1, rng.integers(12, size=5)
     weights[slots < 0] = nan
     out = depermute_prefill_combine(
         to_tensor(x, "bfloat16"), to_tensor(slots, "int32"), to_tensor(weights), 5

@@ -182,6 +182,7 @@ def test_quantising_commutes_with_dispatch(format, layout):
 @pytest.mark.parametrize(
     "tokens, top_k, width",
     [(1, 8, 7168), (5, 1, 1), (70, 2, 3), (9, 6, 20), (33, 7, 64), (4, 9, 2880), (3, 70, 1027)]
+    + [(tokens, top_k, 264) for tokens in (2, 300) for top_k in (2, 3, 5, 8, 10, 11, 17)]
     + [(2, 16, 8), (2, 300, 8), (0, 2, 8), (2, 0, 8), (2, 2, 0)]
     + [pytest.param(1057, 8, 136, marks=large), pytest.param(70001, 2, 1, marks=large)],
 )

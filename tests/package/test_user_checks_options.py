@@ -100,7 +100,7 @@ CALLS = {
         dict(FP8_ROWS, x_scale=np.arange(18.0).reshape(9, 2), scale_layout="column_major"),
     ],
     "sort_by_expert": [dict(shape=[9, 2], num_experts=4, align=2, first_expert=1)],
-    "combine": [],
+    "combine": [dict(shape=[9, 8], top_k=2, zero_padding=True)],
     "sample": SAMPLE,
     "sampling_probs": [call for call in SAMPLE if "seed" not in call],
     "top_p_sampling": [

@@ -190,7 +190,7 @@ def prefill_permute_to_masked_gemm(
 def depermute_prefill_combine(
     x: Tensor, indice_map: Tensor, topk_weights: Tensor, num_worst_tokens: int
 ) -> Tensor:
-    """`combine`. A token with no valid slot gets zeros."""
+    """`combine`. A token with no valid slot stays unwritten, as upstream leaves it."""
     if is_tensor(indice_map) and list(indice_map.shape[:1]) not in ([num_worst_tokens], [-1]):
         raise ValueError(
             f"depermute_prefill_combine: indice_map must have {num_worst_tokens} rows, "
@@ -201,5 +201,6 @@ def depermute_prefill_combine(
         "x": x,
         "slots": indice_map,
         "weights": topk_weights,
+        "zero_padding": False,
     }
     return run("combine", arguments)[0]
