@@ -42,14 +42,15 @@ void launch_gated(typename Step::Params params, int length, Stream stream) {
   const int64_t num_chunks = rows.num_experts * chunks_per_expert;
   if (num_chunks > INT32_MAX) throw std::length_error("the input is too large for one launch");
 
-  // Only the device knows how many rows are live, so two waves of blocks share them. More would
-  // cost small calls their launch time. A quantiser needs no second wave where the first has room
-  // for the 128 rows that an expert may get in a decode step. A block costs about 1 ns to launch.
-  // On an H100, neither prefetching nor a guess of the counts makes the masked quantiser faster.
+  // Only the device knows how many rows are live, so nearly two waves of blocks share them. More
+  // would cost small calls their launch time. A quantiser needs no second wave where the first has
+  // room for the 128 rows that an expert may get in a decode step. A block costs about 1 ns to
+  // launch. On an H100, neither prefetching nor a guess of the counts makes the masked quantiser
+  // faster.
   const int64_t wave = runtime::sm_count() * (Step::kThreadsPerSm / shape.threads);
   const int64_t for_decoding = rows.num_experts * ceil_div(128 * units_per_row, shape.units);
-  const int64_t waves = Step::kQuantizes && for_decoding <= wave ? 1 : 2;
-  const int64_t owned = clamp<int64_t>(waves * wave / rows.num_experts, 1, chunks_per_expert);
+  const int64_t blocks = Step::kQuantizes && for_decoding <= wave ? wave : wave * 7 / 4;
+  const int64_t owned = clamp<int64_t>(blocks / rows.num_experts, 1, chunks_per_expert);
   const Chunking chunking{.units_per_row = units_per_row,
                           .units_each = static_cast<uint32_t>(shape.units),
                           .chunks_per_expert = static_cast<uint32_t>(chunks_per_expert),
