@@ -124,10 +124,9 @@ class Step:
     ) -> None:
         self.xs = logit_sets(kind, batch, dtype, vocab)
         self.batch, self.vocab = self.xs[0].torch.shape
-        self.streams = {
-            "seed": column(batch, *range(1000, 1000 + batch)).paddle,
-            "offset": column(batch, *range(batch)).paddle,
-        }
+        self.seeds = column(batch, *range(1000, 1000 + batch)).paddle
+        # The work of top-p depends on the draw, so each input set has another.
+        self.offsets = [column(batch, i).paddle for i in range(len(self.xs))]
         self.plain = self.sampler(self.columns(PLAIN), {})
 
     @cached_property
@@ -139,8 +138,8 @@ class Step:
 
     def sampler(self, filters: dict[str, Shared], options: dict[str, Any]) -> Contender:
         xs, tensors = self.xs, {name: values.paddle for name, values in filters.items()}
-        options = {**tensors, **self.streams, **options}
-        return lambda i: paddle_fused.sample(xs[i].paddle, **options)
+        options, offsets = {**tensors, "seed": self.seeds, **options}, self.offsets
+        return lambda i: paddle_fused.sample(xs[i].paddle, offset=offsets[i], **options)
 
     def routes(
         self, filters: Filters, penalize: peers.Step | None = None, penalized: Any = None

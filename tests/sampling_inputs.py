@@ -57,9 +57,9 @@ def filters(mixes):
 
 
 @functools.cache
-def real_logits():
-    """`[24, 49152]` bfloat16 logits of a small language model."""
-    bits = np.load(Path(__file__).parents[1] / "benchmarks" / "real_logits.npz")["bfloat16_bits"]
+def real_logits(file="real_logits.npz"):
+    """bfloat16 logits of a small language model. The default is `[24, 49152]`."""
+    bits = np.load(Path(__file__).parents[1] / "benchmarks" / file)["bfloat16_bits"]
     return (bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
 
 

@@ -32,6 +32,8 @@ def sizes(place):
 
 @functools.cache
 def row(kind, vocab):
+    if kind == "base_model":
+        return np.resize(real_logits("real_logits_gpt2.npz")[[3, 8, 12]], (1, vocab))
     if kind == "real":
         return np.resize(real_logits()[[19, 9, 18]], (1, vocab))
     return round_to(np.random.default_rng(0).standard_normal((1, vocab)), "bfloat16")
@@ -100,7 +102,7 @@ def on_every_route(place, draw):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("kind", ["real", "flat"])
+@pytest.mark.parametrize("kind", ["real", "base_model", "flat"])
 def test_sample(place, kind, case):
     vocab, count, batches = sizes(place)
     options, logits = CASES[case](vocab), rows_on_device(kind, vocab, count, place)

@@ -8,14 +8,15 @@
 //   last_from(cut)           the last token that the cut keeps
 //   count_from(cut)          how many tokens the cut keeps
 //   kth_best(k, bottom)      the k-th token, or kNoKey if it is under `bottom`
-//   boundary(limit)          the token whose mass reaches the limit, or kNoKey; and the mass ahead
-//   for_best(n, emit)        emit(rank, key) for the first n tokens
-//   within_best(k, finish)   finish(a Row that holds at least the first k tokens, or all if k is 0)
-//   within_few(k, finish, result)        the same into `result`, if it is quick; says whether
-//   specialized(finish)      finish(this Row), perhaps by shorter code
-//   narrow(cut)              drop what is behind the cut; returns the mass left
-//   draw(i)                  the i-th independent draw, by weight, from what is left
-//   mass_is_under(cut, limit, dropped)    whether the cut keeps less mass; `dropped` is behind it
+//   least_mass_of_best(k)    a lower bound on the mass of the first k; 0 if to select them is as
+//   quick boundary(limit)          the token whose mass reaches the limit, or kNoKey; and the mass
+//   ahead for_best(n, emit)        emit(rank, key) for the first n tokens within_best(k, finish)
+//   finish(a Row that holds at least the first k tokens, or all if k is 0) within_few(k, finish,
+//   result)        the same into `result`, if it is quick; says whether specialized(finish)
+//   finish(this Row), perhaps by shorter code narrow(cut)              drop what is behind the cut;
+//   returns the mass left draw(i)                  the i-th independent draw, by weight, from what
+//   is left mass_is_under(cut, limit, dropped)    whether the cut keeps less mass; `dropped` is
+//   behind it
 #pragma once
 
 #include "sampling/core/params.h"
@@ -25,12 +26,27 @@ namespace pf {
 // After this many refusals, the end of the nucleus is found and one draw is made from it.
 constexpr int kMaxCandidates = 12;
 
+// So many of them may be tested against a large top-k before it is selected.
+constexpr int kMaxEarlyCandidates = 8;
+
 // Draw i takes the random numbers 2i, and its coin 2i + 1.
 constexpr int kNumRandoms = 2 * (kMaxCandidates + 1);
 
 struct Boundary {
   Key token;
   Mass ahead;
+};
+
+// A drawn token. Under the truncated rule, a random part of its own mass counts as ahead of it.
+struct Candidate {
+  Key token = kNoKey;
+  Mass part = 0;
+};
+
+// How far rejection sampling has come: the draws that it used, and the last if it is undecided.
+struct Attempts {
+  int count = 0;
+  Candidate undecided;
 };
 
 // What top-k, min-p and the threshold leave, and how much of that top-p allows.
@@ -46,6 +62,10 @@ struct Kept {
 struct Support {
   Key cut;
   Mass total, share = 0;
+
+  PF_HD bool holds(Candidate candidate) const {
+    return candidate.token > cut || (candidate.token == cut && (!share || candidate.part < share));
+  }
 
   PF_HD float probability(const Weights& weights, Key key) const {
     if (key < cut) return 0.0f;
@@ -113,34 +133,45 @@ PF_HD Support support_of(Row& row, const Kept& kept, Nucleus nucleus) {
   return {best, row.weights().mass_of(best)};
 }
 
-// Rejection sampling: draw from all that is kept, and accept a token if the mass ahead of it is
-// under the limit. Under the truncated rule a random part of its own mass counts as ahead.
 template <class Row>
-PF_HD Key draw_by_rejection(Row& row, const Kept& kept, Nucleus nucleus) {
+PF_HD Candidate draw_candidate(Row& row, int index, Nucleus nucleus) {
+  const Key token = row.draw(index);
+  if (nucleus != Nucleus::kTruncated || token == kNoKey) return {token, 0};
+  return {token, multiply_high(row.bits(2 * index + 1).low, row.weights().mass_of(token))};
+}
+
+// Whether the mass ahead of the candidate is under the limit.
+template <class Row>
+PF_HD bool is_within(Row& row, Candidate candidate, Mass limit, Nucleus nucleus) {
+  const auto [token, part] = candidate;
+  const Key ahead = (nucleus == Nucleus::kWithTies ? first_key(score_of(token)) : token) + 1;
+  return part < limit && row.mass_is_under(ahead, limit - part, token);
+}
+
+// Rejection sampling: draw from all that is kept, and accept a token that is within the limit.
+template <class Row>
+PF_HD Key draw_by_rejection(Row& row, const Kept& kept, Nucleus nucleus, Attempts earlier = {}) {
   if (kept.limit < kept.mass / 8 * 3) return kNoKey;  // most candidates would be refused
-  Key refused = kNoKey;
+  Key refused = kept.cut;
   PF_UNROLL_BY(1)
-  for (int i = 0; i < kMaxCandidates; ++i) {
-    const Key token = row.draw(i);
-    if (token == kNoKey || kept.limit >= kept.mass) return token;
-    if (token < refused) continue;
-    const Mass part = nucleus == Nucleus::kTruncated
-                          ? multiply_high(row.bits(2 * i + 1).low, row.weights().mass_of(token))
-                          : 0;
-    const Key ahead = (nucleus == Nucleus::kWithTies ? first_key(score_of(token)) : token) + 1;
-    if (part < kept.limit && row.mass_is_under(ahead, kept.limit - part, token)) return token;
-    refused = token;
+  for (int i = earlier.count - (earlier.undecided.token != kNoKey); i < kMaxCandidates; ++i) {
+    const Candidate next = i < earlier.count ? earlier.undecided : draw_candidate(row, i, nucleus);
+    if (next.token == kNoKey) return kNoKey;
+    if (next.token < refused) continue;
+    if (kept.limit >= kept.mass || is_within(row, next, kept.limit, nucleus)) return next.token;
+    refused = next.token;
   }
   return kNoKey;
 }
 
 template <class Row>
-PF_HD Key draw_from_nucleus(Row& row, const Kept& kept, Nucleus nucleus) {
+PF_HD Key draw_from_nucleus(Row& row, const Kept& kept, Nucleus nucleus, Attempts earlier) {
   if constexpr (!Row::kSorted) {
-    const Key token = draw_by_rejection(row, kept, nucleus);
+    const Key token = draw_by_rejection(row, kept, nucleus, earlier);
     if (token != kNoKey) return token;
   }
   const Support support = find_support(row, kept, nucleus);
+  if (support.holds(earlier.undecided)) return earlier.undecided.token;
   if (multiply_high(row.bits(2 * kMaxCandidates + 1).low, support.total) < support.share)
     return support.cut;
   row.narrow(support.cut + (support.share > 0));
@@ -153,7 +184,7 @@ struct Drawn {
 };
 
 template <class Row>
-PF_HD Drawn draw_token(Row& row, const Request& request) {
+PF_HD Drawn draw_token(Row& row, const Request& request, Attempts earlier) {
   Kept kept = apply_filters(row, request);
 
   // Paddle's threshold removes tokens, except under the truncated rule, where it moves the pick.
@@ -165,17 +196,18 @@ PF_HD Drawn draw_token(Row& row, const Request& request) {
     kept.mass = row.narrow(floor);
   }
 
-  const Key token = kept.greedy ? kNoKey : draw_from_nucleus(row, kept, request.nucleus);
+  const Key token = kept.greedy ? kNoKey : draw_from_nucleus(row, kept, request.nucleus, earlier);
   return {token == kNoKey ? row.best() : token < floor ? row.last_from(floor) : token, kept.unit};
 }
 
 // A lambda would do, but device compilers decline to inline one this large.
 struct DrawToken {
   const Request& request;
+  Attempts earlier = {};
 
   template <class Row>
   PF_HD Drawn operator()(Row& row) const {
-    return draw_token(row, request);
+    return draw_token(row, request, earlier);
   }
 };
 
@@ -204,6 +236,36 @@ PF_HD bool draw_small_top_k(Row& row, Request request, Drawn& drawn) {
   request.min_p = 0;
   request.threshold = 0;
   return row.within_few(request.top_k, DrawToken{request}, drawn);
+}
+
+// A large top-k leaves nearly all of a language model's row, so top-p's limit is nearly known
+// before it is selected: it lies between p of a lower bound on the best k, and p of the whole row.
+// Candidates from the whole row are accepted within the first, and refused beyond the second. One
+// in between is left in `attempts` for draw_token to decide. Only logits take this route.
+template <class Row>
+PF_HD Key draw_large_top_k(Row& row, const Request& request, Attempts& attempts) {
+  if (request.greedy || request.min_p > 0 || request.scale.are_probs) return kNoKey;
+  const Mass least = row.least_mass_of_best(request.top_k);
+  if (least == 0) return kNoKey;
+  const Mass whole = row.narrow(kKeepAll);
+  constexpr float kRounding = 0x1p-14f;  // more than any sum's
+  const Mass sure = static_cast<Mass>(request.top_p * (1 - kRounding) * least),
+             beyond = static_cast<Mass>(request.top_p * (1 + kRounding) * whole);
+  if (sure < whole / 8 * 3) return kNoKey;
+
+  attempts.count = kMaxEarlyCandidates;
+  Candidate next;
+  PF_UNROLL_BY(1)
+  for (int test = 0; test < 2 * kMaxEarlyCandidates; ++test) {
+    const bool is_first = test % 2 == 0;
+    if (is_first) next = draw_candidate(row, test / 2, request.nucleus);
+    if (next.token == kNoKey) break;
+    if (!is_within(row, next, is_first ? sure : beyond, request.nucleus)) continue;
+    if (is_first) return next.token;
+    attempts.undecided = next;
+    break;
+  }
+  return kNoKey;
 }
 
 }  // namespace pf

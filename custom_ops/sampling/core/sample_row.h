@@ -13,8 +13,12 @@ PF_HD void sample_row(Row& row, const DrawParams& params, int64_t row_idx, const
   const bool valid = row.best_score() > request.scale.masked();
   Drawn drawn{first_key(request.scale.masked()), 1.0f};
   if (valid) drawn.token = row.specialized(DrawTopPOnly{request});
-  if (drawn.token == kNoKey && !draw_small_top_k(row, request, drawn))
-    drawn = row.within_best(request.greedy ? 0 : request.top_k, DrawToken{request});
+  if (drawn.token == kNoKey && !draw_small_top_k(row, request, drawn)) {
+    Attempts attempts;
+    drawn.token = draw_large_top_k(row, request, attempts);
+    if (drawn.token == kNoKey)
+      drawn = row.within_best(request.greedy ? 0 : request.top_k, DrawToken{request, attempts});
+  }
   if (!row.is_leader()) return;
 
   const int64_t id = token_of(drawn.token);

@@ -33,6 +33,7 @@ class CpuRow {
   Key last_from(Key cut);
   int count_from(Key cut);
   Key kth_best(int k, Key bottom);
+  Mass least_mass_of_best(int) const { return 0; }
   Boundary boundary(Mass limit);
   Mass narrow(Key cut);
   bool mass_is_under(Key cut, Mass limit, Key dropped) const;

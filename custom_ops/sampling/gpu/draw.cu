@@ -111,18 +111,21 @@ void run_gpu(const DrawParams& params, Stream stream) {
   const auto kernel = !fits_shared       ? draw_kernel<RowKind::kGeneral>
                       : is_plain(scores) ? draw_kernel<RowKind::kPlain>
                                          : draw_kernel<RowKind::kEdited>;
-  LaunchShape shape = SelectingRow<RowKind::kGeneral>::launch_shape(scores, rows);
-
   const bool has_long_passes = may_need_long_passes(params);
+  LaunchShape shape = SelectingRow<RowKind::kGeneral>::launch_shape(scores, rows, has_long_passes);
   if (!has_long_passes && rows > 4 * runtime::sm_count()) shape.threads = min(shape.threads, 128);
 
+  // Where clusters of four would fill the card, half-size blocks are up to 6% faster on an H200.
+  if (has_long_passes && 16 < rows && 4 * rows <= runtime::sm_count())
+    shape.threads = min(shape.threads, kMaxRowThreads / 2);
   shape.cluster = cluster_for_rows(kernel, shape, params);
 
   // Outside a graph, a second launch costs the host more than it saves the card.
   const bool has_short_scan =
       shape.cluster > 1 || scores.num_tiles() * kTileLanes <= 2 * shape.threads;
-  bool fuses_scan = !reports && can_fuse_scan(scores) &&
-                    (fills_card_evenly(rows) || (has_short_scan && !runtime::is_capturing(stream)));
+  const bool fuses_scan =
+      !reports && can_fuse_scan(scores) &&
+      (fills_card_evenly(rows) || (has_short_scan && !runtime::is_capturing(stream)));
   if (!fuses_scan && !has_long_passes) shape.cluster = 1;
 
   Plan plan;
@@ -134,7 +137,11 @@ void run_gpu(const DrawParams& params, Stream stream) {
   } else {
     scan_tiles(scores, params.filters.temperature, stream);
   }
-  launch(kernel, shape, stream, params, plan);
+  if (!fuses_scan && is_unfiltered(params)) {
+    draw_unfiltered(params, shape.threads, stream);
+  } else {
+    launch(kernel, shape, stream, params, plan);
+  }
   report_rows(params, stream);
 }
 

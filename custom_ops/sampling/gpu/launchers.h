@@ -21,6 +21,10 @@ bool draw_greedily(const DrawParams& params, Stream stream);
 // behind a refused draft unread.
 bool draw_greedily_by_position(const VerifyParams& params, Stream stream);
 
+// Follows the scan, if the rows are plain logits and the call has no filter.
+bool is_unfiltered(const DrawParams& params);
+void draw_unfiltered(const DrawParams& params, int threads, Stream stream);
+
 // The scan, each row's token by its draft's probability, and the report.
 void accept_rows(const VerifyParams& params, Stream stream);
 

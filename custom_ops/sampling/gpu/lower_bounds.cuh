@@ -19,6 +19,7 @@ constexpr int kMaxGroupedK = 200;
 // rounding can put the end under `safe`.
 struct NucleusBounds {
   Key first, second, safe;
+  Key few = kNoKey;  // a still higher guess, for a nucleus that is likely to be small
 };
 
 template <RowKind kKind>
@@ -36,6 +37,36 @@ class LowerBounds : public MassBounds<kKind> {
   PF_DEVICE LowerBounds(const Scores& scores, BlockCoord coord)
       : Base(scores, coord, shared_memory() + kBaseOffset),
         buffer_(reinterpret_cast<SortBuffer::Storage*>(shared_memory() + sizeof(RowHeader))) {}
+
+  // A lower bound on the mass of the first k tokens, or 0 if to select them is as quick. The row
+  // must not be narrowed. Any k tokens give such a bound, and a summary offers its best token or
+  // its other 127 together. This takes the offers that weigh the most for each token.
+  PF_DEVICE Mass least_mass_of_best(int k) {
+    if (k <= kMaxGroupedK) return 0;
+    const auto for_each_offer = [&](auto visit) {
+      const auto bin_of = [](float weight) {  // eight to an octave, from a weight of 1 down
+        return clamp((127 << 3) - (bit_cast<int>(max(weight, 0.0f)) >> 20), 0, kBins - 1);
+      };
+      for_each_spread(thread_idx(), num_tiles(), num_threads(), [&](int index) {
+        const TileSummary tile = this->tiles_[index];
+        const float best = weights_(tile.best), rest = max(tile.weight - 1, 0.0f) * best;
+        if (best > 0) visit(bin_of(best), 1u, best);
+        if (rest > 0) visit(bin_of(rest / kTile), kTile - 1u, rest);
+      });
+    };
+
+    Histogram& histogram = this->borrow_histogram();
+    histogram.clear();
+    __syncthreads();
+    for_each_offer([&](int bin, uint32_t count, float) { histogram.add(bin, count); });
+    __syncthreads();
+    const uint32_t too_many = histogram.locate<uint32_t>(block_, cluster_, false, k + 1).bin;
+    Mass mass = 0;
+    for_each_offer([&](uint32_t bin, uint32_t, float weight) {
+      if (bin < too_many) mass += to_mass(weight);
+    });
+    return block_.reduce(mass, Sum{});
+  }
 
  protected:
   using Base::block_, Base::cluster_, Base::top_key_, Base::weights_;
@@ -58,7 +89,9 @@ class LowerBounds : public MassBounds<kKind> {
     const bool is_flat = share > 0.125f, is_small = 2 * limit < this->mass();
     if (is_flat || is_small)
       return {bound_from_tile_groups(64), is_flat ? safe : this->cut_at_share(share), safe};
-    return {this->cut_at_share(share), this->cut_at_share(share / 8), safe};
+    const bool is_narrow = this->mass() - limit > this->mass() / 16;
+    return {this->cut_at_share(share), this->cut_at_share(share / 8), safe,
+            is_narrow ? this->cut_at_share(8 * share) : kNoKey};
   }
 
   // A row's best tokens crowd into few tiles, so the summaries alone give too low a bound for a

@@ -9,13 +9,13 @@ namespace pf {
 namespace {
 
 // The filters would cost the other reports registers.
-template <bool kFiltered>
+template <bool kFiltered, RowKind kKind>
 PF_KERNEL(kMaxRowThreads, 1)
 report_kernel(const DrawParams params) {
   const Scores& scores = params.scores;
   const uint32_t row_idx = blockIdx.x, state_row = params.draws() ? gridDim.x + row_idx : row_idx;
-  SelectingRow<RowKind::kGeneral> row(
-      scores, {.row = row_idx, .state_row = state_row, .rank = 0, .cluster_size = 1});
+  SelectingRow<kKind> row(scores,
+                          {.row = row_idx, .state_row = state_row, .rank = 0, .cluster_size = 1});
   row.loader().set_edited(is_edited(scores, row_idx));
   if (!params.draws()) await_previous_kernel();
   const Slot slot = scores.slots[row_idx];
@@ -27,7 +27,10 @@ report_kernel(const DrawParams params) {
 
 void report_rows(const DrawParams& params, Stream stream) {
   if (params.report == Report::kNothing) return;
-  launch(params.report == Report::kFilteredLogprobs ? report_kernel<true> : report_kernel<false>,
+  const bool plain = is_plain(params.scores) && !params.scores.scratch.tile_states;
+  launch(params.report != Report::kFilteredLogprobs ? report_kernel<false, RowKind::kGeneral>
+         : plain                                    ? report_kernel<true, RowKind::kPlain>
+                                                    : report_kernel<true, RowKind::kGeneral>,
          SelectingRow<RowKind::kGeneral>::launch_shape(params.scores, params.scores.num_rows),
          stream, params);
 }

@@ -49,6 +49,11 @@ class RowDraws : public RowPasses<kKind> {
     return storage_->drawn[index];
   }
 
+  // The first draw, for a caller that needs no other. Only the first warp gets it.
+  PF_DEVICE Key draw_alone() const {
+    return warp_idx() == 0 ? draw_in_warp(this->bits(0)) : kNoKey;
+  }
+
  protected:
   using Base::block_, Base::cluster_, Base::is_worth_splitting, Base::list_, Base::loader_,
       Base::scale_, Base::storage_, Base::tiles_, Base::weights_;
@@ -74,7 +79,7 @@ class RowDraws : public RowPasses<kKind> {
     const int num_listed = this->list_from(cut, [&](int index) {
       if (!keeps_weight(index)) tiles_[index].weight = 0;
     });
-    this->pass(loader, cut, 0, num_listed, is_worth_splitting(num_listed),
+    this->pass(loader, cut, num_listed, is_worth_splitting(num_listed),
                [&](const auto& tile, float min_score, bool is_active) {
                  const float weight = weigh(tile, min_score);
                  if (is_active && tile_lane() == 0) tiles_[tile.index].weight = weight;

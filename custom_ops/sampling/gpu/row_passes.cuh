@@ -78,24 +78,28 @@ class RowPasses : public TileRow<kKind> {
     return cluster_.has_others() && num_listed > 3 * num_lane_groups();
   }
 
-  // Calls `visit(tile, min_score, is_active)` for [first, last) of the list. The cut keeps the
-  // tile's scores from `min_score` up.
+  // Calls `visit(tile, min_score, is_active)` for the listed tiles. The cut keeps the tile's scores
+  // from `min_score` up.
   template <class Loader, class Visit>
-  PF_DEVICE void pass(const Loader& loader, const Cut& cut, int first, int last, bool is_split,
+  PF_DEVICE void pass(const Loader& loader, const Cut& cut, int num_listed, bool is_split,
                       Visit visit) const {
+    int first = 0, last = num_listed;
     if (is_split) {
-      const int per_block = ceil_div<uint32_t>(last - first, cluster_.size());
-      first += cluster_.rank() * per_block;
+      const int per_block = ceil_div<uint32_t>(num_listed, cluster_.size());
+      first = cluster_.rank() * per_block;
       last = min(last, first + per_block);
     }
 
-    // Mostly, the comparison with `min_score` already drops NaN and all that sanitising would mask.
-    const bool sanitizes = best_score() == scale_.largest() || cut.score <= scale_.masked();
     list_.for_each(loader, first, last, [&](auto& tile, bool is_active) {
-      if (sanitizes) tile.sanitize(scale_);
+      if (must_sanitize(cut)) tile.sanitize(scale_);
       const float min_score = tile.min_score_for(cut);
       visit(tile, min_score, is_active);
     });
+  }
+
+  // Mostly, the comparison with `min_score` already drops NaN and all that sanitising would mask.
+  PF_DEVICE bool must_sanitize(const Cut& cut) const {
+    return best_score() == scale_.largest() || cut.score <= scale_.masked();
   }
 
   // These two act on the block, or after a split pass on the cluster.
@@ -115,7 +119,7 @@ class RowPasses : public TileRow<kKind> {
  private:
   template <class Visit>
   PF_DEVICE void visit_kept(const Cut& cut, int num_listed, bool is_split, Visit visit) const {
-    pass(loader_, cut, 0, num_listed, is_split,
+    pass(loader_, cut, num_listed, is_split,
          [&](const Tile& tile, float min_score, bool is_active) {
            uint32_t kept = 0;
            PF_UNROLL

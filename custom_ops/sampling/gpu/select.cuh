@@ -30,10 +30,12 @@ class SelectingRow : public LowerBounds<kKind> {
  public:
   using Base::Base;
 
-  // Few rows want many threads each; many rows want to be resident at once.
-  static LaunchShape launch_shape(const Scores& scores, int64_t blocks) {
+  // Few rows want many threads each, and many rows want to be resident at once. But a batch waits
+  // for its longest pass, and then a few waves of wide blocks end sooner.
+  static LaunchShape launch_shape(const Scores& scores, int64_t blocks,
+                                  bool has_long_passes = false) {
     const int64_t per_sm = ceil_div(blocks, runtime::sm_count());
-    const int threads = per_sm <= 1 ? kMaxRowThreads : 256;
+    const int threads = per_sm <= (has_long_passes ? 4 : 1) ? kMaxRowThreads : 256;
     return {blocks, min(threads, round_up(scores.num_tiles() * kTileLanes, kWarpSize)),
             Base::shared_bytes(scores)};
   }
@@ -47,6 +49,14 @@ class SelectingRow : public LowerBounds<kKind> {
   PF_DEVICE Boundary boundary(Mass limit) {
     __syncthreads();
     const NucleusBounds bounds = this->nucleus_bounds(limit);
+    if (bounds.few != kNoKey) {
+      if (thread_idx() == 0) this->storage_->num_listed = 0;
+      __syncthreads();
+      num_sorted_ = sort_few_from(max(bounds.few, bottom()), 1);
+      const Boundary reached = num_sorted_ ? boundary_in_sorted(num_sorted_, limit) : Boundary{};
+      if (reached.token != kNoKey) return reached;
+      num_sorted_ = 0;
+    }
     return select(ByMass{weights_, bounds}, limit, max(bounds.first, bottom()), bottom(), 0);
   }
 
@@ -136,25 +146,34 @@ class SelectingRow : public LowerBounds<kKind> {
     return {block_, buffer_.keys(), buffer_.back(), size, weights_, this->header().bits};
   }
 
+  PF_DEVICE Boundary boundary_in_sorted(int size, Mass limit) {
+    Shortlist sorted = shortlist(size);
+    return block_.broadcast(warp_idx() == 0 ? sorted.boundary(limit) : Boundary{},
+                            thread_idx() == 0);
+  }
+
   // Sorts the best k tokens and some more, if they are few. Returns their number, or else 0. A
   // barrier must have passed since the buffer was last read.
   PF_DEVICE int sort_few_best(int k, Key bottom, bool with_ties) {
     if (k > kMaxFewK) return 0;
-    uint32_t* num_listed = &this->storage_->num_listed;
-    if (thread_idx() == 0) *num_listed = 0;
+    if (thread_idx() == 0) this->storage_->num_listed = 0;
     Key bound = bound_from_tile_groups(k);
     if (bound == kKeepAll) return 0;
 
     // A server warms up on equal logits. If k tiles tie for the best, the first may be enough.
     if (score_of(bound) == this->best_score()) bound = top_key_ - (kTile - 1);
+    return sort_few_from(max(with_ties ? last_key(score_of(bound)) : bound, bottom), k);
+  }
 
+  // Sorts the tokens that a cut keeps, if they are few but at least k. Returns their number, or
+  // else 0. A barrier must have passed since `num_listed` was set to 0.
+  PF_DEVICE int sort_few_from(Key cut, int k) {
     buffer_.clear();
-    this->for_few_tiles_from(max(with_ties ? last_key(score_of(bound)) : bound, bottom), num_listed,
-                             [&](const Tile& tile, uint32_t kept, bool) {
-                               if (!kept || !buffer_.reserve(__popc(kept))) return;
-                               Base::for_each_key(tile, kept,
-                                                  [&](Key key, float) { buffer_.add(key); });
-                             });
+    this->for_few_tiles_from(
+        cut, &this->storage_->num_listed, [&](const Tile& tile, uint32_t kept, bool) {
+          if (!kept || !buffer_.reserve(__popc(kept))) return;
+          Base::for_each_key(tile, kept, [&](Key key, float) { buffer_.add(key); });
+        });
     __syncthreads();
     const int size = buffer_.count();
     if (size < k || size > SortBuffer::kMaxRankSort) return 0;
@@ -235,9 +254,8 @@ class SelectingRow : public LowerBounds<kKind> {
         sort(size, low, high);
         if (sizeof(Amount) < sizeof(Mass))  // a count
           return {buffer_.keys()[target - above - 1], target - 1};
-        Shortlist sorted = shortlist(size);
-        const Boundary reached = block_.broadcast(
-            warp_idx() == 0 ? sorted.boundary(target - above) : Boundary{}, thread_idx() == 0);
+        num_sorted_ = high == top_key_ ? size : 0;
+        const Boundary reached = boundary_in_sorted(size, target - above);
         return {reached.token, above + reached.ahead};
       }
     }
@@ -274,7 +292,7 @@ class SelectingRow : public LowerBounds<kKind> {
                         Bins(low, high, !weights_.are_probs));
   }
 
-  int num_sorted_ = 0;  // by `for_best`
+  int num_sorted_ = 0;  // from the best token on, by `for_best` or `boundary`
 };
 
 // How many blocks of this shape may share each row. Waiting blocks hold whole SMs, which the edits'
@@ -283,9 +301,9 @@ template <class Kernel>
 int cluster_for_rows(Kernel kernel, LaunchShape shape, const DrawParams& params) {
   const Scores& scores = params.scores;
   const int steps = ceil_div(scores.num_tiles() * kTileLanes, shape.threads);
-  const int widest = scores.are_probs                                  ? 16
-                     : scores.scratch.is_edited && scores.num_rows > 4 ? 4
-                                                                       : 8;
+  const int widest = scores.are_probs                                        ? 16
+                     : scores.num_rows > (scores.scratch.is_edited ? 4 : 16) ? 4
+                                                                             : 8;
   return widest_cluster(kernel, shape, scores.num_rows * (1 + (params.report != Report::kNothing)),
                         scores.scratch.tile_states ? 1 : min(steps, widest));
 }

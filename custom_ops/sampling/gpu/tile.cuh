@@ -173,20 +173,14 @@ struct Tile {
   // The weight of the tokens that `keeps(score)`, summed over the tile in a fixed order.
   template <class Keeps>
   PF_DEVICE float weigh(const Weights& weights, Keeps keeps) const {
-    float sums[2] = {};
-    if (weights.are_probs) {
-      PF_UNROLL
-      for (int i = 0; i < kPerLane; ++i)
-        sums[i % 2] += keeps(scores[i]) ? max(scores[i], 0.0f) : 0.0f;
-    } else {
-      PF_UNROLL
-      for (int i = 0; i < kPerLane; ++i) {
-        const float weight = exp2_fast(weights.log2_of(scores[i]));
-        if (keeps(scores[i])) sums[i % 2] += weight;
-      }
-    }
-    return group_reduce(sums[0] + sums[1], kTileLanes, Sum{}) *
+    return group_reduce(sum_own(weights, keeps), kTileLanes, Sum{}) *
            (weights.are_probs ? weights.rate : 1.0f);
+  }
+
+  // This lane's part of that.
+  template <class Keeps>
+  PF_DEVICE float weigh_own(const Weights& weights, Keeps keeps) const {
+    return sum_own(weights, keeps) * (weights.are_probs ? weights.rate : 1.0f);
   }
 
   // Sanitising is left until a NaN or an infinity shows in the result, which is rare.
@@ -201,6 +195,23 @@ struct Tile {
   }
 
  private:
+  template <class Keeps>
+  PF_DEVICE float sum_own(const Weights& weights, Keeps keeps) const {
+    float sums[2] = {};
+    if (weights.are_probs) {
+      PF_UNROLL
+      for (int i = 0; i < kPerLane; ++i)
+        sums[i % 2] += keeps(scores[i]) ? max(scores[i], 0.0f) : 0.0f;
+    } else {
+      PF_UNROLL
+      for (int i = 0; i < kPerLane; ++i) {
+        const float weight = exp2_fast(weights.log2_of(scores[i]));
+        if (keeps(scores[i])) sums[i % 2] += weight;
+      }
+    }
+    return sums[0] + sums[1];
+  }
+
   PF_DEVICE TileSummary summarize_as_is(Scale scale) const {
     float best[2] = {scale.masked(), scale.masked()};
     PF_UNROLL

@@ -6,7 +6,7 @@
 //   TileRow        tile_row.cuh       holds the summaries, and looks up single tokens
 //   RowPasses      row_passes.cuh     visits the tiles that a cut reaches
 //   RowDraws       row_draws.cuh      draws a token by its weight
-//   MassBounds     mass_bounds.cuh    tests a drawn token against top-p
+//   MassBounds     mass_bounds.cuh    tests a drawn token against top-p, with bound_pass.cuh
 //   LowerBounds    lower_bounds.cuh   guesses how far down a selection must look
 //   SelectingRow   select.cuh         finds the k-th token, or the end of the nucleus
 //
@@ -65,7 +65,10 @@ class TileRow {
     };
     Key drawn[kMaxCandidates + 1];
     uint32_t num_listed;
-    Boundary lookahead;  // a later candidate, and an upper bound on the mass ahead of it
+    struct {
+      Key token;    // a later candidate
+      float ahead;  // an upper bound on the weight ahead of it
+    } lookahead;
   };
 
   PF_HD static size_t shared_bytes(const Scores& scores) {
