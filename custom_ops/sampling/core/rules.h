@@ -8,15 +8,15 @@
 //   last_from(cut)           the last token that the cut keeps
 //   count_from(cut)          how many tokens the cut keeps
 //   kth_best(k, bottom)      the k-th token, or kNoKey if it is under `bottom`
-//   least_mass_of_best(k)    a lower bound on the mass of the first k; 0 if to select them is as
-//   quick boundary(limit)          the token whose mass reaches the limit, or kNoKey; and the mass
-//   ahead for_best(n, emit)        emit(rank, key) for the first n tokens within_best(k, finish)
-//   finish(a Row that holds at least the first k tokens, or all if k is 0) within_few(k, finish,
-//   result)        the same into `result`, if it is quick; says whether specialized(finish)
-//   finish(this Row), perhaps by shorter code narrow(cut)              drop what is behind the cut;
-//   returns the mass left draw(i)                  the i-th independent draw, by weight, from what
-//   is left mass_is_under(cut, limit, dropped)    whether the cut keeps less mass; `dropped` is
-//   behind it
+//   least_mass_of_best(k)    a lower bound on the mass of the first k, or 0 if not worth finding
+//   boundary(limit)          the token whose mass reaches the limit, or kNoKey; and the mass ahead
+//   for_best(n, emit)        emit(rank, key) for the first n tokens
+//   within_best(k, finish)   finish(a Row that holds at least the first k tokens, or all if k is 0)
+//   within_few(k, finish, result)        the same into `result`, if it is quick; says whether
+//   specialized(finish)      finish(this Row), perhaps by shorter code
+//   narrow(cut)              drop what is behind the cut; returns the mass left
+//   draw(i)                  the i-th independent draw, by weight, from what is left
+//   mass_is_under(cut, limit, dropped)    whether the cut keeps less mass; `dropped` is behind it
 #pragma once
 
 #include "sampling/core/params.h"
