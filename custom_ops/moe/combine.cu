@@ -14,7 +14,8 @@ constexpr int kMaxThreads = 256;
 
 // Padding that stays unwritten is spread over this many teams.
 constexpr int64_t kMaxPaddedTeams = 4096;
-constexpr int kPaddedTeamWarps = 4;  // few, since each looks through the team's padding
+constexpr int kPaddedTeamWarps = 4;    // few, since each looks through the team's padding
+constexpr int kZeroedRunsPerWarp = 8;  // with fewer, to start the warps takes longer than the zeros
 
 // A buffer larger than a prefill batch is sized for the worst case. A warp for each run of a
 // padding token would spend its life waiting for the slots.
@@ -259,8 +260,8 @@ void launch_combine(const CombineParams& params, Stream stream) {
 
   const auto kernel = is_aligned_everywhere ? combine_kernel<T, true> : combine_kernel<T, false>;
   if (!expects_padding(params)) return launch_teams(kernel, tokens, runs);
-  launch_teams(kernel,
-               params.zero_padding ? tokens : max(kMaxPaddedTeams, ceil_div(tokens, kWarpSize)),
+  if (params.zero_padding) return launch_teams(kernel, tokens, ceil_div(runs, kZeroedRunsPerWarp));
+  launch_teams(kernel, max(kMaxPaddedTeams, ceil_div(tokens, kWarpSize)),
                min<int64_t>(runs, kPaddedTeamWarps));
 }
 

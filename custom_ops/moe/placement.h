@@ -17,6 +17,7 @@ struct ExpertRows {
 struct SlotTables {
   int32_t* rows = nullptr;                               // [T, K], or -1
   bool by_choice = false;                                // makes that [K, T]
+  int32_t* experts = nullptr;                            // [T, K], or -1
   int32_t *rows_by_expert = nullptr, *chosen = nullptr;  // [E, T] and [T, E], or -1
 };
 
@@ -128,6 +129,7 @@ struct Placement {
   PF_HD void record_slot(uint32_t slot, int expert, int row) const {
     if (of_slots.rows)
       of_slots.rows[of_slots.by_choice ? slot % top_k * num_tokens + slot / top_k : slot] = row;
+    if (of_slots.experts) of_slots.experts[slot] = expert;
     if (row < 0) return;
     if (of_rows.experts) of_rows.experts.set(row, expert);
     if (of_rows.slots) of_rows.slots[row] = slot;
