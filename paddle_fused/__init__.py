@@ -17,6 +17,7 @@ from .moe import (
 )
 from .quant import quantize, swiglu_quantize
 from .sampling import Penalties, Sampled, sample, sampling_probs, top_p_sampling
+from .scoring import Scored, token_logprobs
 from .speculative import Verified, verify
 
 __version__ = "0.2.0"
@@ -27,6 +28,7 @@ __all__ = [
     "Penalties",
     "Replicated",
     "Sampled",
+    "Scored",
     "SortedByExpert",
     "Verified",
     "apply_dropout_mask",
@@ -44,6 +46,7 @@ __all__ = [
     "sort_by_expert",
     "swiglu",
     "swiglu_quantize",
+    "token_logprobs",
     "top_p_sampling",
     "verify",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Union
 
 from paddle import Tensor
@@ -60,7 +61,7 @@ class Penalties(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """The result of `sample`. The last four are None unless `num_logprobs` was given.
+    """The result of `sample`. Those after `valid` are None unless they were asked for.
 
     Attributes:
         token_ids: `[B]` int64.
@@ -68,6 +69,11 @@ class Sampled(NamedTuple):
         logprobs: `[B]` float32, of the drawn tokens.
         ranks: `[B]` int64: how many tokens score at least as high as the drawn one.
         top_ids, top_logprobs: `[B, num_logprobs]`, best first.
+        kept_ids: `[B, max_kept]` int64: the tokens that the draw could have given, best first and
+            padded with -1.
+        kept_counts: `[B]` int64: their number, even past `max_kept`.
+        kept_log_mass: `[B]` float32: the log of their share before the filters.
+        entropy: `[B]` float32, in nats.
     """
 
     token_ids: Tensor
@@ -76,6 +82,23 @@ class Sampled(NamedTuple):
     ranks: Tensor | None = None
     top_ids: Tensor | None = None
     top_logprobs: Tensor | None = None
+    kept_ids: Tensor | None = None
+    kept_counts: Tensor | None = None
+    kept_log_mass: Tensor | None = None
+    entropy: Tensor | None = None
+
+
+def _run_with_reports(
+    op: str, arguments: dict[str, Any], num_plain: int, max_kept: int | None, return_entropy: bool
+) -> Sequence[Any]:
+    """The op's `num_plain` outputs, and then the reports, with None for those not asked for."""
+    has_logprobs = arguments["num_logprobs"] is not None
+    if max_kept is None and return_entropy is False:
+        return run(op, arguments, _MAY_BE_0D)[: num_plain + 4 * has_logprobs]
+    arguments["max_kept"], arguments["return_entropy"] = max_kept, return_entropy
+    outputs = iter(run(f"{op}_with_reports", arguments, _MAY_BE_0D))
+    asked = [True] * num_plain + [has_logprobs] * 4 + [max_kept is not None] * 3 + [return_entropy]
+    return [next(outputs) if is_asked else None for is_asked in asked]
 
 
 def _add_edits(
@@ -118,6 +141,8 @@ def sample(
     vocab_size: int | None = None,
     num_logprobs: int | None = None,
     logprobs_mode: LogprobsMode = "raw",
+    max_kept: int | None = None,
+    return_entropy: bool = False,
 ) -> Sampled:
     """Draws one token for each row of `logits`, `[B, V]`, which is not modified.
 
@@ -142,10 +167,16 @@ def sample(
         num_logprobs: also report the drawn token's logprob and rank, and this many best tokens.
         logprobs_mode: "raw" is before all steps, "processed" after temperature, and "filtered"
             is the distribution that the token was drawn from.
+        max_kept: also report the tokens that the masks and filters keep, up to this many.
+        return_entropy: also report the entropy of the distribution that `logprobs_mode` names.
+
+    No report changes the token.
 
     >>> logits = paddle.to_tensor([[0.0, 3.0, 1.0], [2.0, 2.0, 0.0]])
     >>> sample(logits, top_k=1).token_ids.tolist()
     [1, 0]
+    >>> sample(logits, top_p=0.9, max_kept=3).kept_ids.tolist()
+    [[1, 2, -1], [0, 1, -1]]
     """
     arguments = {
         "logits": logits,
@@ -166,8 +197,7 @@ def sample(
         "logprobs_mode": logprobs_mode,
     }
     _add_edits("sample", arguments, penalties, logit_bias)
-    outputs = run("sample", arguments, _MAY_BE_0D)
-    return Sampled(outputs[0], outputs[1]) if num_logprobs is None else Sampled(*outputs)
+    return Sampled(*_run_with_reports("sample", arguments, 2, max_kept, return_entropy))
 
 
 def sampling_probs(

@@ -6,14 +6,22 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from ._paddle import nonce, run
-from .sampling import _MAY_BE_0D, Integer, LogprobsMode, Penalties, Real, TopPMode, _add_edits
+from ._paddle import nonce
+from .sampling import (
+    Integer,
+    LogprobsMode,
+    Penalties,
+    Real,
+    TopPMode,
+    _add_edits,
+    _run_with_reports,
+)
 
 __all__ = ["Verified", "verify"]
 
 
 class Verified(NamedTuple):
-    """The result of `verify`. The last four are None unless `num_logprobs` was given.
+    """The result of `verify`. Those after `valid` are None unless they were asked for.
 
     Attributes:
         token_ids: `[B, n + 1]` int64: the accepted drafts and one more token, padded with -1.
@@ -21,6 +29,8 @@ class Verified(NamedTuple):
         valid: `[B]` bool; False where the output ended since the next position had no token left.
         logprobs, ranks: `[B, n + 1]`, as in `Sampled`; padded with NaN and with 0.
         top_ids, top_logprobs: `[B, n + 1, num_logprobs]`; padded with -1 and with NaN.
+        kept_ids: `[B, n + 1, max_kept]`, as in `Sampled`; padded with -1.
+        kept_counts, kept_log_mass, entropy: `[B, n + 1]`; padded with 0, NaN and NaN.
     """
 
     token_ids: Tensor
@@ -30,6 +40,10 @@ class Verified(NamedTuple):
     ranks: Tensor | None = None
     top_ids: Tensor | None = None
     top_logprobs: Tensor | None = None
+    kept_ids: Tensor | None = None
+    kept_counts: Tensor | None = None
+    kept_log_mass: Tensor | None = None
+    entropy: Tensor | None = None
 
 
 def verify(
@@ -58,6 +72,8 @@ def verify(
     vocab_size: int | None = None,
     num_logprobs: int | None = None,
     logprobs_mode: LogprobsMode = "raw",
+    max_kept: int | None = None,
+    return_entropy: bool = False,
 ) -> Verified:
     """Accepts a prefix of each request's drafts, and adds one token. No input is modified.
 
@@ -113,5 +129,4 @@ def verify(
         "nonce": nonce(seed),
     }
     _add_edits("verify", arguments, penalties, logit_bias)
-    outputs = run("verify", arguments, _MAY_BE_0D)
-    return Verified(*(outputs[:3] if num_logprobs is None else outputs))
+    return Verified(*_run_with_reports("verify", arguments, 3, max_kept, return_entropy))

@@ -1,11 +1,13 @@
 """Saves a program of every op into a release's folder, which later versions must still load.
 
 Run it for each release, under Paddle 3 and under Paddle 2, whose formats differ. It never rewrites
-a file, since a user's saved program cannot be rewritten either.
+a file, since a user's saved program cannot be rewritten either. So ops that join a release later go
+into a further program: give its name, and a pattern for the names of their examples.
 """
 
 import dataclasses
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -20,7 +22,8 @@ from paddle_fused import fastdeploy as fd
 from paddle_fused._library import IS_PADDLE_2, REGISTERED_OPS
 
 FIXTURES = Path(__file__).parent / "fixtures"
-PROGRAM = "all_ops_paddle2" if IS_PADDLE_2 else "all_ops"
+SUFFIX = ".pdmodel" if IS_PADDLE_2 else ".json"
+EAGER_ONLY = {"sampler_step", "speculative_step"}  # a server's steps, which no program can hold
 DRAWS = (
     pf.sample,
     pf.verify,
@@ -36,6 +39,7 @@ def signatures():
         f"{name}({', '.join(inputs)}; {', '.join(attributes)}) -> {', '.join(outputs)}"
         + " (in place)" * in_place
         for name, _, inputs, attributes, outputs, in_place, *_ in sorted(REGISTERED_OPS)
+        if name not in EAGER_ONLY
     ]
 
 
@@ -52,16 +56,6 @@ def arrays_for(example):
     return arrays
 
 
-@paddle.jit.not_to_static
-def call_all(tensors):
-    remaining = iter(tensors)
-    return [out for e in SAVABLE for out in e.call(*[next(remaining) for _ in e.inputs])]
-
-
-def forward(tensors):
-    return call_all(tensors)
-
-
 def without_call_stacks(node):
     """They hold the paths of the machine that saved the program."""
     if isinstance(node, dict):
@@ -73,34 +67,48 @@ def without_call_stacks(node):
 
 
 def read_program(prefix):
-    """The saved file's suffix, and its bytes without call stacks."""
+    """The saved file's bytes, without call stacks."""
     if not IS_PADDLE_2:
         program = without_call_stacks(json.loads(prefix.with_suffix(".json").read_text()))
-        return ".json", json.dumps(program, separators=(",", ":")).encode()
+        return json.dumps(program, separators=(",", ":")).encode()
     program = paddle.base.core.ProgramDesc(prefix.with_suffix(".pdmodel").read_bytes())
     for index in range(program.block(0).op_size()):
         program.block(0).op(index).remove_attr("op_callstack")
-    return ".pdmodel", program.serialize_to_string()
+    return program.serialize_to_string()
 
 
-def main(target):
+def main(release, name="all_ops", pattern=""):
+    examples = [example for example in SAVABLE if re.search(pattern, example.name)]
+
+    @paddle.jit.not_to_static
+    def call_all(tensors):
+        remaining = iter(tensors)
+        return [out for e in examples for out in e.call(*[next(remaining) for _ in e.inputs])]
+
+    def forward(tensors):
+        return call_all(tensors)
+
     paddle.set_device("cpu")
-    inputs = [array for example in SAVABLE for array in arrays_for(example)]
+    inputs = [array for example in examples for array in arrays_for(example)]
     outputs = read(call_all(map(paddle.to_tensor, inputs)))
-    specs = [dataclasses.replace(x, differentiable=False) for e in SAVABLE for x in e.inputs]
+    specs = [dataclasses.replace(x, differentiable=False) for e in examples for x in e.inputs]
     with tempfile.TemporaryDirectory() as folder:
         graph = paddle.jit.to_static(forward, [input_specs(specs)], full_graph=True)
-        paddle.jit.save(graph, f"{folder}/all_ops")
-        suffix, program = read_program(Path(folder, "all_ops"))
+        paddle.jit.save(graph, f"{folder}/{name}")
+        program = read_program(Path(folder, name))
 
+    target = FIXTURES / release
     target.mkdir(exist_ok=True)
-    with (target / PROGRAM).with_suffix(suffix).open("xb") as file:
+    prefix = target / f"{name}{'_paddle2' * IS_PADDLE_2}"
+    with prefix.with_suffix(SUFFIX).open("xb") as file:
         file.write(program)
-    np.savez_compressed(target / f"{PROGRAM}_inputs.npz", *inputs)
-    np.savez_compressed(target / f"{PROGRAM}_outputs.npz", *outputs)
+    np.savez_compressed(f"{prefix}_inputs.npz", *inputs)
+    np.savez_compressed(f"{prefix}_outputs.npz", *outputs)
     if not IS_PADDLE_2:
-        (target / "op_signatures.txt").write_text("\n".join(signatures()) + "\n")
+        pinned = "".join(path.read_text() for path in target.glob("*signatures.txt")).splitlines()
+        new = [f"{line}\n" for line in signatures() if line not in pinned]
+        (target / f"{name if pattern else 'op'}_signatures.txt").write_text("".join(new))
 
 
 if __name__ == "__main__":
-    main(FIXTURES / sys.argv[1])
+    main(*sys.argv[1:])

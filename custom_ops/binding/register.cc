@@ -1,6 +1,7 @@
 // Runs and infers our ops for Paddle's executors, which pass arguments by position.
 #include "binding/register.h"
 
+#include <algorithm>
 #include <deque>
 
 #include "binding/paddle.h"
@@ -33,6 +34,12 @@ namespace {
 std::string_view without(std::string_view text, std::string_view suffix) {
   const size_t kept = text.size() - min(suffix.size(), text.size());
   return text.substr(kept) == suffix ? text.substr(0, kept) : text;
+}
+
+// In eager mode, an output that the loss does not use has no gradient. Graphs cannot declare that.
+bool is_one_of_several_gradients(const Op& op, std::string_view name) {
+  const auto is_gradient = [](std::string_view input) { return without(input, "@GRAD") != input; };
+  return is_gradient(name) && std::count_if(op.inputs.begin(), op.inputs.end(), is_gradient) > 1;
 }
 
 Value to_value(const paddle::any& attribute) {
@@ -95,7 +102,7 @@ OutputSpecs infer(const Op& op, PerInput<T> known, const Attributes& attributes,
 void enlist(Op& op, std::string_view name, bool is_gradient) {
   name.remove_prefix(std::string_view("pf_").size());
   op.name = std::string(name) + (is_gradient ? "_grad" : "");
-  op.function = without(without(name, "_v2"), "_pair");
+  op.function = without(without(without(name, "_v2"), "_pair"), "_with_reports");
   op.is_gradient = is_gradient;
   registered_ops()[op.name] = &op;
   if (is_gradient) registered_ops().at(name)->has_gradient = true;
@@ -122,7 +129,7 @@ void run_for_paddle(const Op& op, paddle::CustomOpKernelContext& context) {
           args.add(name, array);
         }
       }
-      if (name != op.inputs[i] || args.has(name)) continue;
+      if (name != op.inputs[i] || args.has(name) || is_one_of_several_gradients(op, name)) continue;
       args.require(!op.is_gradient,
                    "an earlier backward pass freed what the gradient needs; give that one "
                    "retain_graph=True");

@@ -96,6 +96,14 @@ struct alignas(N * sizeof(T) < kVectorBytes ? N * sizeof(T) : kVectorBytes) Pack
     return pack;
   }
 
+  // Its first `count` values, and then `fill`.
+  PF_DEVICE Pack first_or(int count, T fill) const {
+    Pack pack{};
+    PF_UNROLL
+    for (int i = 0; i < N; ++i) pack.insert(i, i < count ? bits(i) : bit_cast<Bits>(fill));
+    return pack;
+  }
+
   // Of the 2N values in `a` and then `b`, leaves the even ones in `a` and the odd ones in `b`.
   PF_DEVICE static void unzip(Pack& a, Pack& b) {
     const Pack both[] = {a, b};

@@ -86,13 +86,14 @@ OutputSpecs infer_expert_dispatch(const Arguments& args) {
   return {coded_rows(args["input"], coding, slots),
           {{args["logits"].shape[-1]}, DType::kInt64},
           {{top_k, tokens}, DType::kInt32},
-          {{tokens, top_k}, DType::kFloat},
+          {{args.has("routed_ids") ? 0 : tokens, top_k}, DType::kFloat},
           {{tokens, top_k}, DType::kInt32},
           {{slots}, DType::kInt32},
           dequant_scales(coding, slots),
           {{1}, DType::kInt64}};
 }
 
+// With `routed_ids`, the caller has the choices and their weights, and the logits are not read.
 void run_expert_dispatch(Call& call) {
   RouteParams route = read_route(
       call, call["logits"], call.flag("topk_only_mode") ? Scoring::kIdentity : Scoring::kSoftmax);
@@ -101,18 +102,23 @@ void run_expert_dispatch(Call& call) {
                   .present = true,
                   .shape = {route.num_tokens, route.top_k},
                   .dtype = DType::kInt32};
+  const Array& routed = call["routed_ids"];
+  require_shape(call, routed, ids.shape);
   const RowCoding coding = read_coding(call);
-  DispatchParams params =
-      read_coded_dispatch(call, coding, read_placement(call, ids, route.num_experts));
+  DispatchParams params = read_coded_dispatch(
+      call, coding, read_placement(call, routed ? routed : ids, route.num_experts));
 
   const std::vector<Array> outputs = call.allocate_outputs();
-  route.weights = outputs[3].as<float>();
-  route.ids = mutable_integers(outputs[4]);
-  call.launch(route);
-
   Placement& placement = params.placement;
-  placement.expert_ids.data = outputs[4].data;
   placement.of_slots = {.rows = outputs[2].as<int32_t>(), .by_choice = true};
+  if (routed) {
+    placement.of_slots.experts = outputs[4].as<int32_t>();
+  } else {
+    route.weights = outputs[3].as<float>();
+    route.ids = mutable_integers(outputs[4]);
+    call.launch(route);
+    placement.expert_ids.data = outputs[4].data;
+  }
   placement.of_rows.experts = mutable_integers(outputs[5]);
   placement.of_experts = {.ends = mutable_integers(outputs[1]),
                           .largest_count = outputs[7].as<int64_t>()};

@@ -2,6 +2,7 @@
 #include "binding/register.h"
 #include "fastdeploy/logprob_options.h"
 #include "fastdeploy/logprob_table.h"
+#include "sampling/ops/sample_options.h"
 
 namespace pf {
 namespace {
@@ -42,6 +43,7 @@ void run_logprobs(Call& call) {
   FilterParams params{.scores = read_logits(call, "logits"),
                       .filters = {.nucleus = Nucleus::kInclusive},
                       .logarithm = true};
+  read_vocab_size(call, params.scores);
   LogprobOptionsParams options = read_logprob_options(call, params.scores.num_rows);
   if (call.flag("only_check")) return;
   params.out = call.allocate_outputs()[0].as<float>();

@@ -43,6 +43,21 @@ struct RowSlotsParams {
   }
 };
 
+// Gives each request's emitted tokens the next rows of a table, as far as it has any.
+struct TableStartsParams {
+  int num_requests = 0;
+  uint32_t num_rows = 0;
+  Integers lengths;
+  int32_t* starts = nullptr;  // one more than the requests
+
+  PF_HD uint32_t length_of(int request) const {
+    return request < num_requests ? lengths[request] : 0;
+  }
+  PF_HD void write(int request, uint32_t start) const {
+    if (request <= num_requests) starts[request] = min(start, num_rows);
+  }
+};
+
 // Cuts each row's best tokens, which are in order, after the one that reaches its top-p. A row of
 // no request has none.
 struct CandidateCutParams {
@@ -76,6 +91,8 @@ struct CandidateCutParams {
 
 void run_gpu(const RowSlotsParams& params, Stream stream);
 void run_cpu(const RowSlotsParams& params);
+void run_gpu(const TableStartsParams& params, Stream stream);
+void run_cpu(const TableStartsParams& params);
 void run_gpu(const CandidateCutParams& params, Stream stream);
 void run_cpu(const CandidateCutParams& params);
 

@@ -28,7 +28,23 @@ logprob_options_kernel(const LogprobOptionsParams params) {
     params.write(params.num_requests, row, 1);
 }
 
+PF_KERNEL(kThreads, 1)
+table_starts_kernel(const TableStartsParams params) {
+  Block block(reinterpret_cast<Block::Mailbox*>(shared_memory()));
+  await_previous_kernel();
+  uint32_t end = 0;
+  for_each_spread(0, params.num_requests + 1, kThreads, [&](int first) {
+    const Prefix<uint32_t> rows = block.scan(params.length_of(first + thread_idx()));
+    params.write(first + thread_idx(), end + rows.before);
+    end += rows.total;
+  });
+}
+
 }  // namespace
+
+void run_gpu(const TableStartsParams& params, Stream stream) {
+  launch(table_starts_kernel, {1, kThreads, sizeof(Block::Mailbox)}, stream, params);
+}
 
 void run_gpu(const LogprobOptionsParams& params, Stream stream) {
   launch(logprob_options_kernel, {params.num_rows > 0, kThreads, sizeof(Block::Mailbox)}, stream,

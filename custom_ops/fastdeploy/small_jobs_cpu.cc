@@ -17,6 +17,12 @@ void run_cpu(const LogprobOptionsParams& params) {
   params.write(params.num_requests, end, params.num_rows);
 }
 
+void run_cpu(const TableStartsParams& params) {
+  uint32_t end = 0;
+  for (int request = 0; request <= params.num_requests; end += params.length_of(request++))
+    params.write(request, end);
+}
+
 void run_cpu(const RowSlotsParams& params) {
   for (int64_t row = 0; row < params.num_rows; ++row) params.write(row);
 }

@@ -13,6 +13,7 @@ from ._format_checks import FormatChecks
 from ._layer_checks import LayerChecks
 from ._moe_checks import MoEChecks
 from ._sampling_checks import SamplingChecks
+from ._scoring_checks import ScoringChecks
 from ._speculative_checks import SpeculativeChecks
 from .tensors import round_to, to_numpy, to_tensor
 
@@ -20,7 +21,13 @@ __all__ = ["OpChecks", "round_to", "to_numpy", "to_tensor"]
 
 
 class OpChecks(
-    ActivationChecks, FormatChecks, LayerChecks, MoEChecks, SamplingChecks, SpeculativeChecks
+    ActivationChecks,
+    FormatChecks,
+    LayerChecks,
+    MoEChecks,
+    SamplingChecks,
+    ScoringChecks,
+    SpeculativeChecks,
 ):
     """A mixin for `unittest.TestCase` that compares the ops with their float64 references.
 

@@ -14,6 +14,7 @@ from ._calls import on_device
 from ._compare import assert_equal, on_probe
 from ._edit_probes import EditedRows, without_each_edit
 from ._frequencies import assert_kept, assert_rates
+from ._report_asserts import check_kept_and_entropy, take_reports
 from ._sampling_asserts import (
     assert_sampled,
     assert_top_reported,
@@ -40,7 +41,7 @@ class SamplingChecks(Checks):
         draws: int | None = None,
         **options: Any,
     ) -> None:
-        """Checks `sampling_probs`, and the tokens and the logprobs from `sample`.
+        """Checks `sampling_probs`, and the tokens and the reports from `sample`.
 
         `shape` is `[B, V]`, and `spread` the standard deviation of the logits. 1,000 tokens are
         drawn at that shape. More come from probes: rows built to show a fault in one option. So a
@@ -55,7 +56,7 @@ class SamplingChecks(Checks):
         the draws from the filters' probes too.
         """
         ops, (batch, vocab), seeds = self._ops, shape, Seeds.take(options, self.seed)
-        count, mode = take_logprobs("check_sample", options)
+        asked = take_reports("check_sample", options)
 
         def on_flat_rows(changed: Seeds) -> Integers:
             return sample(np.zeros(shape), dtype, ops=ops, **changed._asdict()).token_ids
@@ -65,8 +66,11 @@ class SamplingChecks(Checks):
         def check_rows(rows: Floats, options: dict[str, Any]) -> tuple[Floats, Floats]:
             given = {"ops": ops, "score_error": score_error_of(rows, options), **options}
             ends = check_probs(rows, dtype, **given)
-            if count is not None:
-                check_logprobs(rows, mode, min(count, rows.shape[1]), dtype, **given)
+            if "num_logprobs" in asked:
+                count = min(asked["num_logprobs"], rows.shape[1])
+                check_logprobs(rows, asked.get("logprobs_mode", "raw"), count, dtype, **given)
+            if asked.keys() & {"max_kept", "return_entropy"}:
+                check_kept_and_entropy(rows, asked, dtype, **given)
             return ends
 
         logits = round_to(spread * self._random().standard_normal(shape), dtype)
@@ -177,14 +181,6 @@ class SamplingChecks(Checks):
         x = to_tensor(logits, dtype)
         self._ops.apply_token_mask(x, to_tensor(words, "int32"))
         assert_equal(x, np.where(allowed, logits, -np.inf), "apply_token_mask")
-
-
-def take_logprobs(check: str, options: dict[str, Any]) -> tuple[int | None, str]:
-    """Removes `num_logprobs` and `logprobs_mode` from the options of a check."""
-    count, mode = options.pop("num_logprobs", None), options.pop("logprobs_mode", "raw")
-    if count is None and mode != "raw":
-        raise ValueError(f"{check}: logprobs_mode needs num_logprobs")
-    return count, mode
 
 
 def _check_steps(

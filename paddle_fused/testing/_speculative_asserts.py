@@ -10,6 +10,7 @@ import numpy as np
 from . import sampling, speculative
 from ._compare import as_array, assert_equal, require
 from ._frequencies import assert_kept, assert_rates
+from ._report_asserts import assert_kept_and_entropy, take_reports
 from ._sampling_asserts import as_logs_of_probs, assert_logprobs_close, narrow_and_wide, nudged
 
 _REPORT = {"logprobs": np.nan, "ranks": 0, "top_ids": -1, "top_logprobs": np.nan}  # and its padding
@@ -26,13 +27,11 @@ class Expected:
         draft_probs: Any = None,
         stop_ids: Any = None,
         max_tokens: Any = None,
-        num_logprobs: int | None = None,
-        logprobs_mode: str = "raw",
         score_error: float = 0.0,
         **options: Any,
     ) -> None:
         self._ends = {"stop_ids": stop_ids, "max_tokens": max_tokens}
-        self._asked: dict[str, Any] = {"num_logprobs": num_logprobs, "logprobs_mode": logprobs_mode}
+        self._asked = take_reports("verify", options)
         self._score_error = score_error
         self._layout = layout = speculative.positions(
             logits, draft_ids, stop_ids=stop_ids, **options
@@ -56,9 +55,12 @@ class Expected:
         ends = speculative.output_lengths(ids, np.ones_like(has_token), self._layout, **self._ends)
         reached = np.arange(ids.shape[1]) < ends[:, None]
         assert_equal(result.valid, (has_token | ~reached).all(axis=1), "the valid flags of verify")
-        if self._asked["num_logprobs"] is not None:
+        if "num_logprobs" in self._asked:
             require(result.logprobs is not None, "verify reports logprobs")
-            self._assert_report(result, ids.clip(0).ravel(), emitted)
+            self._assert_logprobs(result, ids.clip(0).ravel(), emitted)
+        logits, options = self._layout[:2]
+        error = self._score_error
+        assert_kept_and_entropy("verify", result, logits, self._asked, options, error, emitted)
 
     def assert_rates(self, results: Sequence[Any], pooled: Any = slice(None)) -> None:
         """The tokens of independent calls, at each position as often as it was reached.
@@ -79,12 +81,12 @@ class Expected:
                 false_alarms=1e-9 / self._doubt.size,
             )
 
-    def _assert_report(self, result: Any, ids: Any, emitted: Any) -> None:
-        layout, filtered = self._layout, self._asked["logprobs_mode"] == "filtered"
+    def _assert_logprobs(self, result: Any, ids: Any, emitted: Any) -> None:
+        layout, mode = self._layout, self._asked.get("logprobs_mode", "raw")
+        asked = {"num_logprobs": self._asked["num_logprobs"], "logprobs_mode": mode}
+        filtered = mode == "filtered"
         ends = [
-            sampling.sample_logprobs(
-                layout.logits, ids, **self._asked, **nudged(layout.options, sign)
-            )
+            sampling.sample_logprobs(layout.logits, ids, **asked, **nudged(layout.options, sign))
             for sign in ([-1, 1] if filtered else [0])
         ]
         for (name, padding), *tables in zip(_REPORT.items(), *ends):

@@ -15,9 +15,10 @@ from ._calls import on_device
 from ._compare import assert_equal, on_probe
 from ._edit_probes import EditedRows, Options, without_each_edit
 from ._frequencies import assert_rates
+from ._report_asserts import take_reports
 from ._sampling_asserts import nudged, score_error_of
 from ._sampling_calls import draw_ids
-from ._sampling_checks import RANDOM_DRAWS, take_logprobs
+from ._sampling_checks import RANDOM_DRAWS
 from ._seeds import Seeds, calls_to_rule_out_luck, check_seeds
 from ._speculative_asserts import Expected
 from .sampling import Floats, Integers
@@ -49,8 +50,7 @@ class SpeculativeChecks(Checks):
         """
         random, (batch, _, vocab) = self._random(), shape
         seeds = Seeds.take(options, self.seed)
-        count, mode = take_logprobs("check_verify", options)
-        report = {} if count is None else {"num_logprobs": count, "logprobs_mode": mode}
+        report = take_reports("check_verify", options)
 
         logits = round_to(spread * random.standard_normal(shape), dtype)
         guesses = logits[:, :-1] + random.standard_normal(logits[:, :-1].shape)

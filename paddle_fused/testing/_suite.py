@@ -205,6 +205,22 @@ class _Build(OpChecks, unittest.TestCase):
             packed = {"row_counts": [1, 0, 3, 2, 0, 1, 0, 1], **options, **_edits(8, 1024)}
             self.each(self.check_verify, [8, 3, 1024], num_logprobs=2, **packed)
 
+    def test_kept_sets_and_entropy(self) -> None:
+        options = {"draws": 1, "return_entropy": True, **_mixed_filters(8)}
+        for mode, edits in itertools.product(
+            ("raw", "processed", "filtered"), ({}, _edits(8, 2051))
+        ):
+            self.each(self.check_sample, [8, 2051], logprobs_mode=mode, **options, **edits)
+        options.update(dtypes=["bfloat16"], max_kept=1500)
+        self.each(self.check_sample, [8, 2051], **options, **_edits(8, 2051))
+        self.each(self.check_verify, [8, 3, 1027], with_draft_probs=True, **options)
+
+    def test_token_logprobs(self) -> None:
+        kept = np.random.default_rng(0).integers(-1, 9000, (5, 300))
+        self.each(self.check_token_logprobs, [2, 3, 9001], temperature=np.array([0.7, 1.2]))
+        self.each(self.check_token_logprobs, [5, 9216], 3, vocab_size=9000, num_top=5)
+        self.each(self.check_token_logprobs, [5, 9000], 2, kept_ids=kept, num_top=5)
+
     def test_token_mask(self) -> None:
         self.each(self.check_apply_token_mask, [3, 5003])
 

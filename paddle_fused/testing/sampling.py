@@ -14,7 +14,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..sampling import Penalties
 
-__all__ = ["sample_logprobs", "sampling_probs", "top_p_sampling_probs"]
+__all__ = [
+    "kept_sets",
+    "sample_entropy",
+    "sample_logprobs",
+    "sampling_probs",
+    "top_p_sampling_probs",
+]
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
@@ -127,11 +133,13 @@ def sampling_probs(
     """
     probs = np.zeros(np.shape(logits))
     for row, scores in enumerate(_scores(logits, **edits)):
-        heat, k, p, floor = (_of_row(option, row) for option in (temperature, top_k, top_p, min_p))
-        order = _best_first(scores)[: 1 if heat <= 0 else k if k > 0 else None]
+        divisor, k, p, floor = (
+            _of_row(option, row) for option in (temperature, top_k, top_p, min_p)
+        )
+        order = _best_first(scores)[: 1 if divisor <= 0 else k if k > 0 else None]
         if scores[order[0]] == -np.inf:
             continue
-        weights = np.exp((scores[order] - scores[order[0]]) / (heat if heat > 0 else 1))
+        weights = np.exp((scores[order] - scores[order[0]]) / (divisor if divisor > 0 else 1))
         whole = weights.sum()
         weights[weights < floor] = 0
         if p < 1:
@@ -171,6 +179,28 @@ def _log_softmax(scores: Floats) -> Floats:
     return np.where(scores == -np.inf, -np.inf, logprobs)
 
 
+def _entropy(logprobs: Floats) -> Floats:
+    return -(np.exp(logprobs) * np.where(logprobs > -np.inf, logprobs, 0)).sum(axis=-1)
+
+
+def _scores_and_logprobs(
+    logits: ArrayLike, logprobs_mode: str, options: dict[str, Any]
+) -> tuple[Floats, Floats]:
+    edits = ["vocab_size"]
+    if logprobs_mode != "raw":
+        edits += ["penalties", "logit_bias", "banned_ids", "banned_lens", "token_bitmask"]
+    scores = _scores(logits, **{name: options.get(name) for name in edits})
+    if logprobs_mode == "raw":
+        table = _log_softmax(scores)
+    elif logprobs_mode == "processed":
+        divisor = np.reshape(options.get("temperature", 1.0), (-1, 1))[: len(scores)]
+        table = _log_softmax(scores / np.where(divisor > 0, divisor, 1))  # greedy rows report at 1
+    else:
+        with np.errstate(divide="ignore"):
+            table = np.log(sampling_probs(logits, **options))
+    return scores, table
+
+
 def sample_logprobs(
     logits: ArrayLike,
     token_ids: ArrayLike,
@@ -183,20 +213,31 @@ def sample_logprobs(
 
     `options` are those of `sampling_probs`. A rank counts the scores at or above the token's.
     """
-    edits = ["vocab_size"]
-    if logprobs_mode != "raw":
-        edits += ["penalties", "logit_bias", "banned_ids", "banned_lens", "token_bitmask"]
-    scores = _scores(logits, **{name: options.get(name) for name in edits})
-    if logprobs_mode == "raw":
-        table = _log_softmax(scores)
-    elif logprobs_mode == "processed":
-        heat = np.reshape(options.get("temperature", 1.0), (-1, 1))[: len(scores)]
-        table = _log_softmax(scores / np.where(heat > 0, heat, 1))  # greedy rows report at 1
-    else:
-        with np.errstate(divide="ignore"):
-            table = np.log(sampling_probs(logits, **options))
-
+    scores, table = _scores_and_logprobs(logits, logprobs_mode, options)
     rows, tokens = np.arange(len(scores)), np.asarray(token_ids, np.int64)
     ranks = (scores >= scores[rows, tokens, None]).sum(axis=1)
     top_ids = _best_first(scores)[:, :num_logprobs]
     return table[rows, tokens], ranks, top_ids, np.take_along_axis(table, top_ids, axis=1)
+
+
+def sample_entropy(logits: ArrayLike, *, logprobs_mode: str = "raw", **options: Any) -> Floats:
+    """The `entropy` of `sample`. `options` are those of `sampling_probs`."""
+    return _entropy(_scores_and_logprobs(logits, logprobs_mode, options)[1])
+
+
+def kept_sets(
+    logits: ArrayLike, max_kept: int, **options: Any
+) -> tuple[Integers, Integers, Floats]:
+    """The `kept_ids`, `kept_counts` and `kept_log_mass` of `sample`.
+
+    `options` are those of `sampling_probs`.
+    """
+    scores, logprobs = _scores_and_logprobs(logits, "processed", options)
+    probs = sampling_probs(logits, **{**options, "top_p_mode": "non-truncated"})
+    is_kept = probs[:, : scores.shape[1]] > 0
+    is_kept &= logprobs >= logprobs.max(axis=1, keepdims=True) - 700  # or it is as good as masked
+    counts = is_kept.sum(axis=1)
+    order = np.pad(_best_first(scores), [(0, 0), (0, max_kept)])[:, :max_kept]
+    with np.errstate(divide="ignore"):
+        log_mass = np.log((np.exp(logprobs) * is_kept).sum(axis=1))
+    return np.where(np.arange(max_kept) < counts[:, None], order, -1), counts, log_mass

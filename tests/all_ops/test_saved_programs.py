@@ -5,7 +5,7 @@ import re
 import numpy as np
 import paddle
 import pytest
-from make_fixtures import FIXTURES, PROGRAM, signatures
+from make_fixtures import EAGER_ONLY, FIXTURES, SUFFIX, signatures
 from op_table import read
 
 import paddle_fused as pf
@@ -20,13 +20,14 @@ each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: fo
 RTOL = {"float32": 2e-5, "float16": 2.0**-10, "uint16": 2.0**-7}
 
 
-def stored(folder, name):
-    with np.load(folder / f"{PROGRAM}_{name}.npz") as arrays:
+def stored(program, name):
+    with np.load(f"{program}_{name}.npz") as arrays:
         return [arrays[f"arr_{index}"] for index in range(len(arrays))]
 
 
 def pinned(folder):
-    return (folder / "op_signatures.txt").read_text().splitlines()
+    lines = "".join(path.read_text() for path in folder.glob("*signatures.txt")).splitlines()
+    return sorted(line for line in lines if line.split("(")[0] not in EAGER_ONLY)
 
 
 def widened(array):
@@ -39,12 +40,11 @@ def test_op_names_inputs_and_attributes_have_not_changed(folder):
 
 
 def test_every_op_is_pinned_and_in_a_saved_program():
-    assert pinned(VERSIONS[-1]) == signatures()
-    programs = "".join((folder / "all_ops.json").read_text() for folder in VERSIONS)
+    assert pinned(VERSIONS[-1]) == sorted(signatures())
+    programs = "".join(path.read_text() for path in FIXTURES.glob("*/*.json"))
     used = set(re.findall(r"static_op_pf_(\w*[^\W_])", programs))
     used.add("swiglu_fp8")  # its scales are column-major, which a saved program cannot hold
-    used |= {"sampler_step", "speculative_step"}  # only a server's eager steps run these
-    assert used == {op.name for op in REGISTERED_OPS if not op.name.endswith("_grad")}
+    assert used | EAGER_ONLY == {op.name for op in REGISTERED_OPS if not op.name.endswith("_grad")}
 
 
 def test_the_first_release_has_adapters_and_nothing_else_does():
@@ -54,7 +54,7 @@ def test_the_first_release_has_adapters_and_nothing_else_does():
 
 @each_version
 def test_the_saved_program_holds_no_paths(folder):
-    assert not re.findall(r"\w/\w+|\.py\b", (folder / "all_ops.json").read_text())
+    assert not any(re.findall(r"\w/\w+|\.py\b", path.read_text()) for path in folder.glob("*.json"))
     assert not any(re.findall(rb"\.py\b", path.read_bytes()) for path in folder.glob("*.pdmodel"))
 
 
@@ -98,14 +98,14 @@ def test_a_released_op_has_the_gradient_of_todays(op, arguments, today):
 @pytest.mark.host
 @pytest.mark.paddle_kernels
 @pytest.mark.parametrize(
-    "folder",
-    [folder for folder in VERSIONS if (folder / f"{PROGRAM}_inputs.npz").exists()],
-    ids=lambda folder: folder.name,
+    "path",
+    sorted(path.with_suffix("") for path in FIXTURES.glob(f"*/*{SUFFIX}")),
+    ids=lambda path: f"{path.parent.name}-{path.name}",
 )
-def test_the_saved_program_gives_the_stored_outputs(folder):
-    program = paddle.jit.load(str(folder / PROGRAM))
-    outputs = read(program(*map(paddle.to_tensor, stored(folder, "inputs"))))
-    expected = stored(folder, "outputs")
+def test_the_saved_program_gives_the_stored_outputs(path):
+    program = paddle.jit.load(str(path))
+    outputs = read(program(*map(paddle.to_tensor, stored(path, "inputs"))))
+    expected = stored(path, "outputs")
     if IS_PADDLE_2:  # whose loaded layer returns its bool outputs last
         expected.sort(key=lambda array: array.dtype == bool)
     assert [(a.shape, a.dtype) for a in outputs] == [(a.shape, a.dtype) for a in expected]

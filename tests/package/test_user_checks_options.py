@@ -59,12 +59,13 @@ FILTERS = [
     dict(top_p=0.5, min_p=0.0002, absolute_top_p=True),
 ]
 LOGPROBS = dict(num_logprobs=2, logprobs_mode="processed", banned_ids=ids(7), draws=2)
+KEPT = dict(max_kept=4, return_entropy=True, logprobs_mode="filtered", top_p=0.5, draws=2)
 SEEDS = [dict(seed=3, offset=5, draws=2), dict(seed=ids(8, 9), offset=ids(0, 4), draws=2)]
 
 
 def sampler_calls(shape, mask_rows):
     quick = [edits(mask_rows), dict(penalties=SERVER)]
-    calls = [*(dict(call, draws=2) for call in quick), LOGPROBS, *SEEDS, *FILTERS]
+    calls = [*(dict(call, draws=2) for call in quick), LOGPROBS, KEPT, *SEEDS, *FILTERS]
     return [dict(shape=shape, **call) for call in calls]
 
 
@@ -103,6 +104,10 @@ CALLS = {
     "combine": [dict(shape=[9, 8], top_k=2, zero_padding=True)],
     "sample": SAMPLE,
     "sampling_probs": [call for call in SAMPLE if "seed" not in call],
+    "token_logprobs": [
+        dict(shape=[4, VOCAB], temperature=0.95, vocab_size=VOCAB - 1, num_top=1),
+        dict(shape=[4, VOCAB], kept_ids=np.arange(400).reshape(4, 100)),
+    ],
     "top_p_sampling": [
         dict(shape=[2, VOCAB], top_p=0.99, threshold=1e-7, mode="non-truncated", seed=3),
         dict(shape=[2, VOCAB], topp_seed=ids(8, 9), k=2, return_top=True, draws=2),
@@ -136,6 +141,7 @@ IGNORED = {
     "global_scale": lambda given: dict(global_scale=1.0),
     "zero_padding": lambda given: dict(zero_padding=False),
     "num_logprobs": lambda given: dict(num_logprobs=0),
+    "return_entropy": lambda given: dict(return_entropy=False, logprobs_mode="raw"),
     "banned_ids": lambda given: dict(banned_ids=None, banned_lens=None),
     "packed": lambda given: dict(packed=False, mask=as_entries(given["mask"])),
     "full_shape": lambda given: dict(full_shape=None, start=None),

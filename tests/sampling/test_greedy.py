@@ -6,6 +6,7 @@ from backend import EMULATED
 from inputs import DTYPES
 from sampling_inputs import ROWS, make_rows
 
+from paddle_fused.testing import round_to
 from paddle_fused.testing._sampling_calls import sample
 
 inf, nan = np.inf, np.nan
@@ -35,6 +36,14 @@ def test_odd_values(temperature):
     result = sample(logits, temperature=temperature)
     assert result.token_ids.tolist() == [900, 3, 3, 3, 0, 0]
     assert result.valid.tolist() == [True] * 4 + [False] * 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocab", [1, 3, 509, 513, 1023])
+def test_a_vocabulary_may_end_inside_a_vector(vocab, dtype):
+    assert sample([np.arange(1024)], dtype, temperature=0, vocab_size=vocab).token_ids == [
+        round_to(np.arange(vocab), dtype).argmax()
+    ]
 
 
 def test_padding_never_wins():

@@ -124,7 +124,7 @@ def test_hostile_and_empty_rows(stage):
 @pytest.mark.parametrize(("batch", "count"), [(0, 3), (2, 0), (2, 3)])
 def test_output_shapes_and_dtypes(batch, count):
     result = paddle_fused.sample(to_tensor(np.zeros((batch, 9)), "float16"), num_logprobs=count)
-    assert [(part.shape, part.dtype) for part in result[2:]] == [
+    assert [(part.shape, part.dtype) for part in result[2:6]] == [
         ([batch], paddle.float32),
         ([batch], paddle.int64),
         ([batch, count], paddle.int64),

@@ -31,7 +31,7 @@ def test_a_seeded_request_is_the_same_in_any_batch_and_slot(mode, dtype):
         chosen = on_device(map_arrays(lambda array: array[rows], options))
         tensor = paddle.to_tensor(stored[rows])
         result = paddle_fused.sample(tensor, top_p_mode=mode, num_logprobs=2, **chosen)
-        return [to_numpy(part) for part in result]
+        return [to_numpy(part) for part in result if part is not None]
 
     alone = [np.concatenate(parts) for parts in zip(*(run([row]) for row in range(requests)))]
     for batch in BATCHES[1:]:

@@ -3,7 +3,6 @@
 //
 // Beyond what rules.h lists, the Row offers:
 //
-//   broadcast(value)             the first warp's value, in every thread
 //   draw_residual(residual, q)   a token drawn by that weight, or -1 if all is 0; q may be null
 #pragma once
 
@@ -48,15 +47,6 @@ class Residual {
   float at_cut_, total_;
 };
 
-struct FindSupport {
-  const Request& request;
-
-  template <class Row>
-  PF_HD Support operator()(Row& row) const {
-    return support_of(row, apply_filters(row, request), request.nucleus);
-  }
-};
-
 template <class Row>
 PF_HD uint32_t accept_or_redraw(Row& row, const Request& request, Proposal proposal, int vocab) {
   if (!proposal.probs || request.greedy) {
@@ -65,9 +55,7 @@ PF_HD uint32_t accept_or_redraw(Row& row, const Request& request, Proposal propo
   }
   const Key draft =
       proposal.probs && proposal.draft < vocab ? row.key_of(proposal.draft) : first_key(-kInfinity);
-  const Residual residual(
-      row.weights(),
-      row.broadcast(row.within_best(request.greedy ? 0 : request.top_k, FindSupport{request})));
+  const Residual residual(row.weights(), support_of_request(row, request));
   if (residual.accepts(draft, proposal.chance, row.bits(kAcceptanceBits).low))
     return token_of(draft);
 

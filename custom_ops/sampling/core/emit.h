@@ -100,20 +100,31 @@ struct EmitParams {
       if (valid) valid[request] = !end.is_for(End::kNoToken);
       if (request < draw.scores.num_requests) rules.finish(request);
     }
-    if (position >= length && draw.ranks) {
+    if (position < length || request >= draw.scores.num_requests) return;
+    if (draw.ranks) {
       draw.ranks[slot] = 0;
       draw.values.set(slot, __builtin_nanf(""));
     }
+    if (draw.kept) {
+      draw.kept.counts[slot] = 0;
+      draw.kept.log_masses[slot] = __builtin_nanf("");
+    }
+    if (draw.entropy) draw.entropy[slot] = __builtin_nanf("");
   }
 
-  // One of `step` workers' share of the best tokens of positions that were not emitted.
-  PF_HD void pad_top(uint32_t request, End end, int worker, int step) const {
+  // One of `step` workers' share of the best and the kept tokens of positions that were not
+  // emitted.
+  PF_HD void pad_lists(uint32_t request, End end, int worker, int step) const {
     const DrawParams& draw = verify.draw;
+    if (request >= draw.scores.num_requests) return;
     const int size = verify.per_request() * draw.num_top;
     for_each_spread(length_of(end) * draw.num_top + worker, size, step, [&](int i) {
       draw.top_ids[int64_t{request} * size + i] = -1;
       draw.top_values.set(int64_t{request} * size + i, __builtin_nanf(""));
     });
+    const int kept_size = verify.per_request() * draw.kept.width;
+    for_each_spread(length_of(end) * draw.kept.width + worker, kept_size, step,
+                    [&](int i) { draw.kept.ids[int64_t{request} * kept_size + i] = -1; });
   }
 };
 
@@ -134,7 +145,7 @@ void run_cpu(const EmitParams<Rules>& params) {
     }
     for (uint32_t position = 0; position < num_positions; ++position)
       params.emit(request, position, tokens[position], end);
-    params.pad_top(request, end, 0, 1);
+    params.pad_lists(request, end, 0, 1);
   }
 }
 

@@ -89,6 +89,23 @@ struct Weights {
     return are_probs ? score * rate : exp2_fast(log2_of(score));
   }
   PF_HD Mass mass_of(Key key) const { return to_mass((*this)(score_of(key))); }
+
+  // A logit's *moment* is -w log2(w), for its weight w. That is under 1, and saturating it gives a
+  // masked token 0 in place of NaN.
+  PF_HD float moment(float logit) const {
+    return saturate(-log2_of(logit) * exp2_fast(log2_of(logit)));
+  }
+};
+
+// A distribution over logits, by the sums of their weights and of their moments.
+struct RowSums {
+  Weights weights;
+  Mass total, moment;
+
+  // In nats, and 0 if it is empty.
+  PF_HD float entropy() const {
+    return total ? logf(to_weight(total)) + kLn2 * to_weight(moment) / to_weight(total) : 0.0f;
+  }
 };
 
 // What the scan leaves of a tile.
@@ -102,6 +119,11 @@ struct alignas(8) TileSummary {
 
   PF_HD float weight_under(const Weights& row) const {
     return weight * (row.are_probs ? row.rate : row(best));
+  }
+
+  // Of the tile's logits, given the sum of their moments relative to `best`.
+  PF_HD float moment_under(const Weights& row, float moment) const {
+    return moment * row(best) + weight * row.moment(best);
   }
 
   // No token of the tile has a higher key.

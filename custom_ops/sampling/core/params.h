@@ -20,7 +20,9 @@ struct alignas(8) TileState {
 struct SamplingScratch {
   TileSummary* summaries = nullptr;      // [B, tiles]
   TileSummary* raw_summaries = nullptr;  // the same before edits and temperature, if wanted
-  TileState* tile_states = nullptr;  // [1 or 2, B, tiles], if a row's tiles exceed shared memory
+  float* moments = nullptr;              // beside one of those, for an entropy
+  bool are_moments_raw = false;
+  TileState* tile_states = nullptr;  // [kernels, B, tiles], if a row's tiles exceed shared memory
   bool* is_edited = nullptr;         // [B]; where it is false, the next four are unwritten
   TileMarks* marks = nullptr;        // [B, tiles]
   uint32_t* edit_starts = nullptr;   // [B, tiles], into a row's `edited_scores`
@@ -146,11 +148,20 @@ struct Seeds {
 // What is reported of the drawn token and of the best ones.
 enum class Report : int { kNothing, kRawLogprobs, kProcessedLogprobs, kFilteredLogprobs, kInputs };
 
+// The tokens that a draw could have given. Each output goes by slot.
+struct KeptSets {
+  int width = 0;
+  int64_t *ids = nullptr, *counts = nullptr;
+  float* log_masses = nullptr;
+
+  PF_HD explicit operator bool() const { return counts; }
+};
+
 struct DrawParams {
   Scores scores;
   Filters filters;
   Seeds seeds;
-  Integers given_tokens;  // report on these, where nothing is drawn
+  Integers given_tokens;  // by slot: report on these, where nothing is drawn
 
   // Null outputs are left out.
   int64_t* token_ids = nullptr;
@@ -164,7 +175,43 @@ struct DrawParams {
   int64_t token_stride = 1, top_stride = 0;  // between rows of those ids and values, and of the top
   float least_logprob = -kInfinity;
 
+  // If given, request r reports only its first positions, into rows [starts[r], starts[r + 1]).
+  const int32_t* report_starts = nullptr;
+
+  bool reports_later = false;  // by `ReportParams`, which needs the summaries
+
+  KeptSets kept;
+  Report entropy_mode = Report::kNothing;  // names a distribution, as `report` does
+  float* entropy = nullptr;                // by slot
+
   PF_HD bool draws() const { return token_ids; }
+  PF_HD bool reports() const { return report != Report::kNothing; }
+
+  // Whether the filters' cut must be found, which a draw by rejection does without.
+  PF_HD bool finds_kept() const { return kept || entropy_mode == Report::kFilteredLogprobs; }
+  PF_HD bool sums_moments() const {
+    return entropy_mode == Report::kRawLogprobs || entropy_mode == Report::kProcessedLogprobs;
+  }
+  bool only_draws() const {
+    return !reports() && !reports_later && !finds_kept() && !sums_moments();
+  }
+
+  // Of logits, raw or at their request's temperature.
+  PF_HD Scale scale_of(Slot slot, bool raw) const {
+    return Filters::scale_at(false, raw ? 1.0f : filters.temperature[slot.request]);
+  }
+
+  // The row of the report that a slot fills, or kNoSlot.
+  PF_HD uint32_t report_index(Slot slot) const {
+    if (!report_starts || !slot) return slot.index;
+    const uint32_t index = report_starts[slot.request] + slot.position;
+    return index < static_cast<uint32_t>(report_starts[slot.request + 1]) ? index : kNoSlot;
+  }
+};
+
+// Only the logprobs of `draw`, which draws nothing. An earlier launch has left the summaries.
+struct ReportParams {
+  DrawParams draw;
 };
 
 // Writes each whole row as the filters leave it.
@@ -192,6 +239,8 @@ struct RewriteParams {
 
 void run_gpu(const DrawParams& params, Stream stream);
 void run_cpu(const DrawParams& params);
+void run_gpu(const ReportParams& params, Stream stream);
+void run_cpu(const ReportParams& params);
 void run_gpu(const FilterParams& params, Stream stream);
 void run_cpu(const FilterParams& params);
 void run_gpu(const RewriteParams& params, Stream stream);

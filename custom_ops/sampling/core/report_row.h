@@ -10,9 +10,11 @@ template <bool kFiltered, class Row, class AwaitDraw>
 PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Slot slot,
                       AwaitDraw await_draw) {
   const Scores& scores = params.scores;
+  const int64_t index = params.report_index(slot);
+  if (index == kNoSlot) return await_draw();
   const bool raw = params.report == Report::kRawLogprobs;
-  const Scale scale = Filters::scale_at(!kFiltered && scores.are_probs,
-                                        raw ? 1.0f : params.filters.temperature[slot.request]);
+  Scale scale = params.scale_of(slot, raw);
+  scale.are_probs = !kFiltered && scores.are_probs;
   row.open(scale, raw);
   Support support{kKeepAll, row.narrow(kKeepAll), 0};
   const bool filtered = kFiltered && support.total > 0;
@@ -25,9 +27,9 @@ PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Slot 
   const auto find_token = [&] {
     await_draw();
     const int64_t id =
-        params.given_tokens ? params.given_tokens[row_idx] : params.token_ids[row_idx];
+        params.given_tokens ? params.given_tokens[slot.index] : params.token_ids[row_idx];
     if (params.reported_ids && row.is_leader())
-      params.reported_ids[row_idx * params.token_stride] = id;
+      params.reported_ids[index * params.token_stride] = id;
     return 0 <= id && id < scores.vocab ? row.key_of(id) : kNoKey;
   };
   Key token = filtered ? find_token() : kNoKey;
@@ -39,8 +41,8 @@ PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Slot 
                params.least_logprob);
   };
   row.for_best(params.num_top, [&](int rank, Key key) {
-    params.top_ids[slot.index * params.top_stride + rank] = token_of(key);
-    params.top_values.set(slot.index * params.top_stride + rank, value_of(key));
+    params.top_ids[index * params.top_stride + rank] = token_of(key);
+    params.top_values.set(index * params.top_stride + rank, value_of(key));
   });
 
   if (!params.ranks) return await_draw();
@@ -50,8 +52,8 @@ PF_HD void report_row(Row& row, const DrawParams& params, int64_t row_idx, Slot 
   const int rank =
       token == kNoKey ? 0 : min(row.count_from(last_key(score_of(token))), scores.vocab);
   if (!row.is_leader()) return;
-  params.ranks[slot.index] = rank;
-  params.values.set(slot.index * params.token_stride,
+  params.ranks[index] = rank;
+  params.values.set(index * params.token_stride,
                     token == kNoKey ? __builtin_nanf("") : value_of(token));
 }
 

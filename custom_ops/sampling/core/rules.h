@@ -10,7 +10,10 @@
 //   kth_best(k, bottom)      the k-th token, or kNoKey if it is under `bottom`
 //   least_mass_of_best(k)    a lower bound on the mass of the first k, or 0 if not worth finding
 //   boundary(limit)          the token whose mass reaches the limit, or kNoKey; and the mass ahead
-//   for_best(n, emit)        emit(rank, key) for the first n tokens
+//   moment_from(cut)         the sum of the moments of the tokens that the cut keeps
+//   for_best(n, emit, skipped)           emit(rank, key) for the first n tokens, less the skipped
+//   for_range(first, last, visit)        visit(i) for each, once among all threads
+//   broadcast(value)         the first warp's value, in every thread
 //   within_best(k, finish)   finish(a Row that holds at least the first k tokens, or all if k is 0)
 //   within_few(k, finish, result)        the same into `result`, if it is quick; says whether
 //   specialized(finish)      finish(this Row), perhaps by shorter code
@@ -133,6 +136,21 @@ PF_HD Support support_of(Row& row, const Kept& kept, Nucleus nucleus) {
   return {best, row.weights().mass_of(best)};
 }
 
+struct FindSupport {
+  const Request& request;
+
+  template <class Row>
+  PF_HD Support operator()(Row& row) const {
+    return support_of(row, apply_filters(row, request), request.nucleus);
+  }
+};
+
+// By the arithmetic of the draw, which takes a shortlist where it can. The row must not be empty.
+template <class Row>
+PF_HD Support support_of_request(Row& row, const Request& request) {
+  return row.broadcast(row.within_best(request.greedy ? 0 : request.top_k, FindSupport{request}));
+}
+
 template <class Row>
 PF_HD Candidate draw_candidate(Row& row, int index, Nucleus nucleus) {
   const Key token = row.draw(index);
@@ -148,10 +166,13 @@ PF_HD bool is_within(Row& row, Candidate candidate, Mass limit, Nucleus nucleus)
   return part < limit && row.mass_is_under(ahead, limit - part, token);
 }
 
+// Under this share of the mass, most candidates would be refused.
+PF_HD bool suits_rejection(Mass limit, Mass mass) { return limit >= mass / 8 * 3; }
+
 // Rejection sampling: draw from all that is kept, and accept a token that is within the limit.
 template <class Row>
 PF_HD Key draw_by_rejection(Row& row, const Kept& kept, Nucleus nucleus, Attempts earlier = {}) {
-  if (kept.limit < kept.mass / 8 * 3) return kNoKey;  // most candidates would be refused
+  if (!suits_rejection(kept.limit, kept.mass)) return kNoKey;
   Key refused = kept.cut;
   PF_UNROLL_BY(1)
   for (int i = earlier.count - (earlier.undecided.token != kNoKey); i < kMaxCandidates; ++i) {
@@ -251,7 +272,7 @@ PF_HD Key draw_large_top_k(Row& row, const Request& request, Attempts& attempts)
   constexpr float kRounding = 0x1p-14f;  // more than any sum's
   const Mass sure = static_cast<Mass>(request.top_p * (1 - kRounding) * least),
              beyond = static_cast<Mass>(request.top_p * (1 + kRounding) * whole);
-  if (sure < whole / 8 * 3) return kNoKey;
+  if (!suits_rejection(sure, whole)) return kNoKey;
 
   attempts.count = kMaxEarlyCandidates;
   Candidate next;

@@ -7,8 +7,19 @@ namespace pf {
 
 // Edits get their scratch whenever there can be any.
 struct ScratchNeeds {
-  bool summaries = false, raw_summaries = false, replay = false;
-  bool report = false;  // beside a draw
+  bool summaries = false, raw_summaries = false, moments = false, raw_moments = false;
+  bool replay = false;
+  int row_kernels = 1;  // that may each hold a row at the same time
+
+  static ScratchNeeds of(const DrawParams& params, bool replay = false) {
+    const bool raw_moments = params.entropy_mode == Report::kRawLogprobs;
+    return {.summaries = true,
+            .raw_summaries = params.report == Report::kRawLogprobs || raw_moments,
+            .moments = params.sums_moments(),
+            .raw_moments = raw_moments,
+            .replay = replay,
+            .row_kernels = 1 + params.reports() + params.finds_kept()};
+  }
 };
 
 // Points one part after another into `memory`. Null only counts their bytes.
@@ -38,8 +49,11 @@ inline void lay_out_scratch(Scores& scores, ScratchNeeds needs, ScratchLayout& l
   layout.carve(scratch.replay, needs.replay, rows);
   layout.carve(scratch.summaries, needs.summaries, tiles);
   layout.carve(scratch.raw_summaries, needs.raw_summaries, tiles);
-  layout.carve(scratch.tile_states, needs.summaries && scores.num_tiles() > kMaxSharedTiles,
-               (1 + needs.report) * tiles);
+  layout.carve(scratch.moments, needs.moments, tiles);
+  scratch.are_moments_raw = needs.raw_moments;
+  layout.carve(scratch.tile_states,
+               needs.summaries && needs.row_kernels && scores.num_tiles() > kMaxSharedTiles,
+               needs.row_kernels * tiles);
   layout.carve(scratch.is_edited, edits, rows);
   layout.carve(scratch.marks, edits, tiles);
   layout.carve(scratch.edit_starts, edits, tiles);

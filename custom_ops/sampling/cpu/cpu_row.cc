@@ -8,14 +8,17 @@
 namespace pf {
 namespace {
 
-// The weight of the tokens of one tile that a cut keeps.
+// Of `amount(score)`, over the tokens of one tile that a cut keeps.
+template <class Amount>
+float sum_kept(const float* values, uint32_t first_token, Cut cut, Amount amount) {
+  return cpu::sum_of(kTile, [&](int i) {
+    const float own = amount(values[i]);
+    return cut.keeps(values[i], first_token + i) ? own : 0.0f;
+  });
+}
+
 float weigh(const float* values, uint32_t first_token, Weights weights, Cut cut) {
-  const auto sum = [&](auto weight_of) {
-    return cpu::sum_of(kTile, [&](int i) {
-      const float weight = weight_of(values[i]);
-      return cut.keeps(values[i], first_token + i) ? weight : 0.0f;
-    });
-  };
+  const auto sum = [&](auto weight_of) { return sum_kept(values, first_token, cut, weight_of); };
   if (weights.are_probs) return sum([](float score) { return score; }) * weights.rate;
   return sum([&](float score) { return exp2_fast(weights.log2_of(score)); });
 }
@@ -149,9 +152,29 @@ Key CpuRow::last_from(Key cut) {
   return *std::min_element(keys_.begin(), keys_.end());
 }
 
-int CpuRow::count_from(Key cut) {
-  collect(cut);
-  return keys_.size();
+// The sum of `amount(score)` over each tile's tokens that the cut keeps goes to `add`.
+template <class Amount, class Add>
+void CpuRow::sum_tiles_from(Key key, Amount amount, Add add) const {
+  cpu::vectorized([&, amount, cut = Cut(key)] {
+    for (size_t tile = 0; tile < tiles_.size(); ++tile) {
+      if (tiles_[tile].upper_key(tile) >= key)
+        add(sum_kept(&values_[tile * kTile], tile * kTile, cut, amount));
+    }
+  });
+}
+
+int CpuRow::count_from(Key cut) const {
+  int count = 0;
+  sum_tiles_from(cut, [](float) { return 1.0f; }, [&](int sum) { count += sum; });
+  return count;
+}
+
+Mass CpuRow::moment_from(Key cut) const {
+  Mass moment = 0;
+  sum_tiles_from(
+      cut, [weights = weights_](float score) { return weights.moment(score); },
+      [&](float sum) { moment += to_mass(sum); });
+  return moment;
 }
 
 Key CpuRow::kth_best(int k, Key bottom) {

@@ -31,7 +31,8 @@ class CpuRow {
   Key best();
   Key key_of(uint32_t token) const { return make_key(values_[token], token); }
   Key last_from(Key cut);
-  int count_from(Key cut);
+  int count_from(Key cut) const;
+  Mass moment_from(Key cut) const;
   Key kth_best(int k, Key bottom);
   Mass least_mass_of_best(int) const { return 0; }
   Boundary boundary(Mass limit);
@@ -61,13 +62,26 @@ class CpuRow {
   }
 
   template <class Emit>
-  void for_best(int count, Emit emit) {
+  void for_best(int count, Emit emit, int skipped = 0) {
     sort_best(count);
-    for (int rank = 0; rank < count; ++rank) emit(rank, keys_[rank]);
+    for (int rank = skipped; rank < count; ++rank) emit(rank, keys_[rank]);
+  }
+
+  template <class Visit>
+  void for_range(int first, int last, Visit visit) const {
+    for_each_spread(first, last, 1, visit);
+  }
+
+  // Opens the row, and sums all of it.
+  RowSums sums(Scale scale, bool raw) {
+    open(scale, raw);
+    return {weights_, narrow(kKeepAll), moment_from(kKeepAll)};
   }
 
  private:
   float weight_from(Key cut, int tile) const;
+  template <class Amount, class Add>
+  void sum_tiles_from(Key cut, Amount amount, Add add) const;
   void collect(Key cut);
   void collect_best(int k, Key bottom);
   void sort_best(int count);

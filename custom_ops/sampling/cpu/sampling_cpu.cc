@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "common/cpu_convert.h"
+#include "sampling/core/kept_row.h"
 #include "sampling/core/report_row.h"
 #include "sampling/core/row_filter.h"
 #include "sampling/core/sample_row.h"
@@ -23,9 +24,14 @@ void for_each_row(const Scores& scores, const Filters& filters, Visit visit) {
 }
 
 void report(CpuRow& row, const DrawParams& params, int64_t row_idx, Slot slot) {
+  if (params.finds_kept()) kept_row(row, params, row_idx, slot, {0, params.kept.width}, [] {});
+  if (params.sums_moments()) {
+    const bool raw = params.entropy_mode == Report::kRawLogprobs;
+    params.entropy[slot.index] = row.sums(params.scale_of(slot, raw), raw).entropy();
+  }
   if (params.report == Report::kFilteredLogprobs)
     return report_row<true>(row, params, row_idx, slot, [] {});
-  if (params.report != Report::kNothing) report_row<false>(row, params, row_idx, slot, [] {});
+  if (params.reports()) report_row<false>(row, params, row_idx, slot, [] {});
 }
 
 void assign_rows(const VerifyParams& params) {
@@ -46,6 +52,13 @@ void run_cpu(const DrawParams& params) {
                    sample_row(row, params, row_idx, request, params.seeds.for_slot(slot));
                  report(row, params, row_idx, slot);
                });
+}
+
+void run_cpu(const ReportParams& params) {
+  DrawParams logprobs = params.draw;
+  logprobs.kept = {};
+  logprobs.entropy_mode = Report::kNothing;
+  run_cpu(logprobs);
 }
 
 void run_cpu(const JoinListsParams& params) {

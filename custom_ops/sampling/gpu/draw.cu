@@ -107,7 +107,7 @@ void run_gpu(const DrawParams& params, Stream stream) {
     return report_rows(params, stream);
   }
 
-  const bool fits_shared = !scores.scratch.tile_states, reports = params.report != Report::kNothing;
+  const bool fits_shared = !scores.scratch.tile_states;
   const auto kernel = !fits_shared       ? draw_kernel<RowKind::kGeneral>
                       : is_plain(scores) ? draw_kernel<RowKind::kPlain>
                                          : draw_kernel<RowKind::kEdited>;
@@ -124,7 +124,7 @@ void run_gpu(const DrawParams& params, Stream stream) {
   const bool has_short_scan =
       shape.cluster > 1 || scores.num_tiles() * kTileLanes <= 2 * shape.threads;
   const bool fuses_scan =
-      !reports && can_fuse_scan(scores) &&
+      params.only_draws() && can_fuse_scan(scores) &&
       (fills_card_evenly(rows) || (has_short_scan && !runtime::is_capturing(stream)));
   if (!fuses_scan && !has_long_passes) shape.cluster = 1;
 

@@ -23,12 +23,13 @@ emit_kernel(const EmitParams<Rules> params) {
   const auto own = params.outcome_at(position, known);
   const End end{block.reduce(own.end.order, Min{}, End::kNever)};
   if (exists) params.emit(request, position, own.token, end);
-  params.pad_top(request, end, thread_idx(), num_threads());
+  params.pad_lists(request, end, thread_idx(), num_threads());
 }
 
 template <class Rules>
 void run_gpu(const EmitParams<Rules>& params, Stream stream) {
-  const int threads = round_up<int>(params.verify.per_request(), kWarpSize);
+  const int wanted = max<int>(params.verify.per_request(), params.verify.draw.kept.width / 2);
+  const int threads = round_up(min(wanted, kMaxDrafts + 1), kWarpSize);
   launch(emit_kernel<Rules>, {params.num_outputs, threads, sizeof(Block::Mailbox)}, stream, params);
 }
 

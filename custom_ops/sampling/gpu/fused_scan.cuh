@@ -28,15 +28,26 @@ class FusedScan {
     first_batch_.fill(scores.dtype, [&](auto& batch, auto) { load(batch, start_); });
   }
 
+  // A server has edits ready for every row and uses few, so a row with none gets a shorter loop.
   PF_DEVICE void run(Scale scale, TileSummary* summaries) const {
+    if (kPlain || loader_.changes_nothing()) return scan<false>(scale, summaries);
+    scan<true>(scale, summaries);
+  }
+
+ private:
+  template <bool kChanges>
+  PF_DEVICE void scan(Scale scale, TileSummary* summaries) const {
+    const auto changes_at = [&](int warp_first) {
+      return kChanges ? loader_.changes(own_tile(warp_first)) : TileChanges{};
+    };
     const auto summarize = [&](Tile tile, const TileChanges& changes, bool is_active) {
-      loader_.apply_changes(tile, changes);
+      if (kChanges) loader_.apply_changes(tile, changes);
       const TileSummary summary = tile.summarize(scale);
       if (is_active && tile_lane() == 0) summaries[tile.index] = summary;
     };
 
     // Whole warps take each step, since a lane group needs its warp for shuffles.
-    TileChanges next_changes = loader_.changes(own_tile(start_));
+    TileChanges next_changes = changes_at(start_);
     first_batch_.visit(scores_.dtype, [&](auto next) {
       constexpr int kTiles = decltype(next)::kTiles;
       for_each_spread(start_, end_, kTiles * num_lane_groups(), [&](int first) {
@@ -47,7 +58,7 @@ class FusedScan {
           const int warp_first = first + i * num_lane_groups();
           if (warp_first >= end_) break;
           const TileChanges changes = next_changes;
-          next_changes = loader_.changes(own_tile(warp_first + num_lane_groups()));
+          next_changes = changes_at(warp_first + num_lane_groups());
           summarize(Tile::widen(batch.tiles[i], warp_first + lane_group_in_warp()), changes,
                     warp_first + lane_group_in_warp() < end_);
         }
@@ -60,7 +71,6 @@ class FusedScan {
     }
   }
 
- private:
   // A lane group past the end repeats the last tile.
   PF_DEVICE int own_tile(int warp_first) const {
     return min(warp_first + lane_group_in_warp(), end_ - 1);

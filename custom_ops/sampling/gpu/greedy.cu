@@ -44,12 +44,20 @@ template <class T>
 PF_DEVICE Key best_in_step(const T* row, uint32_t first, uint32_t end) {
   constexpr int kLength = kVectorLength<T>, kLoads = kPerLane / kLength,
                 kStride = kLength * kWarpSize;
+  const bool is_whole = first + kWarpStep <= end;
   first += lane_idx() * kLength;
   Vector<T> vectors[kLoads];
   PF_UNROLL
   for (int i = 0; i < kLoads; ++i)
     vectors[i] = first + i * kStride < end ? Vector<T>::load_once(row + first + i * kStride)
                                            : Vector<T>::all(-kInfinity);
+
+  // The vocabulary may end inside a vector. The rest of that is the row's padding.
+  if (!is_whole && end % kLength) {
+    PF_UNROLL
+    for (int i = 0; i < kLoads; ++i)
+      vectors[i] = vectors[i].first_or(end - first - i * kStride, from_float<T>(-kInfinity));
+  }
 
   float maxima[2] = {-kInfinity, -kInfinity};
   PF_UNROLL
@@ -107,10 +115,11 @@ row_argmax_kernel(const GreedyParams params, const Rows rows) {
 bool is_plainly_greedy(const DrawParams& params) {
   const Scores& scores = params.scores;
   const int length = kVectorBytes / size_of(scores.dtype);
-  const bool is_whole_vectors = is_aligned(scores.data, kVectorBytes) &&
-                                scores.vocab % length == 0 && scores.row_stride % length == 0;
-  return params.filters.are_all_greedy() && !scores.are_probs &&
-         params.report == Report::kNothing && is_plain(scores) && is_whole_vectors;
+  const bool is_aligned_everywhere = is_aligned(scores.data, kVectorBytes) &&
+                                     scores.row_stride % length == 0 &&
+                                     round_up(scores.vocab, length) <= scores.width;
+  return params.filters.are_all_greedy() && !scores.are_probs && params.only_draws() &&
+         is_plain(scores) && is_aligned_everywhere;
 }
 
 template <int kSteps, class Rows>

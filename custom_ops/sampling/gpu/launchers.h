@@ -1,12 +1,18 @@
 // The kernels that come before, after or in place of the one that draws.
 #pragma once
 
+#include "common/launch.cuh"
 #include "sampling/core/verify.h"
 
 namespace pf {
 
 // Whether a row is just its input, which lets kernels leave out most of their loader.
 inline bool is_plain(const Scores& scores) { return !scores.scratch.is_edited && !scores.bitmask; }
+
+// Whether blocks of so many tiles would still be several for each SM.
+inline bool fills_card_with_tiles(const Scores& scores, int tiles_per_block) {
+  return scores.num_rows * scores.num_tiles() >= int64_t{4} * runtime::sm_count() * tiles_per_block;
+}
 
 // Does nothing unless the scratch has a place for edits.
 void list_edits(const Scores& scores, Stream stream);
@@ -28,7 +34,10 @@ void draw_unfiltered(const DrawParams& params, int threads, Stream stream);
 // The scan, each row's token by its draft's probability, and the report.
 void accept_rows(const VerifyParams& params, Stream stream);
 
-// Follows the scan if the tokens are given, and else the draw. Does nothing without a report.
+// All that is asked for besides the tokens: logprobs, and then these two. It follows the scan if
+// the tokens are given, and else the draw.
 void report_rows(const DrawParams& params, Stream stream);
+void find_kept(const DrawParams& params, Stream stream);
+void sum_entropies(const DrawParams& params, Stream stream);
 
 }  // namespace pf

@@ -23,10 +23,7 @@ report_kernel(const DrawParams params) {
   report_row<kFiltered>(row, params, row_idx, slot, [] { await_previous_kernel(); });
 }
 
-}  // namespace
-
-void report_rows(const DrawParams& params, Stream stream) {
-  if (params.report == Report::kNothing) return;
+void report_logprobs(const DrawParams& params, Stream stream) {
   const bool plain = is_plain(params.scores) && !params.scores.scratch.tile_states;
   launch(params.report != Report::kFilteredLogprobs ? report_kernel<false, RowKind::kGeneral>
          : plain                                    ? report_kernel<true, RowKind::kPlain>
@@ -34,5 +31,15 @@ void report_rows(const DrawParams& params, Stream stream) {
          SelectingRow<RowKind::kGeneral>::launch_shape(params.scores, params.scores.num_rows),
          stream, params);
 }
+
+}  // namespace
+
+void report_rows(const DrawParams& params, Stream stream) {
+  if (params.reports()) report_logprobs(params, stream);
+  if (params.finds_kept()) find_kept(params, stream);
+  if (params.sums_moments()) sum_entropies(params, stream);
+}
+
+void run_gpu(const ReportParams& params, Stream stream) { report_logprobs(params.draw, stream); }
 
 }  // namespace pf

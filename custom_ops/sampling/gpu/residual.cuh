@@ -56,11 +56,6 @@ class AcceptingRow : public SelectingRow<kKind> {
  public:
   using Base::Base;
 
-  template <class T>
-  PF_DEVICE T broadcast(const T& value) {
-    return this->block().broadcast(value, thread_idx() == 0);
-  }
-
   // This overwrites the tiles' weights, so the row has no other use afterwards. The cut `exact`
   // reaches the tiles that get their exact residual.
   PF_DEVICE int draw_residual(const Residual& residual, Reals probs) {

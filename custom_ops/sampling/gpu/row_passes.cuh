@@ -33,6 +33,19 @@ class RowPasses : public TileRow<kKind> {
     return reduce(is_split, count, Sum{});
   }
 
+  PF_DEVICE Mass moment_from(Key key) {
+    const Cut cut(key);
+    const int num_listed = list_from(cut, [](int) {});
+    Mass moment = 0;
+    pass(loader_, cut, num_listed, is_worth_splitting(num_listed),
+         [&](const Tile& tile, float min_score, bool is_active) {
+           const float own =
+               tile.own_moment(this->weights(), [=](float score) { return score >= min_score; });
+           if (is_active) moment += to_mass(own);
+         });
+    return reduce(is_worth_splitting(num_listed), moment, Sum{});
+  }
+
  protected:
   using Base::block_, Base::cluster_, Base::loader_, Base::reaches, Base::scale_, Base::tiles_;
 

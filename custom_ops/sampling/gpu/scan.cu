@@ -13,7 +13,7 @@ namespace pf {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kTilesPerBlock = kThreads / kTileLanes;
+constexpr int kLaneGroups = kThreads / kTileLanes;
 
 // The kernel that lists edits has itself waited for the inputs. So they load while it runs.
 template <class Load>
@@ -23,40 +23,71 @@ PF_DEVICE void load_inputs(bool has_lists, Load load) {
   if (has_lists) await_previous_kernel();
 }
 
-// kPlain leaves out edits, masks and the raw summary, and with them some registers.
-template <class T, bool kPlain>
-PF_KERNEL(kThreads, kPlain ? 6 : 5)
-scan_kernel(const Scores scores, const RealOption temperature, const uint32_t blocks_per_row) {
+// Which summary gets its moment.
+enum class Moments { kNone, kRaw, kProcessed };
+
+// Summarises one tile, and writes that at `at` of the scratch's tables if it `writes`.
+template <bool kPlain, Moments kMoments>
+PF_DEVICE void scan_tile(const Scores& scores, uint32_t row, Tile tile, const TileChanges& changes,
+                         Scale scale, int64_t at, bool writes) {
   const SamplingScratch& scratch = scores.scratch;
+  TileSummary summary{};
+  float moment = 0;
+  bool knows_best = false;
+  if constexpr (!kPlain) {
+    if (scratch.raw_summaries) {
+      summary =
+          tile.summarize(Scale::of(false, 1.0f), kMoments == Moments::kRaw ? &moment : nullptr);
+      if (writes) scratch.raw_summaries[at] = summary;
+      knows_best = !scores.bitmask && !ballot(changes.marks);
+    }
+    if (!knows_best) tile.apply_changes(scores, row, changes);
+  }
+
+  float* wanted = kMoments == Moments::kProcessed ? &moment : nullptr;
+  summary = knows_best ? tile.summarize_under(scale, summary.best, wanted)
+                       : tile.summarize(scale, wanted);
+  if (writes) scratch.summaries[at] = summary;
+  if (writes && kMoments != Moments::kNone) scratch.moments[at] = moment;
+}
+
+// kPlain leaves out edits, masks and the raw summary, and with them some registers. Each lane group
+// takes kTiles tiles.
+template <class T, int kTiles, bool kPlain, Moments kMoments>
+PF_KERNEL(kThreads, (kPlain ? 7 : 6) - kTiles)
+scan_kernel(const Scores scores, const RealOption temperature, const uint32_t blocks_per_row) {
   const uint32_t row = blockIdx.x / blocks_per_row;
   const int num_tiles = scores.num_tiles();
-  const int index = (blockIdx.x - row * blocks_per_row) * kTilesPerBlock + lane_group_idx();
+  const int first = (blockIdx.x - row * blocks_per_row) * kTiles * kLaneGroups + lane_group_idx();
   const T* data = static_cast<const T*>(scores.data) + row * scores.row_stride;
 
   // Lane groups past the end repeat the last tile, because their warp needs them for shuffles.
-  const int loaded = min(index, num_tiles - 1);
-  StoredTile<T> stored;
+  const auto loaded = [&](int i) { return min(first + i * kLaneGroups, num_tiles - 1); };
+  StoredTile<T> stored[kTiles];
   float row_temperature;
-  load_inputs(!kPlain && scratch.is_edited, [&] {
-    stored.template load<true>(data, scores.vocab, loaded);
+  load_inputs(!kPlain && scores.scratch.is_edited, [&] {
+    PF_UNROLL
+    for (int i = 0; i < kTiles; ++i) stored[i].template load<true>(data, scores.vocab, loaded(i));
     row_temperature =
         temperature.rows ? temperature.rows[scores.slots[row].request] : temperature.scalar;
   });
-  TileChanges changes;
-  if constexpr (!kPlain) changes.load(scores, row, is_edited(scores, row), loaded);
-
-  Tile tile = Tile::widen(stored, loaded);
-  const auto summarize = [&](Scale at, TileSummary* summaries) {
-    const TileSummary summary = tile.summarize(at);
-    if (tile_lane() == 0 && index < num_tiles)
-      summaries[int64_t{row} * num_tiles + index] = summary;
-  };
+  TileChanges changes[kTiles];
   if constexpr (!kPlain) {
-    if (scratch.raw_summaries) summarize(Scale::of(false, 1.0f), scratch.raw_summaries);
-    tile.apply_changes(scores, row, changes);
+    const bool edited = is_edited(scores, row);
+    PF_UNROLL
+    for (int i = 0; i < kTiles; ++i) changes[i].load(scores, row, edited, loaded(i));
   }
-  summarize(Filters::scale_at(kPlain && scores.are_probs, row_temperature), scratch.summaries);
-  if (tile_lane() == 0 && index == num_tiles - 1) count_replay(scratch, row);
+
+  const bool are_probs = kPlain && kMoments == Moments::kNone && scores.are_probs;
+  const Scale scale = Filters::scale_at(are_probs, row_temperature);
+  PF_UNROLL
+  for (int i = 0; i < kTiles; ++i) {
+    const int index = first + i * kLaneGroups;
+    scan_tile<kPlain, kMoments>(scores, row, Tile::widen(stored[i], loaded(i)), changes[i], scale,
+                                int64_t{row} * num_tiles + index,
+                                tile_lane() == 0 && index < num_tiles);
+  }
+  if (thread_idx() == 0 && first == 0) count_replay(scores.scratch, row);
 }
 
 template <class T>
@@ -64,7 +95,7 @@ PF_KERNEL(kThreads, 4)
 rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
   const Scores& scores = params.scores;
   const uint32_t listed = blockIdx.x / blocks_per_row;
-  const int index = (blockIdx.x - listed * blocks_per_row) * kTilesPerBlock + lane_group_idx();
+  const int index = (blockIdx.x - listed * blocks_per_row) * kLaneGroups + lane_group_idx();
   const int loaded = min(index, scores.num_tiles() - 1);
 
   int64_t row;
@@ -102,24 +133,37 @@ rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
   }
 }
 
+template <class T, int kTiles>
+void launch_scan(const Scores& scores, const RealOption& temperature, Stream stream) {
+  const SamplingScratch& scratch = scores.scratch;
+  const bool plain = is_plain(scores) && !scratch.raw_summaries;
+  const auto kernel = !scratch.moments ? (plain ? scan_kernel<T, kTiles, true, Moments::kNone>
+                                                : scan_kernel<T, kTiles, false, Moments::kNone>)
+                      : scratch.are_moments_raw ? scan_kernel<T, kTiles, false, Moments::kRaw>
+                      : plain ? scan_kernel<T, kTiles, true, Moments::kProcessed>
+                              : scan_kernel<T, kTiles, false, Moments::kProcessed>;
+  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kTiles * kLaneGroups);
+  launch(kernel, {scores.num_rows * blocks_per_row, kThreads}, stream, scores, temperature,
+         blocks_per_row);
+}
+
 }  // namespace
 
+// Many 16-bit rows are bound by their instructions, and two tiles share those that find their row.
 void scan_tiles(const Scores& scores, const RealOption& temperature, Stream stream) {
   list_edits(scores, stream);
-  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kTilesPerBlock);
-  const bool plain = is_plain(scores) && !scores.scratch.raw_summaries;
   dispatch_float_on_host(scores.dtype, [&](auto type) {
     using T = decltype(type);
-    launch(plain ? scan_kernel<T, true> : scan_kernel<T, false>,
-           {scores.num_rows * blocks_per_row, kThreads}, stream, scores, temperature,
-           blocks_per_row);
+    if (fills_card_with_tiles(scores, 2 * kLaneGroups))
+      return launch_scan<T, 4 / sizeof(T)>(scores, temperature, stream);
+    launch_scan<T, 1>(scores, temperature, stream);
   });
 }
 
 void run_gpu(const RewriteParams& params, Stream stream) {
   const Scores& scores = params.scores;
   list_edits(scores, stream);
-  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kTilesPerBlock);
+  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kLaneGroups);
   dispatch_float_on_host(scores.dtype, [&](auto type) {
     launch(rewrite_kernel<decltype(type)>, {params.num_listed * blocks_per_row, kThreads}, stream,
            params, blocks_per_row);

@@ -42,6 +42,7 @@ class SelectingRow : public LowerBounds<kKind> {
 
   PF_DEVICE Key kth_best(int k, Key bottom) {
     __syncthreads();
+    num_sorted_ = 0;
     if (sort_few_best(k, bottom, false)) return buffer_.keys()[k - 1];
     return select(ByCount{}, k, max(guess_bound(k), bottom), bottom, 0).token;
   }
@@ -79,6 +80,7 @@ class SelectingRow : public LowerBounds<kKind> {
       if (const int size = sort_best(k, top_key_, bottom(), weights_.are_probs);
           0 < size && size <= kCapacity) {
         decltype(finish(*this)) result{};
+        num_sorted_ = size;
         Shortlist sorted = shortlist(size);
         if (warp_idx() == 0) result = finish(sorted);
         return result;
@@ -99,31 +101,33 @@ class SelectingRow : public LowerBounds<kKind> {
 
   // Each round sorts as many as the buffer holds, from behind the last key of the round before.
   template <class Emit>
-  PF_DEVICE void for_best(int count, Emit emit) {
+  PF_DEVICE void for_best(int count, Emit emit, int skipped = 0) {
     constexpr int kMinSorted = 32;  // so that `count_from` mostly finds its cut here
     PF_UNROLL_BY(1)
-    for (int done = 0; done < count; done += kCapacity) {
-      const int wanted = min(count - done, +kCapacity);
-      const Key high = done ? buffer_.keys()[kCapacity - 1] - 1 : top_key_;
-      const int k = max(done + wanted, +kMinSorted);
-      __syncthreads();
-      int size = sort_few_best(k, kKeepAll, false);
-      if (!size) size = sort_best(k, high, kKeepAll, false, done);
-      num_sorted_ = count <= kCapacity ? size : 0;
-      for_each_spread(thread_idx(), cluster_.rank() ? 0 : min(size, wanted), num_threads(),
-                      [&](int rank) {
-                        const Key key = buffer_.keys()[rank];
-                        if (token_of(key) < static_cast<uint32_t>(scores_.vocab))
-                          emit(done + rank, key);
-                      });
+    for (int done = skipped; done < count; done += kCapacity) {
+      int size = num_sorted_;
+      if (done || size < count) {
+        const Key high = !done             ? top_key_
+                         : done == skipped ? kth_best(done, kKeepAll) - 1
+                                           : buffer_.keys()[kCapacity - 1] - 1;
+        const int k = max(min(count, done + kCapacity), +kMinSorted);
+        __syncthreads();
+        size = done ? 0 : sort_few_best(k, kKeepAll, false);
+        if (!size) size = sort_best(k, high, kKeepAll, false, done);
+        num_sorted_ = !done && count <= kCapacity ? size : 0;
+      }
+      this->for_range(0, min(size, count - done), [&](int rank) {
+        const Key key = buffer_.keys()[rank];
+        if (token_of(key) < static_cast<uint32_t>(scores_.vocab)) emit(done + rank, key);
+      });
     }
   }
 
-  // A drawn token is mostly among the best that were just sorted.
+  // A cut is mostly among the best that were just sorted.
   PF_DEVICE int count_from(Key cut) {
     const Key* sorted = buffer_.keys();
-    if (!num_sorted_ || sorted[num_sorted_ - 1] >= cut) return Base::count_from(cut);
-    return warp_search(num_sorted_,
+    if (!num_sorted_ || sorted[num_sorted_ - 1] > cut) return Base::count_from(cut);
+    return warp_search(num_sorted_ + 1,
                        [&](int count) { return count == 0 || sorted[count - 1] >= cut; });
   }
 
@@ -292,7 +296,7 @@ class SelectingRow : public LowerBounds<kKind> {
                         Bins(low, high, !weights_.are_probs));
   }
 
-  int num_sorted_ = 0;  // from the best token on, by `for_best` or `boundary`
+  int num_sorted_ = 0;  // in the buffer, from the best token on
 };
 
 // How many blocks of this shape may share each row. Waiting blocks hold whole SMs, which the edits'
@@ -304,7 +308,8 @@ int cluster_for_rows(Kernel kernel, LaunchShape shape, const DrawParams& params)
   const int widest = scores.are_probs                                        ? 16
                      : scores.num_rows > (scores.scratch.is_edited ? 4 : 16) ? 4
                                                                              : 8;
-  return widest_cluster(kernel, shape, scores.num_rows * (1 + (params.report != Report::kNothing)),
+  return widest_cluster(kernel, shape,
+                        scores.num_rows * (1 + params.reports() + params.finds_kept()),
                         scores.scratch.tile_states ? 1 : min(steps, widest));
 }
 

@@ -183,15 +183,37 @@ struct Tile {
     return sum_own(weights, keeps) * (weights.are_probs ? weights.rate : 1.0f);
   }
 
-  // Sanitising is left until a NaN or an infinity shows in the result, which is rare.
-  PF_DEVICE TileSummary summarize(Scale scale) {
+  // This lane's part of the sum of the moments of the logits that `keeps(score)`.
+  template <class Keeps>
+  PF_DEVICE float own_moment(const Weights& weights, Keeps keeps) const {
+    float sums[2] = {};
+    PF_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      const float moment = weights.moment(scores[i]);
+      if (keeps(scores[i])) sums[i % 2] += moment;
+    }
+    return sums[0] + sums[1];
+  }
+
+  // Sanitising is left until a NaN or an infinity shows in the result, which is rare. With
+  // `moment`, the scores are logits, and it gets the sum of their moments.
+  PF_DEVICE TileSummary summarize(Scale scale, float* moment = nullptr) {
     PF_UNROLL_BY(1)
     for (bool is_sanitized = false;; is_sanitized = true) {
-      const TileSummary summary = summarize_as_is(scale);
+      const TileSummary summary = summarize_under(scale, best(scale), moment);
       if (!ballot(!(summary.weight < kInfinity && summary.best <= scale.largest())) || is_sanitized)
         return summary;
       sanitize(scale);
     }
+  }
+
+  // The same for a tile whose best score an earlier summary has found.
+  PF_DEVICE TileSummary summarize_under(Scale scale, float best, float* moment = nullptr) const {
+    const Weights weights = TileSummary::scan_weights(scale, best);
+    const auto all = [](float) { return true; };
+    const float own = moment ? own_moment(weights, all) : 0, weight = weigh(weights, all);
+    if (moment) *moment = group_reduce(own, kTileLanes, Sum{});
+    return {best, weight};
   }
 
  private:
@@ -212,13 +234,11 @@ struct Tile {
     return sums[0] + sums[1];
   }
 
-  PF_DEVICE TileSummary summarize_as_is(Scale scale) const {
-    float best[2] = {scale.masked(), scale.masked()};
+  PF_DEVICE float best(Scale scale) const {
+    float own[2] = {scale.masked(), scale.masked()};
     PF_UNROLL
-    for (int i = 0; i < kPerLane; ++i) best[i % 2] = max(scores[i], best[i % 2]);
-    const float tile_best = group_reduce(max(best[0], best[1]), kTileLanes, Max{});
-    return {tile_best,
-            weigh(TileSummary::scan_weights(scale, tile_best), [](float) { return true; })};
+    for (int i = 0; i < kPerLane; ++i) own[i % 2] = max(scores[i], own[i % 2]);
+    return group_reduce(max(own[0], own[1]), kTileLanes, Max{});
   }
 
   PF_DEVICE void put_edits(const float* edited, uint32_t next, uint32_t word) {

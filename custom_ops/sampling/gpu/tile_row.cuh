@@ -100,6 +100,16 @@ class TileRow {
   PF_DEVICE const Cluster& cluster() const { return cluster_; }
   PF_DEVICE TileLoader<kPlain>& loader() { return loader_; }
 
+  template <class T>
+  PF_DEVICE T broadcast(const T& value) {
+    return block_.broadcast(value, thread_idx() == 0);
+  }
+
+  template <class Visit>
+  PF_DEVICE void for_range(int first, int last, Visit visit) const {
+    for_each_spread(first + thread_idx(), cluster_.rank() ? 0 : last, num_threads(), visit);
+  }
+
   // A block that scans the whole row itself can write the summaries straight here.
   PF_DEVICE TileSummary* fill_in_place() {
     is_filled_ = true;

@@ -50,7 +50,7 @@ void run_top_p(Call& call) {
     params.top_values = mutable_reals(outputs[2]);
     params.top_ids = outputs[3].as<int64_t>();
   }
-  reserve_scratch(call, scores, {.summaries = true, .replay = replays, .report = count > 0});
+  reserve_scratch(call, scores, ScratchNeeds::of(params, replays));
   call.launch(params);
 }
 

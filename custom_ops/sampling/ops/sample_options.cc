@@ -1,6 +1,7 @@
 #include "sampling/ops/sample_options.h"
 
 #include "binding/call.h"
+#include "sampling/ops/reports.h"
 
 namespace pf {
 namespace {
@@ -67,28 +68,9 @@ void check_draw_options(const Arguments& args) {
   args.require_since(3, !is_seeded || args.has("offset"),
                      "a seed needs an offset, or every step would draw the same number; pass the "
                      "step as offset");
-  args.require_since(3, args.has("num_logprobs") || args.text("logprobs_mode", "raw") == "raw",
-                     "logprobs_mode needs num_logprobs");
-}
-
-void read_report(const Call& call, DrawParams& params) {
-  const Report report =
-      call.choice<Report>("logprobs_mode", {{"raw", Report::kRawLogprobs},
-                                            {"processed", Report::kProcessedLogprobs},
-                                            {"filtered", Report::kFilteredLogprobs}});
-  if (!call.has("num_logprobs")) return;
-  const Scores& scores = params.scores;
-  const int64_t count = call.integer("num_logprobs");
-  call.require(0 <= count && count <= scores.vocab, "num_logprobs must be in [0, ", scores.vocab,
-               "], got ", count);
-  params.top_stride = params.num_top = count;
-
-  // With nothing between raw and processed, one summary serves both.
-  const RealOption& temperature = params.filters.temperature;
-  const bool unprocessed = !scores.edits.max_edits(scores.vocab) && !scores.bitmask &&
-                           !temperature.rows && temperature.scalar == 1;
-  params.report =
-      report == Report::kRawLogprobs && unprocessed ? Report::kProcessedLogprobs : report;
+  const bool has_mode = args.text("logprobs_mode", "raw") != "raw";
+  args.require_since(3, !has_mode || args.has("num_logprobs") || args.flag("return_entropy"),
+                     "logprobs_mode needs num_logprobs or return_entropy");
 }
 
 Nucleus read_nucleus(const Call& call) {
@@ -96,12 +78,22 @@ Nucleus read_nucleus(const Call& call) {
       "top_p_mode", {{"non-truncated", Nucleus::kWhole}, {"truncated", Nucleus::kTruncated}});
 }
 
+void read_vocab_size(const Call& call, Scores& scores) {
+  const int64_t vocab = call.has("vocab_size") ? call.integer("vocab_size") : -1;
+  if (vocab == -1) return;
+  call.require(0 < vocab && vocab <= scores.width, "vocab_size must be in [1, ", scores.width,
+               "], got ", vocab);
+  scores.vocab = vocab;
+}
+
+RealOption read_temperature(const Call& call, const Scores& scores) {
+  const RealOption temperature = real_option(call, scores, "temperature", 1);
+  call.require(temperature.scalar >= 0, "temperature must be 0 or more, got ", temperature.scalar);
+  return temperature;
+}
+
 void read_changes(const Call& call, Scores& scores) {
-  if (const int64_t vocab = call.has("vocab_size") ? call.integer("vocab_size") : -1; vocab != -1) {
-    call.require(0 < vocab && vocab <= scores.width, "vocab_size must be in [1, ", scores.width,
-                 "], got ", vocab);
-    scores.vocab = vocab;
-  }
+  read_vocab_size(call, scores);
   scores.edits = read_edits(call, scores);
   call.require_since(3, !scores.edits.has_minimum() || call.has("eos_ids") || call.has("stop_ids"),
                      "min_new_tokens has nothing to hold back; pass eos_ids");
@@ -111,51 +103,26 @@ void read_changes(const Call& call, Scores& scores) {
 }
 
 Filters read_filters(const Call& call, const Scores& scores) {
-  const Filters filters{.temperature = real_option(call, scores, "temperature", 1),
+  const Filters filters{.temperature = read_temperature(call, scores),
                         .top_p = real_option(call, scores, "top_p", 1),
                         .min_p = real_option(call, scores, "min_p"),
                         .top_k = integer_option(call, scores, "top_k"),
                         .nucleus = read_nucleus(call),
                         .absolute_top_p = call.flag("absolute_top_p")};
-  const float temperature = filters.temperature.scalar, top_p = filters.top_p.scalar,
-              min_p = filters.min_p.scalar;
-  call.require(temperature >= 0, "temperature must be 0 or more, got ", temperature);
+  const float top_p = filters.top_p.scalar, min_p = filters.min_p.scalar;
   call.require(0 <= top_p && top_p <= 1, "top_p must be in [0, 1], got ", top_p);
   call.require(0 <= min_p && min_p <= 1, "min_p must be in [0, 1], got ", min_p);
   return filters;
 }
 
-ScratchNeeds read_draw_options(const Call& call, DrawParams& params) {
+bool read_draw_options(const Call& call, DrawParams& params) {
   const Scores& scores = params.scores;
   params.filters = read_filters(call, scores);
-  read_report(call, params);
+  read_reports(call, params);
   if (call.is_tensor("seed")) per_row_tensor(call, scores.num_requests, "seed");  // and not 0-D
   if (call.has("seed")) params.seeds.seed = seed_option(call, scores, "seed", -1);
   if (call.has("offset")) params.seeds.offset = seed_option(call, scores, "offset", 0);
-  return {.summaries = true,
-          .raw_summaries = params.report == Report::kRawLogprobs,
-          .replay = provide_fresh_seed(call, params.seeds),
-          .report = params.report != Report::kNothing};
-}
-
-void describe_report(const Arguments& args, const Shape& tokens, OutputSpecs& specs) {
-  if (!args.has("num_logprobs")) return;
-  const int64_t count = args.integer("num_logprobs");
-  args.require(count >= 0, "num_logprobs must not be negative, got ", count);
-  const Shape top = tokens.followed_by(count);
-  specs.insert(specs.end(), {{tokens, DType::kFloat},
-                             {tokens, DType::kInt64},
-                             {top, DType::kInt64},
-                             {top, DType::kFloat}});
-}
-
-void point_report_at(const std::vector<Array>& outputs, DrawParams& params) {
-  if (params.report == Report::kNothing) return;
-  const Array* report = &outputs[outputs.size() - 4];
-  params.values = mutable_reals(report[0]);
-  params.ranks = report[1].as<int64_t>();
-  params.top_ids = report[2].as<int64_t>();
-  params.top_values = mutable_reals(report[3]);
+  return provide_fresh_seed(call, params.seeds);
 }
 
 void draw_positions(Call& call, VerifyParams& params, ScratchNeeds needs) {

@@ -1,6 +1,7 @@
 // The op that verifies speculative drafts.
 #include "binding/register.h"
 #include "sampling/core/emit.h"
+#include "sampling/ops/reports.h"
 #include "sampling/ops/sample_options.h"
 
 namespace pf {
@@ -60,7 +61,8 @@ OutputSpecs infer_verify(const Arguments& args) {
   const int64_t requests = drafts[0], slots = if_known(drafts[1], [](int64_t n) { return n + 1; });
   OutputSpecs specs{
       {{requests, slots}, DType::kInt64}, {{requests}, DType::kInt64}, {{requests}, DType::kBool}};
-  describe_report(args, {requests, slots}, specs);
+  describe_logprobs(args, {requests, slots}, specs);
+  describe_kept_and_entropy(args, {requests, slots}, specs);
   return specs;
 }
 
@@ -89,13 +91,13 @@ void run_verify(Call& call) {
   if (call.flag("penalize_drafts", true)) scores.edits.drafts = params.drafts;
   call.require(scores.edits.history.width + scores.edits.drafts.width <= kMaxListWidth,
                "token_ids and draft_ids may hold ", kMaxListWidth, " ids a request together");
-  const ScratchNeeds needs = read_draw_options(call, draw);
+  const bool replays = read_draw_options(call, draw);
   read_draft_probs(call, params);
 
   const std::vector<Array> outputs = call.allocate_outputs();
-  point_report_at(outputs, draw);
+  point_kept_and_entropy_at(call, point_logprobs_at(outputs.data() + 3, draw), draw);
   if (holds_stops && eos_ids.width) scores.edits.eos = joined(call, scores, eos_ids, stop_ids);
-  draw_positions(call, params, needs);
+  draw_positions(call, params, ScratchNeeds::of(draw, replays));
   call.launch(EmitParams<TokenBudget>{.verify = params,
                                       .stop_ids = stop_ids,
                                       .rules = budget,
@@ -112,6 +114,16 @@ void run_verify(Call& call) {
 PD_BUILD_STATIC_OP(pf_verify)
     .Inputs({"logits", "draft_ids", pf::kOptionTensors})
     .Outputs({"emitted_ids", "lengths", "valid", "logprobs", "ranks", "top_ids", "top_logprobs"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_verify)
+    .SetInferShapeFn(pf::infer_verify)
+    .SetInferDtypeFn(pf::infer_verify);
+
+// Saved programs fix the outputs of that op, and these are more.
+PD_BUILD_STATIC_OP(pf_verify_with_reports)
+    .Inputs({"logits", "draft_ids", pf::kOptionTensors})
+    .Outputs({"emitted_ids", "lengths", "valid", "logprobs", "ranks", "top_ids", "top_logprobs",
+              "kept_ids", "kept_counts", "kept_log_mass", "entropy"})
     .Attrs({pf::kOptions})
     .SetKernelFn(pf::run_verify)
     .SetInferShapeFn(pf::infer_verify)
