@@ -28,6 +28,8 @@ class Release(NamedTuple):
     maps_by_padding: bool  # a speculative row names its padding offset, and not its request
     verifies_by_strategy: bool  # or else by `speculate_verify`, whose rule we do not have
     skips_minus_one: bool  # in `tritonmoe_preprocess` and the speculative ops, -1 is padding
+    defers_mask: bool  # a step returns its sampling mask as two tables, and not yet as lists
+    drafts_by_argmax: bool  # or else MTP's draft step applies the penalties first
 
     def declaration(self, module: str, name: str) -> Declaration | None:
         """None if this release lacks the op or function."""
@@ -47,12 +49,12 @@ class Release(NamedTuple):
 # The main target comes first.
 # fmt: off
 RELEASES = (
-    #                             joins   bad word pins    maps by verifies skips
-    #       name       version    history lengths  logprobs padding by rule  -1
-    Release("2.6",     "2.6",     True,   True,    True,    False,  True,    True),
-    Release("develop", "2.6-dev", True,   True,    True,    False,  True,    True),
-    Release("2.5",     "2.5",     False,  True,    True,    False,  False,   False),
-    Release("2.4",     "2.4",     False,  False,   False,   True,   False,   False),
+    #                             joins   bad word pins     maps by verifies skips  defers drafts by
+    #       name       version    history lengths  logprobs padding by rule  -1     mask   argmax
+    Release("2.6",     "2.6",     True,   True,    True,    False,  True,    True,  True,  True),
+    Release("develop", "2.6-dev", True,   True,    True,    False,  True,    True,  True,  True),
+    Release("2.5",     "2.5",     False,  True,    True,    False,  False,   False, False, False),
+    Release("2.4",     "2.4",     False,  False,   False,   True,   False,   False, False, False),
 )
 # fmt: on
 

@@ -22,6 +22,8 @@ FAULTS = {
     "ep_moe_expert_dispatch_fp8: row-major UE8M0 scales",
     "layers get_moe_scores: two copies of each expert",
     "layers Sampler.forward_cuda: min-p with top-p",
+    "layers calculate_logits_entropy: a padded vocabulary",
+    "layers speculate_calculate_logits_entropy: a padded vocabulary",
 }
 
 
@@ -46,7 +48,7 @@ def verdicts(results):
 
 
 def expected_verdict(row, release):
-    if "SpeculativeSampler" in row and not release.verifies_by_strategy:
+    if re.search("SpeculativeSampler|MTP", row) and not release.verifies_by_strategy:
         return "stays theirs"
     return CORRECTS if row in FAULTS or (BAD_WORDS in row and release.name == "2.4") else AGREES
 

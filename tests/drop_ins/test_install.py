@@ -133,7 +133,7 @@ def test_install_returns_exactly_what_it_replaced(stand_in):
         changed = {path: before.get(path) for path, now in functions().items() if is_ours(now)}
     reported = installation.replaced
     methods = {path for path in reported if "Sampler." in path}
-    assert len(methods) == 4
+    assert len(methods) == 5
     theirs = {path: old for path, old in reported.items() if path.startswith("fastdeploy.")}
     assert {path: theirs[path] for path in theirs.keys() - methods} == changed
     assert reported["paddle.tensor.top_p_sampling"] is paddle.tensor.top_p_sampling

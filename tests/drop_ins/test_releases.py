@@ -16,7 +16,7 @@ from upstream.record import PLACES, read_places
 
 from paddle_fused import fastdeploy
 from paddle_fused.fastdeploy.releases import OP_MODULE, RELEASES, numbered
-from paddle_fused.fastdeploy.swap.table import SWAPS, Kind
+from paddle_fused.fastdeploy.swap.table import SWAPS
 from paddle_fused.testing import to_numpy, to_tensor
 
 pytestmark = pytest.mark.host
@@ -59,8 +59,9 @@ def test_ours_takes_every_call_that_the_release_declares(release):
             names = declaration.get("bound", "").replace("?", "").split()
             names = names or release.parameters(module, swap.name)
             signature = inspect.signature(swap.ours)
-            ahead = [release] * (swap.kind is Kind.PLANS) + [None] * ("." in swap.name)
-            signature.bind(*[release] * (swap.kind is Kind.PLANS), *names)
+            fitted = [release] * ("release" in signature.parameters)
+            ahead = fitted + [None] * ("." in swap.name)
+            signature.bind(*fitted, *names)
             if declaration.get("keywords") or "parameters" in declaration:
                 signature.bind(*ahead, **dict.fromkeys(name for name in names if name != "self"))
 

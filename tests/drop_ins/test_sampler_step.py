@@ -9,7 +9,7 @@ import pytest
 from backend import EMULATED
 from numpy.testing import assert_allclose, assert_array_equal
 from upstream.fastdeploys import RELEASE, calls, count_calls, imported
-from upstream.runner import Request, Runner, plain_sampler
+from upstream.runner import Request, Runner, plain_sampler, topk_with_lower_ids_first
 
 from paddle_fused import fastdeploy
 from paddle_fused.fastdeploy.releases import RELEASES
@@ -20,13 +20,6 @@ pytestmark = pytest.mark.fastdeploy
 
 FALLBACKS = "Sampler.forward_cuda"
 STEPS = 40 if EMULATED else 200
-
-
-def topk_with_lower_ids_first(x, k, axis):
-    """Paddle's `topk` leaves the order of ties open. With ours, every id can be compared."""
-    rows = to_numpy(x)
-    ids = np.argsort(-rows, axis, kind="stable").take(range(k), axis)
-    return to_tensor(np.take_along_axis(rows, ids, axis), "float32"), to_tensor(ids, "int64")
 
 
 @contextlib.contextmanager
@@ -216,9 +209,7 @@ def test_a_grammar_that_allows_only_a_held_eos_or_a_bad_word_still_gets_it(optio
     "reason, setup",
     [
         ("enable_early_stop", {"fields": {"enable_early_stop": True}}),
-        ("keep_sampling_mask", {"fields": {"keep_sampling_mask": True}}),
         ("sets a_later_field", {"fields": {"a_later_field": 1}}),
-        ("entropy is on", {"model": {"enable_entropy": True}}),
         ("needs the penalised logits", {"model": {"logprobs_mode": "processed_logits"}}),
         (
             "needs the penalised logits",

@@ -235,6 +235,7 @@ def write_checkpoint(family, folder):
             **dict(zip(["unk_token", "bos_token", "eos_token"], SPECIAL)),
             **dict.fromkeys(["pad_token", "cls_token", "sep_token", "mask_token"], "<unk>"),
             "clean_up_tokenization_spaces": False,
+            "chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}",
         },
     }
     for name, content in files.items():

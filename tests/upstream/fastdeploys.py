@@ -26,6 +26,10 @@ _SHORT = {
     "sampler": "model_executor.layers.sample.sampler",
     "wrappers": "model_executor.layers.sample.ops",
     "meta_data": "model_executor.layers.sample.meta_data",
+    "entropy": "model_executor.entropy_utils",
+    "runner": "worker.gpu_model_runner",
+    "mtp": "spec_decode.mtp",
+    "qwen3": "model_executor.models.qwen3moe",
     "profiling": "model_executor.graph_optimization.utils",
 }
 

@@ -7,7 +7,7 @@ import json
 import sys
 
 from paddle_fused.fastdeploy.releases import OP_MODULE, numbered
-from paddle_fused.fastdeploy.swap.table import SWAPS, Kind
+from paddle_fused.fastdeploy.swap.table import SWAPS
 
 from .declarations import RECORD, read_function, read_ops, read_version
 
@@ -17,7 +17,7 @@ PLACES = sorted(
         place
         for module, swaps in SWAPS.items()
         for swap in swaps
-        if module.startswith("fastdeploy.") and swap.kind is not Kind.OBSERVES
+        if module.startswith("fastdeploy.") and swap.has_signature()
         for place in ((module, swap.name), *swap.absorbs)
     }
 )

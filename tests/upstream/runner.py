@@ -20,10 +20,15 @@ class Grammars:
     def __init__(self):
         self.allowed = {}
 
+    @property
+    def logits_processors(self):
+        return [None, *self.allowed.values()]
+
     def apply_token_mask(self, logits, prefill_done_idxs):
         library.count("apply_token_mask")
         if not self.allowed:
             return logits
+        assert logits.dtype == paddle.float32
         rows = read(logits)
         for row, tokens in self.allowed.items():
             rows[row : row + 1, ~np.isin(np.arange(rows.shape[1]), tokens)] = -np.inf
@@ -181,13 +186,16 @@ class Runner:
             seq_lens_this_time=make(counts, "int32"),
             cu_seqlens_q_output=make(np.cumsum([0, *counts]), "int32"),
             batch_id_per_token_output=make([*owners, 10**6], "int32"),
+            cu_batch_token_offset=make(np.full(slots + 1, 13), "int32"),
             is_block_step=make(np.zeros(slots), "bool"),
             reasoning_status=make(np.zeros(slots), "int32"),
         )
         for name, values in dict(state).items():
             overwrite(shared[name], values)
         logits = model(table[owners, places], self["step_idx"][owners] + places)
+        named.setdefault("real_bsz", np.count_nonzero(counts))
         output = sampler(logits, md, MAX_LEN, shared, len(owners), 4 * (NUM_DRAFTS + 1), **named)
+        self.output, self.shared = output, shared
         assert output.sampled_token_ids is shared["accept_tokens"]
         emitted, lengths = read(output.sampled_token_ids), column(output.token_num_per_batch)
         for slot, length in enumerate(lengths):
@@ -195,3 +203,34 @@ class Runner:
                 self.append(slot, token)
         self["seed"][:] = column(md.seed)
         return emitted, lengths
+
+
+def speculative_sampler(modules, strategy, entropy=False, method="MTP", **changes):
+    speculative = {
+        "method": modules.sampler.SpecMethod[method],
+        "verify_strategy": modules.sampler.VerifyStrategy[strategy],
+        "max_candidate_len": 5,
+        "verify_window": 2,
+        "num_speculative_tokens": 3,
+        "benchmark_mode": False,
+        "enf_gen_phase_tag": False,
+        "accept_policy": "normal",
+    }
+    return modules.sampler.SpeculativeSampler(
+        config({**speculative, **changes}, enable_entropy=entropy)
+    )
+
+
+def best_drafts(runner, slot, count):
+    """What the model likes best before any penalty."""
+    tokens = [runner.last[slot]]
+    for position in runner["step_idx"][slot] + np.arange(count):
+        tokens.append(read(model(tokens[-1:], [position])).argmax())
+    return tokens[1:]
+
+
+def topk_with_lower_ids_first(x, k, axis):
+    """Paddle's `topk` leaves the order of ties open. With ours, every id can be compared."""
+    rows = read(x)
+    ids = np.argsort(-rows, axis, kind="stable").take(range(k), axis)
+    return make(np.take_along_axis(rows, ids, axis), "float32"), make(ids, "int64")

@@ -63,6 +63,7 @@ def environment(tree, folder, variables):
         "FD_LOG_DIR": str(folder / "log"),
         "PROMETHEUS_MULTIPROC_DIR": str(folder),
         "UPSTREAM_TRACE": "1",
+        "PYTHONFAULTHANDLER": "1",
         **variables,
     }
 
@@ -115,13 +116,17 @@ class Server:
         return "\n".join(f"{log}:\n{log.read_text()[-3000:]}" for log in logs)
 
     def complete(self, request):
-        """The one choice of a completion."""
+        """The one choice of a completion, or of a chat if the request has messages."""
+        path = "v1/chat/completions" if "messages" in request else "v1/completions"
         try:
-            response = self._open("v1/completions", json.dumps(request).encode())
+            response = self._open(path, json.dumps(request).encode())
         except OSError as error:
             said = error.read() if isinstance(error, urllib.error.HTTPError) else error
             raise RuntimeError(f"{request}: {said}\n{self._last_words()}") from None
         return json.loads(response)["choices"][0]
+
+    def all_logs(self):
+        return "".join(log.read_text() for log in self.folder.glob("log/**/*") if log.is_file())
 
     def worker_log(self):
         return next(self.folder.glob("log/**/workerlog.0")).read_text()

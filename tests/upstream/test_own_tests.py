@@ -20,6 +20,7 @@ ELSEWHERE = [
     "layers/test_min_sampling.py",
     "layers/test_sampler.py",
     "layers/test_speculative_sampler.py",
+    "model_executor/test_entropy_utils.py",
 ]
 NEEDS_GEMMS = "test_fused_moe.py"
 

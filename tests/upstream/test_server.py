@@ -296,14 +296,15 @@ def test_with_the_switch_our_ops_serve_every_step(on, setup, release):
         fallbacks.remove("swiglu")
     else:
         assert "fused_bias_act" in served
+    runners = {
+        "GPUModelRunner.execute_model",
+        *["MTPProposer._run_impl"] * (setup.speculation == "mtp"),
+    }
+    assert not on.originals()
     if setup.speculation and release < (2, 6):
         assert {"speculate_get_token_penalty_multi_scores", "top_p_candidates"} <= served
-        assert not fallbacks and not on.originals()
-    elif setup.speculation and setup.logprobs:
-        # The step stays theirs, with the two ops that we replace only as part of it.
-        assert {"speculate_get_token_penalty_multi_scores", "top_k_top_p_sampling"} <= served
-        assert fallbacks == {step}
-        assert on.originals() == {"build_sampling_params", "verify_draft_tokens"}
+        assert fallbacks == runners
     else:
-        assert step in served
-        assert not fallbacks and not on.originals()
+        assert step in served and not fallbacks
+        assert ("MTPSampler.forward_cuda" in served) == (setup.speculation == "mtp")
+        assert set(re.findall(r"INFO: (\S+) leaves the logits in the model's type", log)) == runners

@@ -19,11 +19,15 @@ from ...testing import OpChecks
 from ..releases import OP_MODULE, describe_version
 from ..swap.signatures import find_original, is_in_release
 from ..swap.table import SWAPS, Kind, Swap
-from . import activation, permutation, routing, sampling, steps, switch
+from . import activation, entropy, permutation, routing, runners, sampling, steps, switch
 from .case import Sizes
 from .compare import Row, Verdict, compare_op, summary
 
-CASES = {**activation.CASES, **routing.CASES, **permutation.CASES, **sampling.CASES, **steps.CASES}
+CASES = {
+    label: cases
+    for family in (activation, routing, permutation, sampling, steps, entropy, runners)
+    for label, cases in family.CASES.items()
+}
 
 # A decode step of Qwen3-30B-A3B.
 _GPU_SIZES = Sizes(tokens=64, width=2048, experts=128, top_k=8, vocab=151_936)
@@ -50,6 +54,7 @@ def _compare_all(module_names: list[str], only: re.Pattern[str], sizes: Sizes) -
                 continue
             seen.add(label)
             if theirs is not None:
+                theirs = runners.STAND_INS.get(label, theirs)
                 yield from compare_op(label, module_name, swap, theirs, CASES[label], sizes)
             elif module_name != OP_MODULE or is_in_release((module_name, swap.name)):
                 yield Row(label, Verdict.NOT_COMPARED, "not in this build")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..._timing import microseconds
-from ..releases import RELEASES
+from ..releases import RELEASES, numbered, running_version
 from ..swap.log import Log
 from ..swap.replacement import make_replacement
 from ..swap.signatures import StaysTheirs, release_of
@@ -32,10 +32,10 @@ class Row(NamedTuple):
     times: tuple[float | None, float | None] = None, None  # theirs and ours
 
 
-class _Strict(Log):
+class Strict(Log):
     """A call that falls back would compare the original with itself."""
 
-    def serves(self, name: str) -> None:
+    def serves(self, name: str, only_logits: bool = False) -> None:
         pass
 
     def falls_back(self, name: str, reason: object) -> None:
@@ -93,12 +93,14 @@ def compare_op(
 ) -> Iterator[Row]:
     """A row for each case. The first is a decode step's usual call, and is timed."""
     try:
-        ours = make_replacement(module_name, swap, theirs, lambda: True, _Strict())
+        ours = make_replacement(module_name, swap, theirs, lambda: True, Strict())
     except StaysTheirs as reason:
         yield Row(label, Verdict.STAYS_THEIRS, str(reason))
         return
     if module_name.startswith("paddle."):
         inputs = Inputs(sizes, RELEASES[0])
+    elif not swap.has_signature():
+        inputs = Inputs(sizes, numbered(running_version()) or RELEASES[0])
     else:
         release = release_of((module_name, swap.name), *swap.absorbs)
         inputs = Inputs(sizes, release, release.parameters(module_name, swap.name))

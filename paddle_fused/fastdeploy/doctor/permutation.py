@@ -16,6 +16,7 @@ import paddle_fused
 
 from ...testing import to_numpy, to_tensor
 from ..ops import dispatch
+from ..swap import routed_once
 from . import routing
 from .case import PADDED, Array, Call, Case, Fault, Inputs, Part, View, everything, part
 
@@ -53,6 +54,22 @@ def _sorted_rows(result: Any, call: Call) -> Sequence[Part]:
     tables = [rows, experts, ranges] if "w4afp8" in call.options() else [rows, experts]
     by_choice = [each for table in tables for each in _by_row(table, to_numpy(row_map))]
     return [*by_choice, part(ends), part(weights), part(ids)]
+
+
+def _routed_dispatch(inputs: Inputs) -> Call:
+    """As GLM and DeepSeek call it, on the scores of the swapped `get_moe_scores`."""
+    scores, _, _ = routing.moe_scores(inputs).on(routed_once.get_moe_scores)
+    return Call(
+        _rows(inputs), scores, None, None, inputs.top_k, False, "w16a16", topk_only_mode=True
+    )
+
+
+def _rows_by_expert(result: Any, call: Call) -> Sequence[Part]:
+    """A token's choices may come in any order."""
+    rows, ends, row_map, weights, ids, *_ = result
+    by_expert = np.arange(len(ids))[:, None], to_numpy(ids).argsort(axis=1)
+    choices = part(weights, by_expert), part(ids, by_expert)
+    return [*_by_row(rows, to_numpy(row_map).T[by_expert]), part(ends), *choices]
 
 
 def _reduce(inputs: Inputs) -> Call:
@@ -170,6 +187,7 @@ CASES = {
             partial(_expert_dispatch, has_bias=True), _sorted_rows, routing.WITH_BIAS, routing.WIDE
         ),
         Case(partial(_expert_dispatch, quant_type="w4afp8"), _sorted_rows, "dynamic FP8"),
+        Case(_routed_dispatch, _rows_by_expert, "after get_moe_scores"),
     ],
     "moe_expert_reduce": [Case(_reduce)],
     "ep_moe_expert_dispatch": [

@@ -53,7 +53,7 @@ def _grouped(inputs: Inputs) -> Call:
     return Call(logits(inputs), bias(inputs), *_groups(inputs), True, _SCALE)
 
 
-def _moe_scores(inputs: Inputs, **tables: Any) -> Call:
+def moe_scores(inputs: Inputs, **tables: Any) -> Call:
     return Call(logits(inputs), *_groups(inputs), _SCALE, bias(inputs), True, **tables)
 
 
@@ -146,10 +146,10 @@ CASES = {
     "noaux_tc": [Case(_noaux), Case(_noaux, title=WITH_BIAS, sizes=WIDE)],
     "grouped_topk": [Case(_grouped), Case(_grouped, title=WITH_BIAS, sizes=WIDE)],
     "layers get_moe_scores": [
-        Case(_moe_scores),
-        Case(_moe_scores, title=WITH_BIAS, sizes=WIDE),
+        Case(moe_scores),
+        Case(moe_scores, title=WITH_BIAS, sizes=WIDE),
         Case(
-            lambda inputs: _moe_scores(inputs, **_tables(inputs, 2)),
+            lambda inputs: moe_scores(inputs, **_tables(inputs, 2)),
             _scored_copies,
             _TWO_COPIES,
             WIDE,

@@ -1,4 +1,4 @@
-"""The doctor's calls of both samplers' steps. Seeds give other tokens here, so most are greedy."""
+"""The doctor's calls of the samplers' steps. Seeds give other tokens here, so most are greedy."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import paddle
 
 from ...testing import sampling as reference
 from ...testing import to_numpy, to_tensor
+from ...testing._compare import as_array
 from ..releases import LAYERS
 from ..swap import server
 from . import requests
@@ -25,7 +26,7 @@ _SHARE_TOLERANCE = 0.08  # five standard deviations; upstream's share is off by 
 _MIN_P, _TOP_P = 0.1, 0.95
 
 
-def _sampler(name: str, **attributes: Any) -> Any:
+def bare_sampler(name: str, **attributes: Any) -> Any:
     """Without its constructor, which needs a whole server's config."""
     kind = getattr(import_module(server.SAMPLER_MODULE), name)
     sampler = kind.__new__(kind)
@@ -40,11 +41,13 @@ def _metadata(values: dict[str, Any]) -> Any:
     return kind(**{x.name: values[x.name] for x in dataclasses.fields(kind) if x.name in values})
 
 
-def _step(inputs: Inputs, buffers: dict[str, Any], logits: paddle.Tensor | None = None) -> Call:
-    no_grammars = SimpleNamespace(apply_token_mask=lambda logits, _: logits)
+def plain_step(
+    inputs: Inputs, buffers: dict[str, Any], logits: paddle.Tensor | None = None
+) -> Call:
+    no_grammars = SimpleNamespace(apply_token_mask=lambda logits, _: logits, logits_processors=[])
     shared = {"bad_tokens_len": buffers["bad_words_token_len"]}
     return Call(
-        _sampler("Sampler", guided_decoding=no_grammars),
+        bare_sampler("Sampler", guided_decoding=no_grammars),
         requests.logits(inputs, inputs.tokens) if logits is None else logits,
         _metadata({**buffers, "share_inputs": shared}),
         [],
@@ -52,12 +55,31 @@ def _step(inputs: Inputs, buffers: dict[str, Any], logits: paddle.Tensor | None 
 
 
 def _reporting_step(inputs: Inputs, idle_slots: int = 0) -> Call:
-    return _step(inputs, {**requests.buffers(inputs, idle_slots), "max_num_logprobs": 5})
+    return plain_step(inputs, {**requests.buffers(inputs, idle_slots), "max_num_logprobs": 5})
 
 
 def _tokens_and_logprobs(result: Any, call: Call) -> Sequence[Part]:
     tokens = part(result.sampled_token_ids)  # first: it waits for the logprobs' copy to the host
     return [tokens, *map(part, result.logprobs_tensors or ())]
+
+
+def _masking(inputs: Inputs, buffers: dict[str, Any]) -> dict[str, Any]:
+    for name, value in ("top_p", 0.8), ("top_k", 20):
+        buffers[name], buffers[f"{name}_list"] = inputs.each(value), [value] * inputs.tokens
+    return {**buffers, "keep_sampling_mask": True}
+
+
+def _has_masks(inputs: Inputs) -> bool:
+    return hasattr(
+        import_module(f"{LAYERS}.sample.meta_data").SamplingMetadata, "keep_sampling_mask"
+    )
+
+
+def _masks(result: Any, call: Call) -> Sequence[Part]:
+    sets, log_masses = result.sampling_mask, as_array(result.logz_per_batch)
+    if isinstance(sets, tuple):
+        sets = [ids[is_kept] for ids, is_kept in zip(*map(to_numpy, sets[:2]))]
+    return [Part(log_masses, 1e-4, 1e-5), Part(np.array([*map(len, sets)])), Part(np.hstack(sets))]
 
 
 def _exact_tokens(call: Call) -> Sequence[Array]:
@@ -73,7 +95,7 @@ def _min_p_step(inputs: Inputs) -> Call:
     buffers = requests.unpenalised(inputs, max_length=requests.PROMPT + OUTPUT)
     for name, value in ("min_p", _MIN_P), ("top_p", _TOP_P), ("top_k", 0):
         buffers[name], buffers[f"{name}_list"] = inputs.each(value), [value] * inputs.tokens
-    return _step(inputs, buffers, to_tensor(np.tile(np.log(row), (inputs.tokens, 1))))
+    return plain_step(inputs, buffers, to_tensor(np.tile(np.log(row), (inputs.tokens, 1))))
 
 
 def _shares(result: Any, call: Call) -> Sequence[Part]:
@@ -86,13 +108,14 @@ def _exact_shares(call: Call) -> Sequence[Array]:
     return [reference.sampling_probs(logits, min_p=_MIN_P, top_p=_TOP_P)[0]]
 
 
-def _speculative_step(inputs: Inputs, idle_slots: int = 0) -> Call:
+def _speculative_step(inputs: Inputs, idle_slots: int = 0, **fields: Any) -> Call:
     module, slots = import_module(server.SAMPLER_MODULE), inputs.tokens + idle_slots
-    sampler = _sampler(
+    sampler = bare_sampler(
         "SpeculativeSampler",
         spec_method=module.SpecMethod.MTP,
         verify_strategy=module.VerifyStrategy.TARGET_MATCH,
         speculative_verify_window=2,
+        num_speculative_tokens=ROWS_EACH - 1,
         speculative_benchmark_mode=False,
         enf_gen_phase_tag=False,
         config_accept_all=False,
@@ -109,10 +132,12 @@ def _speculative_step(inputs: Inputs, idle_slots: int = 0) -> Call:
         "stop_flags": inputs.each(False, slots),
         "is_block_step": inputs.each(False, slots),
     }
+    shared["cu_batch_token_offset"] = to_tensor(np.zeros(slots + 1), "int32")
     for name in "accept_num", "seq_lens_encoder", "reasoning_status":
         shared[name] = to_tensor(np.zeros(slots), "int32")
-    metadata = _metadata({**requests.buffers(inputs, idle_slots), "share_inputs": shared})
-    return Call(sampler, logits, metadata, requests.MAX_LENGTH, shared, len(logits), 4 * ROWS_EACH)
+    metadata = _metadata({**requests.buffers(inputs, idle_slots), "share_inputs": shared, **fields})
+    rest = requests.MAX_LENGTH, shared, len(logits), 4 * ROWS_EACH
+    return Call(sampler, logits, metadata, *rest, real_bsz=inputs.tokens)
 
 
 def _accepted(result: Any, call: Call) -> Sequence[Part]:
@@ -120,15 +145,41 @@ def _accepted(result: Any, call: Call) -> Sequence[Part]:
     return [part(each) for each in outputs]
 
 
+def _accepted_logprobs(result: Any, call: Call) -> Sequence[Part]:
+    accepted = _accepted(result, call)  # first: it waits for the copies to the host
+    starts = part(result.cu_batch_token_offset, slice(call.named["real_bsz"] + 1))
+    used = slice(starts.values[-1])
+    return [*accepted, starts, *(part(each, used) for each in result.logprobs_tensors)]
+
+
+def draft_step(inputs: Inputs) -> Call:
+    shared = {**requests.packed_rows(inputs), "substep": 0}
+    shared["batch_token_num"] = shared["seq_lens_this_time"]
+    shared["cu_batch_token_offset"] = shared["cu_seqlens_q_output"]
+    sampler = bare_sampler("MTPSampler", enable_draft_logprob=False)
+    logits, metadata = requests.logits(inputs, inputs.tokens), _metadata(requests.buffers(inputs))
+    return Call(sampler, logits, metadata, requests.MAX_LENGTH, shared)
+
+
+def _drafts(result: Any, call: Call) -> Sequence[Part]:
+    return [part(result[0]), part(result[1].token_num_per_batch)]
+
+
 CASES = {
     "layers Sampler.forward_cuda": [
         Case(_reporting_step, _tokens_and_logprobs),
         Case(lambda inputs: _reporting_step(inputs, _IDLE), _tokens_and_logprobs, PADDED),
         Case(
-            lambda inputs: _step(inputs, requests.with_own_bad_words(inputs)),
+            lambda inputs: plain_step(inputs, requests.with_own_bad_words(inputs)),
             _tokens_and_logprobs,
             requests.OWN_BAD_WORDS,
             fault=Fault(requests.SHARED_BAD_WORDS, _exact_tokens),
+        ),
+        Case(
+            lambda inputs: plain_step(inputs, _masking(inputs, requests.buffers(inputs))),
+            _masks,
+            "the sampling mask",
+            applies=_has_masks,
         ),
         Case(
             _min_p_step,
@@ -141,5 +192,11 @@ CASES = {
     "layers SpeculativeSampler.forward_cuda": [
         Case(_speculative_step, _accepted),
         Case(lambda inputs: _speculative_step(inputs, _IDLE), _accepted, PADDED),
+        Case(
+            lambda inputs: _speculative_step(inputs, _IDLE, max_num_logprobs=5),
+            _accepted_logprobs,
+            "logprobs",
+        ),
     ],
+    "layers MTPSampler.forward_cuda": [Case(draft_step, _drafts)],
 }

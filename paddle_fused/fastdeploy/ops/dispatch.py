@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import paddle
 from paddle import Tensor
@@ -13,6 +13,29 @@ from ..._options import flag
 from ..._paddle import dtype_name, is_tensor, require_strides, run
 
 QuantType = Literal["w16a16", "weight_only_int8", "weight_only_int4", "w4w2", "w4a8", "w4afp8"]
+
+
+def expert_dispatch_arguments(
+    input: Tensor,
+    gating_output: Tensor,
+    gating_correction_bias: Tensor | None,
+    w4a8_in_scale: Tensor | None,
+    moe_topk: int,
+    group_moe: bool,
+    moe_quant_type: QuantType,
+    topk_only_mode: bool,
+) -> dict[str, Any]:
+    if flag("moe_expert_dispatch", "group_moe", group_moe):
+        raise ValueError("moe_expert_dispatch: group_moe is not supported")
+    return {
+        "input": input,
+        "logits": gating_output,
+        "bias": gating_correction_bias,
+        "in_scale": w4a8_in_scale,
+        "top_k": moe_topk,
+        "moe_quant_type": moe_quant_type,
+        "topk_only_mode": topk_only_mode,
+    }
 
 
 def moe_expert_dispatch(
@@ -28,17 +51,10 @@ def moe_expert_dispatch(
     """Routes the tokens and sorts their rows by expert. Returns the eight outputs of FastDeploy
     2.5 and later: rows, running counts, the `[K, T]` map, weights, ids, the rows' experts, their
     ranges, and the largest count."""
-    if flag("moe_expert_dispatch", "group_moe", group_moe):
-        raise ValueError("moe_expert_dispatch: group_moe is not supported")
-    arguments = {
-        "input": input,
-        "logits": gating_output,
-        "bias": gating_correction_bias,
-        "in_scale": w4a8_in_scale,
-        "top_k": moe_topk,
-        "moe_quant_type": moe_quant_type,
-        "topk_only_mode": topk_only_mode,
-    }
+    arguments = expert_dispatch_arguments(
+        *(input, gating_output, gating_correction_bias, w4a8_in_scale),
+        *(moe_topk, group_moe, moe_quant_type, topk_only_mode),
+    )
     return list(run("moe_expert_dispatch", arguments))
 
 

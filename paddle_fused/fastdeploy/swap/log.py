@@ -22,8 +22,9 @@ class Log:
             self._seen.add(kind)
             logger.info(message)
 
-    def serves(self, name: str) -> None:
-        self.say(f"{name} runs on our kernels")
+    def serves(self, name: str, only_logits: bool = False) -> None:
+        how = "leaves the logits in the model's type" if only_logits else "runs on our kernels"
+        self.say(f"{name} {how}")
 
     def falls_back(self, name: str, reason: object) -> None:
         self.say(f"{name} goes to the original: {reason}")

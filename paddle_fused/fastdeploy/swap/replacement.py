@@ -21,6 +21,16 @@ def _has_symbolic_number(*arguments: Any) -> bool:
     return not in_dynamic_mode() and any(is_tensor(each) and each.ndim == 0 for each in arguments)
 
 
+def _with_overrides(overrides: Any, original: Any, *arguments: Any, **named: Any) -> Any:
+    for owner, name, method in overrides:
+        vars(owner)[name] = method
+    try:
+        return original(*arguments, **named)
+    finally:
+        for owner, name, _ in overrides:
+            del vars(owner)[name]
+
+
 def make_replacement(
     module_name: str, swap: Swap, original: Any, is_in_force: Callable[[], bool], log: Log
 ) -> Callable[..., Any]:
@@ -28,8 +38,11 @@ def make_replacement(
 
     Raises `StaysTheirs` if ours cannot stand in for this original.
     """
-    ours, plans, has_served = swap.fitted(module_name), swap.kind is Kind.PLANS, False
+    ours, has_served = swap.fitted(module_name), False
+    plans, overrides = swap.kind is Kind.PLANS, swap.kind is Kind.OVERRIDES
     needs_original = None if original is None else swap.needs_original
+    if swap.around_original:
+        original = swap.around_original(original)
 
     def fall_back(reason: object, *arguments: Any, **named: Any) -> Any:
         log.falls_back(swap.name, repr(reason) if isinstance(reason, KeyError) else reason)
@@ -48,7 +61,9 @@ def make_replacement(
             return fall_back(reason, *arguments, **named)
         if not has_served:
             has_served = True
-            log.serves(swap.name)
+            log.serves(swap.name, overrides)
+        if overrides:
+            return _with_overrides(result, original, *arguments, **named)
         return result() if plans else result  # type: ignore[misc]
 
     def method(*arguments: Any, **named: Any) -> Any:
@@ -61,6 +76,7 @@ def make_replacement(
 
     chosen = observer if swap.kind is Kind.OBSERVES else method if "." in swap.name else function
     replacement = functools.wraps(ours)(chosen)
+    vars(replacement)["takes_head_logits"] = swap.around_original is not None
     if inspect.isfunction(original):  # a swap that absorbs this one checks the signature later
         replacement.__signature__ = inspect.signature(original)  # type: ignore[attr-defined]
 

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
-import paddle
 from paddle import Tensor
 
 from ..._paddle import run
 from ..ops.logprobs import REQUEST_LENGTHS, gather_logprobs
 from ..ops.sampling import beside
 from ..releases import Release
-from . import server
+from . import entropy, reports, server
+from .head_logits import HeadLogits, logits_arguments, widened
 
 _FUSED_MODES = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
 
 
-def _step_arguments(
-    release: Release, logits: Tensor, fields: dict[str, Any], on_dcu: bool
-) -> dict[str, Any]:
+def _step_arguments(release: Release, logits: Any, fields: dict[str, Any]) -> dict[str, Any]:
     history = "token_ids_all" if release.joins_history else "pre_token_ids"
-    arguments = server.draw_arguments(fields, history, on_dcu)
-    arguments.update(logits=logits, min_p=fields["min_p"], seed=beside(logits, fields["seed"]))
+    arguments = server.draw_arguments(fields, history)
+    arguments.update(logits_arguments(logits), min_p=fields["min_p"])
+    arguments["seed"] = beside(arguments["logits"], fields["seed"])
     if not release.joins_history:
         if fields["prompt_ids"] is None:
             raise ValueError("the sampling metadata has no prompt_ids")
@@ -33,7 +31,7 @@ def _step_arguments(
     return arguments
 
 
-def _logprob_options(fields: dict[str, Any]) -> dict[str, Any]:
+def logprob_options(fields: dict[str, Any]) -> dict[str, Any]:
     """Those that some request may have set, as `compute_logprobs` takes them."""
 
     def may_be_set(name: str) -> bool:
@@ -51,58 +49,57 @@ def _logprob_options(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _plan_logprobs(
     mode: str, fields: dict[str, Any], arguments: dict[str, Any]
-) -> Callable[[Tensor], Tensor] | None:
+) -> Callable[[Any], Tensor] | None:
     """Has the step report them if it can. Otherwise returns what makes their whole rows."""
     count, logits = fields["max_num_logprobs"], arguments["logits"]
-    options, has_processors = _logprob_options(fields), bool(fields["logits_processors"])
+    options, has_processors = logprob_options(fields), bool(fields["logits_processors"])
     if mode in _FUSED_MODES and not options and not (has_processors and mode == "raw_logprobs"):
         arguments["num_logprobs"], arguments["logprobs_mode"] = count, _FUSED_MODES[mode]
         return None
     if not 0 <= count <= logits.shape[-1]:
         raise ValueError(f"max_num_logprobs is {count}")
     if mode == "raw_logits":
-        return Tensor.clone if has_processors else lambda logits: logits
+        return Tensor.clone if has_processors else widened
     if mode != "raw_logprobs":
         raise ValueError(f"{mode} needs the penalised logits")
     run("compute_logprobs", {"logits": logits, **options, "only_check": True})
-    return lambda logits: run("compute_logprobs", {"logits": logits, **options})[0]
-
-
-def _to_host(tensor: Tensor, pinned: bool) -> Tensor:
-    if pinned and tensor.place.is_gpu_place():
-        return tensor._copy_to(paddle.CUDAPinnedPlace(), False)
-    return tensor.cpu()
+    return lambda logits: run("compute_logprobs", {**logits_arguments(logits), **options})[0]
 
 
 def plan_step(
-    release: Release, sampler: Any, logits: Tensor, sampling_metadata: Any, p_done_idxs: Any = None
+    release: Release, sampler: Any, logits: Any, sampling_metadata: Any, p_done_idxs: Any = None
 ) -> Callable[[], Any]:
     """Raises if we cannot serve the step. It changes nothing, since a grammar and logits processors
     cannot run twice. What it returns does the work."""
-    fields, on_dcu, grammars = vars(sampling_metadata), server.is_on_dcu(), sampler.guided_decoding
+    fields, grammars = vars(sampling_metadata), sampler.guided_decoding
     server.require_plain_step(sampler, fields)
-    outputs = sys.modules[server.OUTPUT_MODULE]
-    output, table = outputs.SamplerOutput, outputs.LogprobsTensors
-    arguments = _step_arguments(release, logits, fields, on_dcu)
+    output_type, processors = server.outputs().SamplerOutput, fields["logits_processors"] or ()
+    has_other_readers = isinstance(logits, HeadLogits) and (
+        processors or any(each is not None for each in grammars.logits_processors)
+    )
+    arguments = _step_arguments(release, logits, fields)
+    reports.ask(sampler, fields, entropy.calculate_logits_entropy, arguments)
     count = fields["max_num_logprobs"]
     make_rows = None if count is None else _plan_logprobs(sampler.logprobs_mode, fields, arguments)
     arguments["only_check"] = True
     run("sampler_step", arguments)
 
     def step() -> Any:
-        masked = grammars.apply_token_mask(logits, [] if p_done_idxs is None else p_done_idxs)
+        masked = widened(logits) if has_other_readers else logits
+        masked = grammars.apply_token_mask(masked, [] if p_done_idxs is None else p_done_idxs)
         rows = make_rows(masked) if make_rows else None
-        for processor in fields["logits_processors"] or ():
+        for processor in processors:
             masked = processor.apply(masked)
-        arguments["logits"], arguments["only_check"] = masked, False
-        token_ids, *report = run("sampler_step", arguments)
-        if count is None:
-            return output(sampled_token_ids=token_ids, logprobs_tensors=None)
+        arguments.update(logits_arguments(masked), only_check=False)
+        results = run("sampler_step", arguments)
 
-        pinned = release.pins_logprobs and not on_dcu
-        parts = report if rows is None else gather_logprobs(rows, count, token_ids)
-        ids, logprobs, ranks = (_to_host(part, pinned) for part in parts)
-        on_host = table(logprob_token_ids=ids, logprobs=logprobs, selected_token_ranks=ranks)
-        return output(sampled_token_ids=token_ids, logprobs_tensors=on_host)
+        output = output_type(sampled_token_ids=results[0], logprobs_tensors=None)
+        if count is not None:
+            parts = results[1:4] if rows is None else gather_logprobs(rows, count, results[0])
+            output.logprobs_tensors = reports.logprobs_table(parts, release)
+        reports.add_to_output(
+            output, release, arguments, results, lambda: run("sampler_step", arguments)
+        )
+        return output
 
     return step

@@ -7,12 +7,15 @@ import os
 import sys
 from typing import Any
 
+import paddle
+from numpy.typing import NDArray
+
 from ..._paddle import in_dynamic_mode
 
 SAMPLER_MODULE = "fastdeploy.model_executor.layers.sample.sampler"
 OUTPUT_MODULE = "fastdeploy.worker.output"
 _PROFILING_MODULE = "fastdeploy.model_executor.graph_optimization.utils"
-_WANTS_LOGITS = "_paddle_fused_wants_logits"
+_WANTS_ENTROPY = "_paddle_fused_wants_entropy"
 
 # The fields of SamplingMetadata whose meaning we know.
 _KNOWN_FIELDS = frozenset(
@@ -21,7 +24,7 @@ _KNOWN_FIELDS = frozenset(
     token_ids_all pre_token_ids prompt_ids bad_words_token_ids bad_words_token_len stop_flags
     max_num_logprobs temp_scaled_logprobs top_p_normalized_logprobs temp_scaled_logprobs_flag
     top_p_normalized_logprobs_flag logits_processors share_inputs seq_lens_encoder
-    seq_lens_decoder fake_prompt_lens""".split()
+    seq_lens_decoder fake_prompt_lens keep_sampling_mask""".split()
 )
 
 
@@ -32,7 +35,20 @@ def is_set(variable: str) -> bool:
 def note_config(sampler: Any, fd_config: Any = None, *_: Any, **__: Any) -> None:
     """A sampler does not keep its config, which says whether the server computes entropies."""
     model = getattr(fd_config, "model_config", None)
-    vars(sampler)[_WANTS_LOGITS] = bool(getattr(model, "enable_entropy", False))
+    vars(sampler)[_WANTS_ENTROPY] = bool(getattr(model, "enable_entropy", False))
+
+
+def wants_entropy(sampler: Any) -> bool:
+    return vars(sampler).get(_WANTS_ENTROPY, False)
+
+
+def outputs() -> Any:
+    """The module of `SamplerOutput` and `LogprobsTensors`."""
+    return sys.modules[OUTPUT_MODULE]
+
+
+def on_host(array: NDArray[Any]) -> paddle.Tensor:
+    return paddle.to_tensor(array, place=paddle.CPUPlace())
 
 
 def is_on_dcu() -> bool:
@@ -63,13 +79,13 @@ def require_plain_step(sampler: Any, fields: dict[str, Any]) -> None:
     """Refuses a step that must leave its logits or probabilities behind, or that we cannot tell."""
     if not in_dynamic_mode():
         raise ValueError("the sampler is in a static graph")
-    for name in _other_fields(tuple(fields)):  # such as enable_early_stop and keep_sampling_mask
+    for name in _other_fields(tuple(fields)):  # such as enable_early_stop
         if fields[name] is not None and fields[name] is not False:
             raise ValueError(f"the sampling metadata sets {name}")
     if is_set("FD_DETERMINISTIC_LOG_MODE"):
         raise ValueError("FD_DETERMINISTIC_LOG_MODE is set")
-    if vars(sampler).get(_WANTS_LOGITS, True):
-        raise ValueError("entropy is on, or the sampler was built before the swap")
+    if _WANTS_ENTROPY not in vars(sampler):
+        raise ValueError("the sampler was built before the swap")
 
     # The cache is sized by that run, and must leave room for a later step that falls back.
     is_profiling = getattr(sys.modules.get(_PROFILING_MODULE), "in_profile_run_mode", None)
@@ -77,7 +93,7 @@ def require_plain_step(sampler: Any, fields: dict[str, Any]) -> None:
         raise ValueError("this is the profile run")
 
 
-def draw_arguments(fields: dict[str, Any], history: str, on_dcu: bool) -> dict[str, Any]:
+def draw_arguments(fields: dict[str, Any], history: str) -> dict[str, Any]:
     """What the ops of both steps read from the sampling metadata. `history` names a field."""
     if fields[history] is None:
         raise ValueError(f"the sampling metadata has no {history}")
@@ -85,7 +101,7 @@ def draw_arguments(fields: dict[str, Any], history: str, on_dcu: bool) -> dict[s
         "temperatures": fields["temperature"],
         "top_p": fields["top_p"],
         "top_k": fields["top_k"],
-        "top_p_mode": top_p_mode(on_dcu),
+        "top_p_mode": top_p_mode(is_on_dcu()),
         "seed": fields["seed"],
         "token_ids": fields[history],
         "prompt_lens": fields["prompt_lens"],

@@ -1,16 +1,17 @@
-"""`SpeculativeSampler.forward_cuda` as one call of our verifier."""
+"""`SpeculativeSampler.forward_cuda` as one call of our verifier, and MTP's draft step."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from paddle import Tensor
-
-from ..._paddle import run
+from ..._paddle import in_dynamic_mode, run
+from ...sampling import sample
 from ..releases import Release
-from . import server
+from . import entropy, reports, server
+from .head_logits import logits_arguments
+from .op_rules import with_release
+from .sampler_step import logprob_options
 from .signatures import StaysTheirs
 
 _GREEDY, _TARGET_MATCH = 1, 2
@@ -23,6 +24,12 @@ def require_strategies(step: Callable[..., Any], release: Release) -> Callable[.
         raise StaysTheirs(
             f"{release.name} verifies drafts by another rule, so only its ops are ours"
         )
+    return with_release(step, release)
+
+
+def require_argmax(step: Callable[..., Any], release: Release) -> Callable[..., Any]:
+    if not release.drafts_by_argmax:
+        raise StaysTheirs(f"{release.name} penalises its drafts, so only that op is ours")
     return step
 
 
@@ -38,9 +45,27 @@ def _strategy(sampler: Any, accepts_all: bool) -> int:
     return sampler.verify_strategy.value
 
 
-def speculative_step(
+def _logprob_arguments(
+    sampler: Any, fields: dict[str, Any], shared: Any, num_running: int
+) -> dict[str, Any]:
+    """In every mode but one, upstream takes the log-softmax of the penalised logits."""
+    if sampler.logprobs_mode == "raw_logits":
+        raise ValueError("raw_logits needs the penalised logits")
+    if sampler.logprobs_mode == "raw_logprobs" and logprob_options(fields):
+        raise ValueError("logprobs that a request scales or normalises need the penalised logits")
+    requests = num_running or len(shared["seq_lens_this_time"])
+    return {
+        "num_logprobs": fields["max_num_logprobs"],
+        "logprobs_mode": "processed",
+        "table_rows": requests * shared["accept_tokens"].shape[1],
+        "table_starts": shared["cu_batch_token_offset"],
+    }
+
+
+def plan_step(
+    release: Release,
     sampler: Any,
-    logits: Tensor,
+    logits: Any,
     sampling_metadata: Any,
     max_model_len: int,
     share_inputs: Any,
@@ -49,27 +74,62 @@ def speculative_step(
     accept_all_drafts: bool = False,
     reject_all_drafts: bool = False,
     real_bsz: int = 0,
-) -> Any:
-    """Fills `accept_tokens` and `accept_num`, and advances the seeds as upstream's step does."""
+) -> Callable[[], Any]:
+    """Fills `accept_tokens` and `accept_num`, and advances the seeds as upstream's step does. What
+    it returns makes the output, and cannot refuse."""
     fields = vars(sampling_metadata)
     server.require_plain_step(sampler, fields)
-    if fields["max_num_logprobs"] is not None:
-        raise ValueError("a speculative step with logprobs needs the penalised logits")
-    output = sys.modules[server.OUTPUT_MODULE].SamplerOutput
+    output_type = server.outputs().SamplerOutput
     is_greedy = _strategy(sampler, accept_all_drafts) == _GREEDY
     rejects = sampler.config_reject_all or sampler.speculative_benchmark_mode
-    arguments = server.draw_arguments(fields, "token_ids_all", server.is_on_dcu())
+    arguments = server.draw_arguments(fields, "token_ids_all")
     arguments.update((name, share_inputs[name]) for name in _BUFFERS)
     arguments.update(
-        logits=logits,
+        logits_arguments(logits),
         row_starts=share_inputs["cu_seqlens_q_output"],
         greedy=is_greedy,
         reject_all=rejects or reject_all_drafts,
         seed_step=0 if is_greedy else increment_value,
     )
-    run("speculative_step", arguments)
-    return output(
-        sampled_token_ids=arguments["accept_tokens"],
+    reports.ask(sampler, fields, entropy.speculate_calculate_logits_entropy, arguments)
+    if fields["max_num_logprobs"] is not None:
+        arguments.update(_logprob_arguments(sampler, fields, share_inputs, real_bsz))
+    seeds = fields["seed"]
+    old_seeds = seeds._copy_to(seeds.place, False) if "max_kept" in arguments else None
+    results = run("speculative_step", arguments)
+
+    def run_again() -> Any:
+        return run("speculative_step", {**arguments, "seed": old_seeds, "seed_step": 0})
+
+    def make_output() -> Any:
+        lengths = arguments["accept_num"]
+        output = output_type(arguments["accept_tokens"], None, token_num_per_batch=lengths)
+        if "num_logprobs" in arguments:
+            output.logprobs_tensors = reports.logprobs_table(results[1:4], release)
+            output.cu_batch_token_offset = reports.to_host(arguments["table_starts"], release)
+        reports.add_to_output(output, release, arguments, results, run_again, lengths)
+        return output
+
+    return make_output
+
+
+def draft_step(
+    sampler: Any, logits: Any, sampling_metadata: Any, max_model_len: int, share_inputs: Any
+) -> tuple[Any, Any]:
+    """`MTPSampler.forward_cuda`: each row's best token."""
+    if not in_dynamic_mode():
+        raise ValueError("the sampler is in a static graph")
+    has_logprobs = sampler.enable_draft_logprob and sampling_metadata.max_num_logprobs is not None
+    if has_logprobs and share_inputs["substep"] == 0:
+        raise ValueError("the drafts have logprobs")
+    output = server.outputs().SamplerOutput(
+        sampled_token_ids=None,
         logprobs_tensors=None,
-        token_num_per_batch=arguments["accept_num"],
+        token_num_per_batch=share_inputs["batch_token_num"][
+            : len(share_inputs["seq_lens_this_time"])
+        ],
+        cu_batch_token_offset=share_inputs["cu_batch_token_offset"],
     )
+    # With a seed, the call leaves Paddle's generator as it is.
+    best = sample(**logits_arguments(logits), temperature=0.0, seed=0, offset=0)
+    return best.token_ids, output

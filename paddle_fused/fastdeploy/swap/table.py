@@ -9,18 +9,32 @@ from typing import Any, NamedTuple
 from ..._paddle import keep_untranslated
 from ..ops import activation, dispatch, logits, quant, routing, sampling, speculative
 from ..releases import LAYERS, OP_MODULE, Release
-from . import op_rules, paddle_functions, sampler_step, server, speculative_step
+from . import (
+    entropy,
+    op_rules,
+    paddle_functions,
+    reports,
+    routed_once,
+    runner_step,
+    sampler_step,
+    server,
+    speculative_step,
+)
 from .op_rules import Function, also_in_graphs, with_declared_outputs, with_release, with_row_layout
 from .signatures import Place, release_of
 
 PARTS = ("sampler", "speculative", "moe", "activation")
+RUNNER_MODULE, MTP_MODULE = "fastdeploy.worker.gpu_model_runner", "fastdeploy.spec_decode.mtp"
 
 
 class Kind(enum.Enum):
     REPLACES = enum.auto()
     ADDS = enum.auto()  # also where the build lacks the op, as the one for DCU does
-    PLANS = enum.auto()  # ours changes nothing, and returns a function that does the work
+    PLANS = enum.auto()  # ours may refuse, and returns a function that does the rest
     OBSERVES = enum.auto()  # ours sees the arguments, and then the original runs
+    OVERRIDES = (
+        enum.auto()
+    )  # ours returns methods of other objects, to hold while the original runs
 
 
 class Swap(NamedTuple):
@@ -31,10 +45,15 @@ class Swap(NamedTuple):
     fit: Callable[[Function, Release], Function] | None = None  # ours, for one release
     needs_original: Callable[..., str | None] | None = None  # why ours would accept, but differ
     absorbs: tuple[Place, ...] = ()  # what the original calls and ours does not
+    around_original: Callable[[Function], Function] | None = None  # for a step with HeadLogits
+
+    def has_signature(self) -> bool:
+        """Whether we rely on it. Otherwise the original gets its arguments unread."""
+        return self.kind not in (Kind.OBSERVES, Kind.OVERRIDES)
 
     def fitted(self, module_name: str) -> Function:
         """Ours, for the running FastDeploy. Raises `StaysTheirs` if it cannot stand in there."""
-        if self.kind is Kind.OBSERVES or module_name.startswith("paddle."):
+        if not self.has_signature() or module_name.startswith("paddle."):
             return self.ours
         release = release_of((module_name, self.name), *self.absorbs)
         return self.fit(self.ours, release) if self.fit else self.ours
@@ -92,7 +111,7 @@ _OPS = [
     *_by_name(
         "moe",
         dispatch.ep_moe_expert_combine,
-        dispatch.moe_expert_dispatch,
+        routed_once.moe_expert_dispatch,
         fit=with_declared_outputs,
     ),
     *_by_name(
@@ -119,18 +138,28 @@ _SAMPLERS = [
         Kind.PLANS,
         with_release,
         absorbs=((_PENALTIES, "apply_penalty_multi_scores"), (_DRAWS, "min_p_sampling"), _DRAW),
+        around_original=reports.around_original(entropy.calculate_logits_entropy),
     ),
     Swap("SpeculativeSampler.__init__", "speculative", server.note_config, Kind.OBSERVES),
     Swap(
         "SpeculativeSampler.forward_cuda",
         "speculative",
-        speculative_step.speculative_step,
-        fit=speculative_step.require_strategies,
+        speculative_step.plan_step,
+        Kind.PLANS,
+        speculative_step.require_strategies,
         absorbs=(
             (_PENALTIES, "apply_speculative_penalty_multi_scores"),
             _DRAW,
             *_ops("build_sampling_params", "verify_draft_tokens"),
         ),
+        around_original=reports.around_original(entropy.speculate_calculate_logits_entropy),
+    ),
+    Swap(
+        "MTPSampler.forward_cuda",
+        "speculative",
+        speculative_step.draft_step,
+        fit=speculative_step.require_argmax,
+        around_original=reports.around_original(),
     ),
 ]
 
@@ -143,7 +172,7 @@ SWAPS: dict[str, list[Swap]] = {
     OP_MODULE: _OPS,
     f"{LAYERS}.moe.moe": _by_name(
         "moe",
-        routing.get_moe_scores,
+        routed_once.get_moe_scores,
         needs_original=op_rules.finishes_in_python,
         absorbs=_ops("grouped_topk", "noaux_tc", "noaux_tc_redundant"),
     ),
@@ -154,6 +183,16 @@ SWAPS: dict[str, list[Swap]] = {
         ),
     ],
     server.SAMPLER_MODULE: _SAMPLERS,
+    entropy.MODULE: [
+        *_by_name("sampler", entropy.calculate_logits_entropy, kind=Kind.PLANS),
+        *_by_name("speculative", entropy.speculate_calculate_logits_entropy, kind=Kind.PLANS),
+    ],
+    RUNNER_MODULE: [
+        Swap("GPUModelRunner.execute_model", "sampler", runner_step.plan_overrides, Kind.OVERRIDES)
+    ],
+    MTP_MODULE: [
+        Swap("MTPProposer._run_impl", "speculative", runner_step.plan_overrides, Kind.OVERRIDES)
+    ],
     "paddle.tensor": _by_name(
         "sampler",
         paddle_functions.top_p_sampling,

@@ -22,6 +22,7 @@ def install(tree):
         "paddle": later("paddle_gpu", "patch"),
         "paddle.distributed.launch.context.device": machine.launch_without_devices,
         "fastdeploy.config": machine.follow_the_checkpoints_dtype,
+        "fastdeploy.model_executor.layers.lm_head": machine.round_the_logits,
         "fastdeploy.platforms": machine.answer_as_cuda,
         "fastdeploy.spec_decode.mtp": machine.keep_hidden_states_in_float32,
         "fastdeploy.utils": partial(machine.give_version, tree),

@@ -1,5 +1,6 @@
 """Patches for the few places where FastDeploy asks about its build or assumes a GPU."""
 
+import os
 from types import ModuleType, SimpleNamespace
 
 MEMORY = 64 << 20  # all that the profile run leaves of it goes to the KV cache
@@ -60,6 +61,13 @@ def follow_the_checkpoints_dtype(config):
         self.dtype = getattr(self, "torch_dtype", self.dtype)
 
     config.ModelConfig.read_model_config = read_model_config
+
+
+def round_the_logits(lm_head):
+    """With UPSTREAM_HEAD_DTYPE, the head gives logits of that type, as a real model's does."""
+    forward = lm_head.ParallelLMHead.forward
+    if dtype := os.environ.get("UPSTREAM_HEAD_DTYPE"):
+        lm_head.ParallelLMHead.forward = lambda *arguments: forward(*arguments).astype(dtype)
 
 
 def keep_hidden_states_in_float32(mtp):

@@ -32,11 +32,35 @@ def _edits(md):
     return *penalties, md.temperature, md.bad_words_token_ids, md.bad_words_token_len
 
 
+def _table(rows, count, token_ids):
+    rows = np.float32(np.maximum(rows, np.finfo("float32").min))
+    ids = np.hstack([np.reshape(token_ids, (-1, 1)), best_first(rows)[:, :count]])
+    values = np.take_along_axis(rows, ids, 1)
+    parts = (ids, "int64"), (values, "float32"), ((rows >= values[:, :1]).sum(1), "int64")
+    return LogprobsTensors(*(make(*part, paddle.CPUPlace()) for part in parts))
+
+
+def _add_mask(output, probs, top_p, top_k):
+    """Each filter also keeps the tokens that tie with its last."""
+    order = best_first(probs)
+    ranked, top_p = np.take_along_axis(probs, order, 1), top_p[:, None]
+    in_k = ranked >= np.take_along_axis(ranked, top_k[:, None] - 1, 1)
+    shares = ranked * in_k / (ranked * in_k).sum(1, keepdims=True)
+    in_p = (shares.cumsum(1) - shares <= top_p) | (top_p >= 1)
+    mask = in_k & (shares >= np.where(in_p, shares, 1).min(1, keepdims=True))
+    width, host = mask.sum(1).max(), paddle.CPUPlace()
+    windows = make(order[:, :width], "int64", host), make(mask[:, :width], "bool", host)
+    output.sampling_mask = *windows, len(probs)
+    output.logz_per_batch = make(np.log((ranked * mask).sum(1) + 1e-10), "float32")
+
+
 class Sampler(paddle.nn.Layer):
     def __init__(self, fd_config=None, logprobs_mode="raw_logprobs"):
         super().__init__()
         self.forward = self.forward_cuda
-        self.guided_decoding = SimpleNamespace(apply_token_mask=lambda logits, _: logits)
+        self.guided_decoding = SimpleNamespace(
+            apply_token_mask=lambda logits, _: logits, logits_processors=[None]
+        )
         self.logprobs_mode = fd_config.model_config.logprobs_mode if fd_config else logprobs_mode
 
     def _compute_logprobs(self, logits, md):
@@ -58,12 +82,11 @@ class Sampler(paddle.nn.Layer):
                 rows[i : i + 1] = _log_softmax(rows[i : i + 1])
         return rows
 
-    def _gather_logprobs(self, rows, count, token_ids):
-        rows = np.float32(np.maximum(rows, np.finfo("float32").min))
-        ids = np.hstack([read(token_ids), best_first(rows)[:, :count]])
-        values = np.take_along_axis(rows, ids, 1)
-        parts = (ids, "int64"), (values, "float32"), ((rows >= values[:, :1]).sum(1), "int64")
-        return LogprobsTensors(*(make(*part, paddle.CPUPlace()) for part in parts))
+    def compute_logprobs(self, logits):
+        return make(_log_softmax(read(logits)), "float32")
+
+    def gather_logprobs(self, logprobs, num_logprobs, token_ids):
+        return _table(read(logprobs), num_logprobs, read(token_ids))
 
     def forward_cuda(self, logits, sampling_metadata, p_done_idxs=()):
         md, rows = sampling_metadata, None
@@ -85,17 +108,21 @@ class Sampler(paddle.nn.Layer):
         rows = reported("processed")
         probs = min_p_sampling(make(softmax(read(logits)), "float32"), md.min_p, md.min_p_list)
         _, ids = top_k_top_p_sampling(probs, md.top_p, md.top_k, md.top_k_list, topp_seed=md.seed)
-        table = None if rows is None else self._gather_logprobs(rows, md.max_num_logprobs, ids)
-        return SamplerOutput(sampled_token_ids=ids, logprobs_tensors=table, logits=logits)
+        table = None if rows is None else _table(rows, md.max_num_logprobs, read(ids))
+        output = SamplerOutput(sampled_token_ids=ids, logprobs_tensors=table, logits=logits)
+        if md.keep_sampling_mask:
+            _add_mask(output, read(probs), column(md.top_p, len(ids)), column(md.top_k, len(ids)))
+        return output
 
 
 class SpeculativeSampler(paddle.nn.Layer):
-    """Without logprobs, the reasoning constraint and the naive method."""
+    """Without the reasoning constraint, the naive method and the logprobs' options."""
 
     def __init__(self, fd_config):
         super().__init__()
         self.forward = self.forward_cuda
         config = fd_config.speculative_config
+        self.logprobs_mode = fd_config.model_config.logprobs_mode
         self.spec_method, self.verify_strategy = config.method, config.verify_strategy
         self.speculative_max_candidate_len = config.max_candidate_len
         self.speculative_benchmark_mode = config.benchmark_mode
@@ -144,9 +171,33 @@ class SpeculativeSampler(paddle.nn.Layer):
             self.config_reject_all or reject_all_drafts or self.speculative_benchmark_mode,
             self.config_accept_all or accept_all_drafts,
         )
-        return SamplerOutput(
+        output = SamplerOutput(
             sampled_token_ids=shared["accept_tokens"],
             logprobs_tensors=None,
             token_num_per_batch=shared["accept_num"],
             logits=logits,
         )
+        counts = column(shared["accept_num"], len(lengths))
+        owners, places = np.nonzero(np.arange(shared["accept_tokens"].shape[1]) < counts[:, None])
+        rows = read(logits)[column(starts)[owners] + places]
+        if md.max_num_logprobs is not None:
+            tokens = read(shared["accept_tokens"])[owners, places]
+            output.logprobs_tensors = _table(_log_softmax(rows), md.max_num_logprobs, tokens)
+            output.cu_batch_token_offset = make(np.cumsum([0, *counts]), "int32", paddle.CPUPlace())
+        if md.keep_sampling_mask:
+            _add_mask(output, softmax(rows), column(md.top_p)[owners], column(md.top_k)[owners])
+        return output
+
+
+class MTPSampler(paddle.nn.Layer):
+    """Without logprobs."""
+
+    def __init__(self, fd_config):
+        super().__init__()
+        self.forward = self.forward_cuda
+        self.enable_draft_logprob = fd_config.speculative_config.enable_draft_logprob
+
+    def forward_cuda(self, logits, sampling_metadata, max_model_len, share_inputs):
+        counts = share_inputs["batch_token_num"][: len(share_inputs["seq_lens_this_time"])]
+        output = SamplerOutput(None, None, counts, share_inputs["cu_batch_token_offset"])
+        return make(read(logits).argmax(1), "int64"), output

@@ -1,0 +1,9 @@
+import paddle
+
+
+class Qwen3MoeForCausalLM(paddle.nn.Layer):
+    def compute_logits(self, hidden_states, forward_meta=None):
+        logits = self.lm_head(hidden_states)
+        logits = logits.astype(paddle.float32)
+        logits[:, self.ori_vocab_size :] = -float("inf")
+        return logits
