@@ -15,6 +15,7 @@ SUITES = [
     "sampling",
     "server",
     "speculative",
+    "scoring",
     "moe",
     "drop_ins",
 ]

@@ -14,10 +14,15 @@ Result = dict[str, Any]
 # The tables that the page shows, and what it calls them.
 SHOWN = {
     "FastDeploy's swapped Sampler": "Sampler step, with FastDeploy's buffers",
+    "FastDeploy's swapped Sampler, bf16": "The same, from the LM head's bfloat16 logits",
     "server: active penalties, 2,048 of 131,072, token_lens": "`sample`, penalties on 2,048 ids",
     "server: mixed requests": "`sample`, mixed requests",
     "server: 20 raw logprobs": "`sample`, 20 logprobs",
     "server: the filtered logprob": "`sample`, the filtered logprob",
+    "sample: the kept set, bf16": "`sample`, the kept set",
+    "sample: raw entropy, bf16": "`sample`, the entropy",
+    "token_logprobs": "`token_logprobs`",
+    "token_logprobs, backward": "`token_logprobs`, backward",
     "sample: top-p, real rows, fp32": "`sample`, top-p",
     "server: top-p 0.95, GPT-2 rows, fp32": "`sample`, top-p 0.95 on GPT-2's rows",
     "server: top-p 0.95, XLM-RoBERTa rows, fp32": "`sample`, top-p 0.95 on XLM-RoBERTa's rows",
