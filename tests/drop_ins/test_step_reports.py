@@ -162,13 +162,20 @@ def test_entropy_is_that_of_the_distribution_before_the_filters(modules, caplog,
 
 
 @speculative
+@pytest.mark.parametrize("ends_by", ["flag", "token"])
 @pytest.mark.parametrize("policy", ["normal", "accept_all"])
-def test_each_emitted_token_adds_its_entropy(modules, caplog, policy):
+def test_each_emitted_token_adds_its_entropy(modules, caplog, policy, ends_by):
     caplog.set_level(logging.INFO, "entropy")
     with fastdeploy.install():
         sampler = speculative_sampler(modules, "GREEDY", entropy=True, accept_policy=policy)
         runner, logits, requests = speculate(modules, sampler)
-        shared = {**runner.shared, **books([4, 0, 1, 3])}
+        shared = {**runner.shared, **books([4, 0, 1, 3]), "eos_token_id": to_tensor([999], "int64")}
+        if ends_by == "token":
+            tokens = shared["accept_tokens"].numpy()
+            tokens[3, 0] = tokens[2, 1] = 999  # the second was not emitted
+            shared.update(
+                accept_tokens=to_tensor(tokens, "int64"), stop_flags=to_tensor([0] * 6, "bool")
+            )
         temperature = runner.metadata().temperature
         modules.entropy.speculate_calculate_logits_entropy(
             runner.output.logits, shared, temperature

@@ -29,6 +29,8 @@ def _call(inputs: Inputs, rows_each: int, padding: int = 0) -> Call:
         "seq_lens_encoder": each(0, 1),
         "seq_lens_decoder": each(1, 1),
         "accept_num": each(1),
+        "accept_tokens": each(0, rows_each),
+        "eos_token_id": to_tensor([[1]], "int64"),
         "stop_flags": inputs.each(False),
         "entropy_list": [[] for _ in range(inputs.tokens)],
         "req_ids": [""] * inputs.tokens,

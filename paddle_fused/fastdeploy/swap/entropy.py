@@ -52,7 +52,12 @@ def _plan(logits: Tensor, shared: Any, temperature: Tensor, has_drafts: bool) ->
         logits = of_rows(logits, paddle.to_tensor(by_row, place=logits.place))
 
     entropies, starts = logits.tolist(), rows.cumsum() - rows
-    has_ended = read(shared["stop_flags"]) & (read(shared["seq_lens_decoder"]) != 0)
+    has_ended = read(shared["stop_flags"])
+    if has_drafts:  # from 2.6 on, an end token sets the flag only after this call
+        tokens = shared["accept_tokens"].numpy()[:batch]
+        is_emitted = np.arange(tokens.shape[1]) < counts[:, None]
+        has_ended |= (np.isin(tokens, shared["eos_token_id"].numpy()) & is_emitted).any(axis=1)
+    has_ended &= read(shared["seq_lens_decoder"]) != 0
     lists, names, logger = shared["entropy_list"], shared["req_ids"], sys.modules[MODULE]
 
     def record() -> None:
