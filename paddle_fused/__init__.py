@@ -4,15 +4,17 @@ from . import _quiet  # noqa: F401
 from ._paddle import keep_untranslated as _keep_untranslated
 from .activation import geglu, glu, group_swiglu_with_masked, swiglu
 from .dropout import apply_dropout_mask, make_dropout_mask
-from .layer import MoELayer
+from .layer import MoELayer, Routing
 from .moe import (
     Dispatched,
     Replicated,
     SortedByExpert,
+    SortedWithSlots,
     choose_replicas,
     combine,
     dispatch,
     route,
+    route_and_dispatch,
     sort_by_expert,
 )
 from .quant import quantize, swiglu_quantize
@@ -27,9 +29,11 @@ __all__ = [
     "MoELayer",
     "Penalties",
     "Replicated",
+    "Routing",
     "Sampled",
     "Scored",
     "SortedByExpert",
+    "SortedWithSlots",
     "Verified",
     "apply_dropout_mask",
     "choose_replicas",
@@ -41,6 +45,7 @@ __all__ = [
     "make_dropout_mask",
     "quantize",
     "route",
+    "route_and_dispatch",
     "sample",
     "sampling_probs",
     "sort_by_expert",

@@ -66,6 +66,13 @@ def is_tensor(value: object) -> bool:
     return not isinstance(value, (int, float)) and isinstance(value, _TENSOR_TYPES)
 
 
+def may_need_gradient(*values: Any) -> bool:
+    """Any graph may be trained later."""
+    if not in_dynamic_mode():
+        return True
+    return paddle.is_grad_enabled() and any(is_tensor(x) and not x.stop_gradient for x in values)
+
+
 @functools.lru_cache(maxsize=None, typed=True)  # to name a dtype takes microseconds
 def _name_of(dtype: Any) -> str:
     name = str(dtype).rpartition(".")[2].lower()

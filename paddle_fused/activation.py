@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from paddle import Tensor
 
@@ -10,12 +10,14 @@ from ._paddle import opaque, run, run_padded
 
 __all__ = ["geglu", "glu", "group_swiglu_with_masked", "swiglu"]
 
-_SWIGLU_OPTIONS = frozenset(["beta", "limit", "up_bias", "interleaved"])
+LimitMode = Literal["before", "after"]
+SWIGLU_OPTIONS = ("beta", "limit", "limit_mode", "gate_cap", "up_cap", "up_bias", "interleaved")
 
 
 def _check_swiglu_options(function: str, options: dict[str, Any]) -> None:
-    if not _SWIGLU_OPTIONS.issuperset(options):
-        raise TypeError(f"{function}: has no option {min(options.keys() - _SWIGLU_OPTIONS)!r}")
+    for name in options:
+        if name not in SWIGLU_OPTIONS:
+            raise TypeError(f"{function}: has no option {name!r}")
 
 
 @opaque  # SOT would break its graph at `is None` on a tensor
@@ -31,9 +33,13 @@ def swiglu(
     *,
     beta: float = 1.0,
     limit: float | None = None,
+    limit_mode: LimitMode = "before",
+    gate_cap: float | None = None,
+    up_cap: float | None = None,
     up_bias: float = 0.0,
     interleaved: bool = False,
     counts: Tensor | None = None,
+    offsets: Tensor | None = None,
     zero_padding: bool | None = None,
 ) -> Tensor:
     """`(u + up_bias) * g * sigmoid(beta * g)`.
@@ -42,8 +48,13 @@ def swiglu(
         x: g; or, without `y`, g and u as the two halves of the last axis.
         y: u, of the shape and dtype of `x`.
         limit: first take `g = min(g, limit)` and `u = clip(u, -limit, limit)`. It must be positive.
+        limit_mode: "after" limits `g * sigmoid(beta * g)` in place of g.
+        gate_cap, up_cap: SiTU, in place of a limit. The factor g becomes
+            `gate_cap * tanh(g / gate_cap)`, and u likewise. The sigmoid keeps g as it is.
         interleaved: g and u are the even and odd columns of `x`.
         counts, zero_padding: as in `group_swiglu_with_masked`.
+        offsets: int32 `[E]` or `[E + 1]`, for `counts` in the contiguous layout. `x` is then
+            `[R, 2H]`, and expert e has `counts[e]` live rows from `offsets[e]` on.
 
     >>> swiglu(paddle.to_tensor([1.0, 2.0])).numpy()
     array([1.4621172], dtype=float32)
@@ -52,9 +63,13 @@ def swiglu(
         "x": x,
         "beta": beta,
         "limit": limit,
+        "limit_mode": limit_mode,
+        "gate_cap": gate_cap,
+        "up_cap": up_cap,
         "up_bias": up_bias,
         "interleaved": interleaved,
         "counts": counts,
+        "offsets": offsets,
         "zero_padding": zero_padding,
     }
     return _run_gated("swiglu", y, arguments)
@@ -66,24 +81,41 @@ def geglu(
     *,
     approximate: bool = False,
     counts: Tensor | None = None,
+    offsets: Tensor | None = None,
     zero_padding: bool | None = None,
 ) -> Tensor:
     """`u * gelu(g)`, with the inputs of `swiglu`. `approximate` selects gelu's tanh form."""
-    arguments = {"x": x, "approximate": approximate, "counts": counts, "zero_padding": zero_padding}
+    arguments = {
+        "x": x,
+        "approximate": approximate,
+        "counts": counts,
+        "offsets": offsets,
+        "zero_padding": zero_padding,
+    }
     return _run_gated("geglu", y, arguments)
 
 
 def glu(
-    x: Tensor, axis: int = -1, *, counts: Tensor | None = None, zero_padding: bool | None = None
+    x: Tensor,
+    axis: int = -1,
+    *,
+    counts: Tensor | None = None,
+    offsets: Tensor | None = None,
+    zero_padding: bool | None = None,
 ) -> Tensor:
     """`first * sigmoid(second)`, for the two halves of any axis. `counts` needs the last axis.
 
     >>> glu(paddle.to_tensor([[4.0], [0.0]]), axis=0).tolist()
     [[2.0]]
     """
-    return run_padded(
-        "glu", {"x": x, "axis": axis, "counts": counts, "zero_padding": zero_padding}
-    )[0]
+    arguments = {
+        "x": x,
+        "axis": axis,
+        "counts": counts,
+        "offsets": offsets,
+        "zero_padding": zero_padding,
+    }
+    return run_padded("glu", arguments)[0]
 
 
 @opaque
@@ -101,7 +133,7 @@ def group_swiglu_with_masked(
         token_nums_per_expert: `[E]` or `[E, 1]`, int32 or int64; clamped to `[0, M]`.
         zero_padding: write zeros to the other rows, which are otherwise left unwritten. By default
             it does so unless this is an eager call under `paddle.no_grad()`.
-        swiglu_options: `beta`, `limit`, `up_bias` and `interleaved`.
+        swiglu_options: those of `swiglu`, from `beta` to `interleaved`.
 
     Returns:
         `[E, M, H]`.

@@ -23,6 +23,7 @@ def quantize(
     format: Format,
     *,
     counts: Tensor | None = None,
+    offsets: Tensor | None = None,
     scale_layout: ScaleLayout = "row_major",
     global_scale: Tensor | float | None = None,
     zero_padding: bool | None = None,
@@ -31,7 +32,7 @@ def quantize(
 
     Args:
         x: `[..., H]`; or `[E, M, H]` with `counts` and `zero_padding`, as in
-            `group_swiglu_with_masked`.
+            `group_swiglu_with_masked`; or `[R, H]` with `offsets` too, as in `swiglu`.
         format: "fp8_block", "fp8_block_ue8m0", "fp8_token", "int8_token", "mxfp8", "mxfp4" or
             "nvfp4".
         scale_layout: "row_major", "column_major" or "swizzled".
@@ -45,7 +46,9 @@ def quantize(
     >>> q.tolist(), scale.tolist()
     ([[127, -3]], [[2.0]])
     """
-    return _quantize("quantize", x, format, counts, scale_layout, global_scale, zero_padding)
+    return _quantize(
+        "quantize", x, format, counts, offsets, scale_layout, global_scale, zero_padding
+    )
 
 
 def swiglu_quantize(
@@ -53,6 +56,7 @@ def swiglu_quantize(
     format: Format,
     *,
     counts: Tensor | None = None,
+    offsets: Tensor | None = None,
     scale_layout: ScaleLayout = "row_major",
     global_scale: Tensor | float | None = None,
     zero_padding: bool | None = None,
@@ -64,6 +68,7 @@ def swiglu_quantize(
         x,
         format,
         counts,
+        offsets,
         scale_layout,
         global_scale,
         zero_padding,
@@ -76,6 +81,7 @@ def _quantize(
     x: Tensor,
     format: Format,
     counts: Tensor | None,
+    offsets: Tensor | None,
     scale_layout: ScaleLayout,
     global_scale: Tensor | float | None,
     zero_padding: bool | None,
@@ -87,6 +93,7 @@ def _quantize(
         "x": x,
         "format": format,
         "counts": counts,
+        "offsets": offsets,
         "scale_layout": scale_layout,
         "global_scale": global_scale,
         "zero_padding": zero_padding,

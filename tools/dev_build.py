@@ -7,6 +7,7 @@ Each lands in build/<name>/paddle_fused beside links to the Python sources, so t
 from __future__ import annotations
 
 import argparse
+import re
 import subprocess
 import sys
 import sysconfig
@@ -107,6 +108,12 @@ def object_path(folder: str, source: Path) -> str:
     return f"{folder}/{source.relative_to(recipe.ROOT)}.o"
 
 
+def uses_binding(source: Path) -> bool:
+    """Through any header. Such a file launches kernels only if it is told that there are some."""
+    headers = [recipe.OPS / name for name in re.findall(r'#include "(.+)"', source.read_text())]
+    return source.parent.name == "binding" or any(map(uses_binding, filter(Path.exists, headers)))
+
+
 def ninja_file(name: str, backend: Backend) -> str:
     site = Path(paddle.__file__).parent
     includes = [site / "include", site / "include/third_party", sysconfig.get_path("include")]
@@ -125,7 +132,7 @@ def ninja_file(name: str, backend: Backend) -> str:
     for source in recipe.sources("*.cc"):
         if source.name == "stream.cc":
             jobs[source] = name, host + backend.stream_flags
-        elif '#include "binding/' in source.read_text():
+        elif uses_binding(source):
             jobs[source] = (shared if backend.kernel_compiler else name), host
         else:
             jobs[source] = shared, [flag for flag in host if flag != "-DPF_WITH_KERNELS"]

@@ -23,7 +23,7 @@ struct Chunking {
 
 struct Chunk {
   uint32_t expert;
-  int64_t first;              // the first unit, within the expert
+  int64_t first;              // the first unit, within the expert's `capacity` rows
   int num_live, num_written;  // the units between the two are zero padding
 
   PF_DEVICE Chunk of_warp(int units) const {
@@ -53,7 +53,7 @@ class AllChunks {
         int64_t{index_ - expert * chunking_.chunks_per_expert} * chunking_.units_each;
     await_previous_kernel();
     const int num_live = units_from(first, rows_.num_live(expert));
-    return {expert, first, num_live,
+    return {expert, first + rows_.first_live(expert) * chunking_.units_per_row, num_live,
             rows_.zero_padding ? units_from(first, rows_.capacity) : num_live};
   }
 
@@ -92,10 +92,11 @@ class LiveChunks {
   PF_DEVICE Chunk first() {
     const auto [place, expert] = chunking_.num_experts.divide(blockIdx.x);
     await_previous_kernel();
+    const int32_t offset = offset_of(expert);
     const auto [own, any] =
         rows_.counts.both(expert, min<uint32_t>(thread_idx(), num_experts() - 1));
     longest_ = units_in(any);
-    return chunk_at(expert, place, units_in(own));
+    return chunk_at(expert, place, units_in(own), offset);
   }
 
   PF_DEVICE bool next(Chunk& chunk, bool in_step) {
@@ -111,7 +112,8 @@ class LiveChunks {
     const int expert =
         warp_search(num_experts(), [&](int e) { return experts()[e].first_chunk <= index_; });
     const Expert found = experts()[expert];
-    chunk = chunk_at(expert, chunking_.owned + index_ - found.first_chunk, found.live_units);
+    chunk = chunk_at(expert, chunking_.owned + index_ - found.first_chunk, found.live_units,
+                     offset_of(expert));
     return true;
   }
 
@@ -132,9 +134,18 @@ class LiveChunks {
            static_cast<uint32_t>(chunking_.units_per_row);
   }
 
-  PF_DEVICE Chunk chunk_at(uint32_t expert, uint32_t place, uint32_t live_units) const {
-    const uint32_t first = place * chunking_.units_each;
-    const int num_live = clamp<int>(live_units - first, 0, chunking_.units_each);
+  PF_DEVICE int32_t offset_of(int expert) const {
+    return rows_.offsets ? rows_.offsets[expert] : 0;
+  }
+
+  PF_DEVICE Chunk chunk_at(uint32_t expert, uint32_t place, uint32_t live_units,
+                           int32_t offset) const {
+    uint32_t first = place * chunking_.units_each, end = live_units;
+    if (rows_.offsets) {
+      first += units_in(offset);
+      end = min(end + units_in(offset), units_in(rows_.capacity));
+    }
+    const int num_live = clamp<int>(end - first, 0, chunking_.units_each);
     return {expert, first, num_live, num_live};
   }
 

@@ -18,7 +18,7 @@ struct Chunk {
   bool live;
 
   int step() const { return params.interleaved ? 2 : 1; }
-  int64_t flat_row() const { return expert * params.rows.capacity + row; }
+  int64_t flat_row() const { return expert * params.rows.stride + row; }
   int64_t input_offset() const { return flat_row() * params.row_stride + column * step(); }
   int64_t output_offset() const { return flat_row() * params.width + column; }
 
@@ -80,7 +80,7 @@ void for_each_chunk(const GatedParams& params, int64_t length, Run run) {
           const int count = min(length, params.width - column);
           run(Chunk{.params = params,
                     .expert = expert,
-                    .row = row,
+                    .row = rows.first_live(expert) + row,
                     .column = column,
                     .count = count,
                     .live = row < rows.num_live(expert)});

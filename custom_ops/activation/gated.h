@@ -6,14 +6,24 @@
 
 namespace pf {
 
-// `capacity` rows for each expert. Without counts there is one expert and every row is live.
+// In the masked layout, each expert has `capacity` rows of its own. In the contiguous one, they all
+// share so many, and each starts at its offset. Without counts there is one expert, and all is
+// live.
 struct Rows {
   int64_t num_experts = 1, capacity = 0;
   Integers counts;
-  bool zero_padding = false;
+  const int32_t* offsets = nullptr;
+  int64_t stride = 0;  // from one expert's rows to the next one's, unless they share them
+
+  // Dead rows get zeros from the kernel, or else the whole output does before it.
+  bool zero_padding = false, clears_first = false;
+
+  PF_HD int64_t first_live(int64_t expert) const {
+    return offsets ? clamp<int64_t>(offsets[expert], 0, capacity) : 0;
+  }
 
   PF_HD int64_t num_live(int64_t expert) const {
-    return counts ? clamp<int64_t>(counts[expert], 0, capacity) : capacity;
+    return counts ? clamp<int64_t>(counts[expert], 0, capacity - first_live(expert)) : capacity;
   }
 };
 

@@ -14,7 +14,9 @@ OutputSpecs infer_gated(const Arguments& args) {
 template <GatingReader kRead>
 void run_gated(Call& call) {
   GatedParams params = read_gated(call, kRead(call), Pass::kForward);
-  params.out = call.allocate_outputs()[0].data;
+  const Array out = call.allocate_outputs()[0];
+  params.out = out.data;
+  clear_contiguous(call, params.rows, out);
   call.launch(params);
 }
 
@@ -37,6 +39,7 @@ void run_gradient(Call& call) {
   params.d_g = gradients[0].data;
   if (gating.splits_x(call)) params.d_u = second_half(params, params.d_g);
   if (call["y"]) params.d_u = gradients[1].data;
+  for (const Array& gradient : gradients) clear_contiguous(call, params.rows, gradient);
   call.launch(params);
 }
 

@@ -1,6 +1,35 @@
 #include "activation/gating.h"
 
+#include "common/zeros.h"
+
 namespace pf {
+namespace {
+
+SoftCap read_cap(const Arguments& args, Name name) {
+  if (!args.has(name)) return {};
+  const float cap = args.real(name);
+  args.require(cap >= kSmallestNormal, name, " must be positive, or None for no cap, got ", cap);
+  return SoftCap::of(cap);
+}
+
+Rows read_live_rows(const Call& call, const Array& x, const Array& counts) {
+  const Array& offsets = call["offsets"];
+  call.require(offsets || x.shape.rank() != 2, x.name,
+               " must have 3 axes, or else 2 with offsets, got shape ", x.shape);
+  require_rank(call, x, offsets ? 2 : 3);
+  const int64_t experts = offsets ? counts.shape[0] : x.shape[0];
+  call.require(is_column(counts.shape) && counts.shape[0] == experts, counts.name,
+               " must have shape [", experts, "] or [", experts, ", 1], got ", counts.shape);
+  require_dtype(call, offsets, DType::kInt32);
+  if (!(offsets.shape == Shape{experts})) require_shape(call, offsets, {experts + 1});
+  return {.num_experts = experts,
+          .capacity = x.shape[-2],
+          .counts = integers(call, counts),
+          .offsets = offsets.as<int32_t>(),
+          .stride = offsets ? 0 : x.shape[-2]};
+}
+
+}  // namespace
 
 Shape Gating::output_shape(const Arguments& args) const {
   const Shape& shape = args[x].shape;
@@ -26,7 +55,18 @@ Gating read_swiglu(const Arguments& args) {
   // Some models' configs say 0 for no limit.
   args.require_since(2, gate.limit > 0,
                      "a limit of 0 would make every result 0; pass None for no limit");
-  if (gate.limit < kInfinity || gate.up_bias != 0) gate.activation = Activation::kSwigluClamped;
+  const Activation clamped = args.choice<Activation>(
+      "limit_mode",
+      {{"before", Activation::kSwigluClamped}, {"after", Activation::kSwigluClampedAfter}});
+  if (gate.up_bias != 0) gate.activation = Activation::kSwigluClamped;
+  if (gate.limit < kInfinity) gate.activation = clamped;
+
+  gate.gate_cap = read_cap(args, "gate_cap");
+  gate.up_cap = read_cap(args, "up_cap");
+  if (gate.gate_cap.inverse > 0 || gate.up_cap.inverse > 0) {
+    args.require(gate.limit == kInfinity, "pass either a limit, or gate_cap and up_cap");
+    gate.activation = Activation::kSitu;
+  }
   return {.gate = gate, .interleaved = args.flag("interleaved")};
 }
 
@@ -56,16 +96,11 @@ GatedParams read_gated(const Call& call, const Gating& gating, Pass pass) {
                      .g = x.data,
                      .row_stride = row_size,
                      .interleaved = gating.interleaved};
+  call.require(counts || !call["offsets"], "offsets need counts");
   if (counts) {
-    require_rank(call, x, 3);
+    params.rows = read_live_rows(call, x, counts);
     call.require(splits_last, "only the last axis can be split beside counts");
-    call.require(is_column(counts.shape) && counts.shape[0] == x.shape[0], counts.name,
-                 " must have shape [", x.shape[0], "] or [", x.shape[0], ", 1], got ",
-                 counts.shape);
-    params.rows = {.num_experts = x.shape[0],
-                   .capacity = x.shape[1],
-                   .counts = integers(call, counts),
-                   .zero_padding = zero_padding};
+    (call["offsets"] ? params.rows.clears_first : params.rows.zero_padding) = zero_padding;
   } else if (!quantizes && (!splits || params.interleaved || params.width == 1)) {
     // Row boundaries mean nothing here, and one long row takes vector loads at any width.
     params.interleaved = splits;
@@ -75,6 +110,14 @@ GatedParams read_gated(const Call& call, const Gating& gating, Pass pass) {
   }
   params.u = splits ? second_half(params, x.data) : y.data;
   return params;
+}
+
+void clear_contiguous(Call& call, const Rows& rows, void* data, int64_t bytes) {
+  if (rows.clears_first) call.launch(ZerosParams{data, bytes});
+}
+
+void clear_contiguous(Call& call, const Rows& rows, const Array& output) {
+  clear_contiguous(call, rows, output.data, output.shape.numel() * size_of(output.dtype));
 }
 
 void* second_half(const GatedParams& params, void* x) {

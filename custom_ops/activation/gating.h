@@ -21,7 +21,7 @@ struct Gating {
 
 using GatingReader = Gating (*)(const Arguments&);
 
-// From `beta`, `limit`, `up_bias` and `interleaved`.
+// From `beta`, `limit`, `limit_mode`, `gate_cap`, `up_cap`, `up_bias` and `interleaved`.
 Gating read_swiglu(const Arguments& args);
 
 // `limit` may be None, or any number from 0 up.
@@ -29,6 +29,11 @@ Gate read_gate(const Arguments& args, Activation activation, std::string_view be
 
 // Checks the inputs, and describes them as rows of g and u.
 GatedParams read_gated(const Call& call, const Gating& gating, Pass pass);
+
+// For `zero_padding` in the contiguous layout, whose dead rows lie anywhere. Comes before the
+// kernel.
+void clear_contiguous(Call& call, const Rows& rows, void* data, int64_t bytes);
+void clear_contiguous(Call& call, const Rows& rows, const Array& output);
 
 // Where u starts, if x holds both g and u.
 void* second_half(const GatedParams& params, void* x);

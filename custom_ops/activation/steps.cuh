@@ -60,7 +60,7 @@ class Parts {
   PF_DEVICE Parts(const GatedParams& params, const Layout& layout, const Chunk& chunk)
       : params_(params),
         chunk_(chunk),
-        output_(chunk.expert * params.rows.capacity * params.width + chunk.first) {
+        output_(chunk.expert * params.rows.stride * params.width + chunk.first) {
     const auto [row, column] = layout.width.divide(output_);
     input_ = (output_ << params.interleaved) + row * layout.gap;
     const int phase = layout.near_width - min<int64_t>(params.width - column, layout.near_width);
@@ -164,7 +164,7 @@ struct Forward : Parts<Values, kParts> {
 
 template <class Values, int kParts = (Values::kLength > 1 ? 1 : 4)>
 struct Backward : Parts<Values, kParts> {
-  static constexpr bool kSkipsPadding = false;
+  static constexpr bool kSkipsPadding = true;
   static constexpr int kThreadsPerSm = 1024;
 
   template <class... Args>

@@ -150,6 +150,15 @@ PF_HD float exp2_fast(float x) {
 #endif
 }
 
+// e^x in two instructions on NVIDIA, where it loses about |x| ulp.
+PF_HD float exp_fast(float x) {
+#if PF_PTX
+  return ptx::exp2(x * kLog2E);
+#else
+  return exp(x);
+#endif
+}
+
 // 1 / x to 1 ulp, for a normal x under 2^126; anything larger counts as infinity.
 PF_HD float reciprocal(float x) {
 #if PF_PTX

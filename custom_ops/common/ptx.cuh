@@ -105,6 +105,12 @@ __device__ __forceinline__ uint32_t larger_pair(uint32_t a, uint32_t b) {
   return a;
 }
 
+// sm_86. The smaller magnitude, or NaN, with the sign of their product.
+__device__ __forceinline__ float smaller_magnitude(float a, float b) {
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // sm_89, where PF_PTX_FP8 is set
 __device__ __forceinline__ uint32_t to_fp8_pair(float low, float high) {
   uint16_t bits;

@@ -55,27 +55,34 @@ DispatchParams read_coded_dispatch(const Call& call, RowCoding coding, const Pla
   return params;
 }
 
-// A scale for each token is the same for all its rows, so the tokens are quantised first.
-void launch_coded_dispatch(Call& call, RowCoding coding, DispatchParams params, const Array& rows,
-                           const Array& scales) {
+// A scale for each token is the same for all its rows, so the tokens are quantised first, by what
+// this returns.
+QuantizeParams point_coded_rows_at(Call& call, RowCoding coding, const Array& rows,
+                                   const Array& scales, DispatchParams& params) {
   const int64_t tokens = params.placement.num_tokens;
   params.out = rows.data;
   if (coding != RowCoding::kFp8ByToken) {
     params.placement.of_experts.zeroed = scales.as<float>();
-    return launch_dispatch(call, params);
+    return {};
   }
   params.row_bytes = rows.shape[1];
   uint8_t *codes = call.scratch<uint8_t>(tokens * params.row_bytes),
           *ranges = call.scratch<uint8_t>(tokens * sizeof(float));
   QuantizeParams quantize = read_token_quantizer(call, "input", codes, ranges);
   quantize.quantizer.range_code = 440;
-  call.launch(quantize);
 
   params.x = codes;
   params.scales = {.from = ranges,
                    .from_row_stride = sizeof(float),
                    .count = 1,
                    .to = {.data = scales.as<uint8_t>(), .row_stride = sizeof(float)}};
+  return quantize;
+}
+
+void launch_coded_dispatch(Call& call, RowCoding coding, DispatchParams params, const Array& rows,
+                           const Array& scales) {
+  const QuantizeParams quantize = point_coded_rows_at(call, coding, rows, scales, params);
+  if (!quantize.is_empty()) call.launch(quantize);
   launch_dispatch(call, params);
 }
 
@@ -111,18 +118,18 @@ void run_expert_dispatch(Call& call) {
   const std::vector<Array> outputs = call.allocate_outputs();
   Placement& placement = params.placement;
   placement.of_slots = {.rows = outputs[2].as<int32_t>(), .by_choice = true};
-  if (routed) {
-    placement.of_slots.experts = outputs[4].as<int32_t>();
-  } else {
-    route.weights = outputs[3].as<float>();
-    route.ids = mutable_integers(outputs[4]);
-    call.launch(route);
-    placement.expert_ids.data = outputs[4].data;
-  }
   placement.of_rows.experts = mutable_integers(outputs[5]);
   placement.of_experts = {.ends = mutable_integers(outputs[1]),
                           .largest_count = outputs[7].as<int64_t>()};
-  launch_coded_dispatch(call, coding, params, outputs[0], outputs[6]);
+  if (routed) {
+    placement.of_slots.experts = outputs[4].as<int32_t>();
+    return launch_coded_dispatch(call, coding, params, outputs[0], outputs[6]);
+  }
+  route.weights = outputs[3].as<float>();
+  route.ids = mutable_integers(outputs[4]);
+  placement.expert_ids.data = outputs[4].data;
+  const QuantizeParams quantize = point_coded_rows_at(call, coding, outputs[0], outputs[6], params);
+  launch_route_and_dispatch(call, {route, quantize, params});
 }
 
 // Under expert parallelism the caller says how many rows each expert has: in the tensor `rooms`, or

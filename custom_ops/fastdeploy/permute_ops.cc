@@ -14,20 +14,20 @@ ScaleLayout layout_of_scales(const Arguments& args) {
 // Nothing is padded.
 OutputSpec permuted_scales(const Arguments& args) {
   const Array& scale = args["x_scale"];
-  const Shape shape = dispatched_shape(args, scale.shape[-1]);
+  const Shape shape = dispatched_shape(args, DispatchInputs::of(args), scale.shape[-1]);
   if (layout_of_scales(args) == ScaleLayout::kSwizzled) return {shape, scale.dtype};
   return scale_spec(shape, scale.dtype, ScaleLayout::kColumnMajor, 1);
 }
 
 OutputSpecs infer_permute(const Arguments& args) {
-  OutputSpecs specs = describe_dispatch(args);
+  OutputSpecs specs = describe_dispatch(args, DispatchInputs::of(args));
   specs[2].shape = specs[2].shape.followed_by(1);  // the counts are a column
   if (args["x_scale"]) specs.push_back(permuted_scales(args));
   return specs;
 }
 
 void run_permute(Call& call) {
-  DispatchParams params = read_sorted_dispatch(call);
+  DispatchParams params = read_sorted_dispatch(call, DispatchInputs::of(call));
   const Array& scale = call.view("x_scale");
   const ScaleLayout layout = layout_of_scales(call);
   call.require(layout != ScaleLayout::kSwizzled ||
@@ -58,7 +58,7 @@ OutputSpecs infer_preprocess(const Arguments& args) {
 void run_preprocess(Call& call) {
   Array ids = call["expert_ids"];
   if (ids.shape.rank() != 2) ids.shape = {ids.shape.numel(), 1};
-  Placement placement = read_aligned_placement(call, ids);
+  Placement placement = read_aligned_placement(call, ids, call.integer("num_experts"));
   placement.first_expert = placement.of_rows.first_label = -1;
   ++placement.num_experts;
   placement.num_rows = row_count(call, preprocessed_rows(call));

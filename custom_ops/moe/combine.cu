@@ -59,9 +59,17 @@ class Sums {
     for (int i = 0; i < kLength; ++i) sums_[i] += weight * values[i];
   }
 
-  PF_DEVICE void store(T* row, float gain) {
+  PF_DEVICE void scale(float gain) {
     PF_UNROLL
-    for (float& sum : sums_) sum *= gain;
+    for (float& sum : sums_) sum = rounded_product(sum, gain);
+  }
+
+  PF_DEVICE Values load_addend(const CombineParams& params, int index, int64_t token) const {
+    const auto* addend = static_cast<const T*>(index ? params.addends[1] : params.addends[0]);
+    return load(addend ? addend + token * params.width : nullptr, addend);
+  }
+
+  PF_DEVICE void store(T* row) const {
     if (left_ > 0 && kAligned) Values::round(sums_).store(row + column_);
     if (left_ > 0 && !kAligned) Values::round(sums_).store_some(row + column_, left_);
   }
@@ -83,12 +91,13 @@ bool is_plain(const CombineParams& params) {
          (!params.weights || params.weights.dtype == DType::kFloat) && !expects_padding(params);
 }
 
+constexpr int blocks_per_sm(int loads) {
+  return loads <= 4 ? 6 : loads <= 8 ? 4 : loads <= 12 ? 3 : 2;
+}
+
 // A warp takes one run of columns.
-template <class Values, int kMaxChoices>
-PF_KERNEL(kMaxThreads, kMaxChoices <= 4    ? 6
-                       : kMaxChoices <= 8  ? 4
-                       : kMaxChoices <= 10 ? 3
-                                           : 2)
+template <class Values, int kMaxChoices, bool kAdds>
+PF_KERNEL(kMaxThreads, blocks_per_sm(kMaxChoices + 2 * kAdds))
 plain_combine_kernel(const CombineParams params, const Teams teams) {
   using T = typename Values::Element;
   const auto [token, run] = teams.warps.divide(grid_thread_idx() / kWarpSize);
@@ -110,9 +119,10 @@ plain_combine_kernel(const CombineParams params, const Teams teams) {
 
   const uint32_t row = has_choice ? *slot : -1;
   float weight = has_choice && weights && !params.weights_by_row ? *own_weight : 1.0f;
+  Values addends[2];
+  PF_UNROLL
+  for (int i = 0; i < 2 * kAdds; ++i) addends[i] = sums.load_addend(params, i, token);
   if (params.weights_by_row && row < num_rows) weight = weights[row];
-  if (!ballot(row < num_rows))
-    return params.zero_padding ? sums.store(out, params.gain(0)) : void();
 
   // In vectors, a row's offset takes one shuffle, and its address one instruction.
   const uint32_t offset = row < num_rows ? row * (width / Values::kLength) : kNoRow;
@@ -128,7 +138,10 @@ plain_combine_kernel(const CombineParams params, const Teams teams) {
     sums.add(values[i], share);
     total += share;
   }
-  sums.store(out, params.gain(total));
+  sums.scale(params.gain(total));
+  PF_UNROLL
+  for (int i = 0; i < 2 * kAdds; ++i) sums.add(addends[i], 1);
+  if (ballot(row < num_rows) || params.zero_padding) sums.store(out);
 }
 
 // A row and its weight. With a bias, each choice has two terms: its row, and then its bias.
@@ -219,19 +232,24 @@ combine_kernel(const CombineParams params, const Teams teams) {
     for_each_spread(warp, num_runs, teams.warps.value(), [&](int run) {
       Sums<Vector<T>, kAligned> sums(run, params.width);
       const float total = is_live ? add_terms<kAligned ? 8 : 1>(params, token, sums) : 0.0f;
-      sums.store(static_cast<T*>(params.out) + token * params.width, params.gain(total));
+      sums.scale(params.gain(total));
+      for_each_spread(0, params.addends[0] ? 2 : 0, 1,
+                      [&](int i) { sums.add(sums.load_addend(params, i, token), 1); });
+      sums.store(static_cast<T*>(params.out) + token * params.width);
     });
   }
 }
 
-template <class Values>
-auto plain_kernel_for(int top_k) {
-  return top_k <= 2    ? plain_combine_kernel<Values, 2>
-         : top_k <= 4  ? plain_combine_kernel<Values, 4>
-         : top_k <= 6  ? plain_combine_kernel<Values, 6>
-         : top_k <= 8  ? plain_combine_kernel<Values, 8>
-         : top_k <= 10 ? plain_combine_kernel<Values, 10>
-                       : plain_combine_kernel<Values, 16>;
+template <class Values, bool kAdds = false>
+void (*plain_kernel_for(const CombineParams& params))(CombineParams, Teams) {
+  if (!kAdds && params.addends[0]) return plain_kernel_for<Values, true>(params);
+  const int top_k = params.top_k;
+  return top_k <= 2    ? plain_combine_kernel<Values, 2, kAdds>
+         : top_k <= 4  ? plain_combine_kernel<Values, 4, kAdds>
+         : top_k <= 6  ? plain_combine_kernel<Values, 6, kAdds>
+         : top_k <= 8  ? plain_combine_kernel<Values, 8, kAdds>
+         : top_k <= 10 ? plain_combine_kernel<Values, 10, kAdds>
+                       : plain_combine_kernel<Values, 16, kAdds>;
 }
 
 template <class T>
@@ -245,15 +263,16 @@ void launch_combine(const CombineParams& params, Stream stream) {
   };
   const int64_t tokens = params.num_tokens,
                 runs = ceil_div(params.width, Sums<Vector<T>, true>::kRun);
-  const bool is_aligned_everywhere = params.width % kVectorLength<T> == 0 &&
-                                     is_aligned(params.x, kVectorBytes) &&
-                                     is_aligned(params.bias.rows, kVectorBytes);
+  const bool is_aligned_everywhere =
+      params.width % kVectorLength<T> == 0 && is_aligned(params.x, kVectorBytes) &&
+      is_aligned(params.bias.rows, kVectorBytes) && is_aligned(params.addends[0], kVectorBytes) &&
+      is_aligned(params.addends[1], kVectorBytes);
   if constexpr (sizeof(T) > 1) {
     if (is_aligned_everywhere && is_plain(params)) {
       if (tokens * runs > kMaxHalvedWarpsPerSm * runtime::sm_count())
-        return launch_teams(plain_kernel_for<Vector<T>>(params.top_k), tokens, runs);
+        return launch_teams(plain_kernel_for<Vector<T>>(params), tokens, runs);
       using Halves = Pack<T, kVectorLength<T> / 2>;
-      return launch_teams(plain_kernel_for<Halves>(params.top_k), tokens,
+      return launch_teams(plain_kernel_for<Halves>(params), tokens,
                           ceil_div(params.width, Sums<Halves, true>::kRun));
     }
   }

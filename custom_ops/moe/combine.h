@@ -28,6 +28,9 @@ struct CombineParams {
   int top_k = 0;
   void* out = nullptr;
 
+  // Each is shaped as `out`, and joins the sum after the gain. The second needs the first.
+  const void* addends[2] = {};
+
   bool slots_by_choice = false;      // [K, T]
   bool weights_by_row = false;       // [R]
   const int32_t* lengths = nullptr;  // how many of a token's choices count

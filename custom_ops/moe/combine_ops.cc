@@ -12,13 +12,25 @@ OutputSpecs infer_combine(const Arguments& args) {
 
 void run_combine(Call& call) {
   CombineParams params = read_combine(call, call["x"]);
-  params.zero_padding = call.flag("zero_padding", true);
+  for (const int index : {0, 1}) {
+    Array addend = call[index ? "second_addend" : "addend"];
+    addend.name = "add";
+    if (addend) require_float(call, call["x"]);
+    require_dtype(call, addend, params.dtype);
+    require_shape(call, addend, {params.num_tokens, params.width});
+    params.addends[index] = addend.data;
+  }
+  params.zero_padding = call.flag("zero_padding", true) || call["addend"];
   params.out = call.allocate_outputs()[0].data;
   call.launch(params);
 }
 
+template <int kAddends>
 OutputSpecs infer_combine_gradient(const Arguments& args) {
-  return {{args["x"].shape, args["x"].dtype}, {args["weights"].shape, args["weights"].dtype}};
+  OutputSpecs specs{{args["x"].shape, args["x"].dtype},
+                    {args["weights"].shape, args["weights"].dtype}};
+  specs.resize(2 + kAddends, infer_combine(args)[0]);
+  return specs;
 }
 
 void run_combine_gradient(Call& call) {
@@ -39,6 +51,15 @@ void run_combine_gradient(Call& call) {
                                     .d_weights = mutable_reals(outputs[1]),
                                     .readers = call.scratch<RowReaders>(num_linked_rows),
                                     .next_slots = call.scratch<int32_t>(num_slots)});
+
+  // An addend's gradient is a copy, which is a combine of no choices.
+  CombineParams copy = forward;
+  copy.top_k = 0;
+  copy.addends[0] = d_out.data;
+  for (size_t index = 2; index < outputs.size(); ++index) {
+    copy.out = outputs[index].data;
+    call.launch(copy);
+  }
 }
 
 }  // namespace
@@ -57,5 +78,39 @@ PD_BUILD_STATIC_GRAD_OP(pf_combine_v2)
     .Outputs({paddle::Grad("x"), paddle::Grad("weights")})
     .Attrs({pf::kOptions})
     .SetKernelFn(pf::run_combine_gradient)
-    .SetInferShapeFn(pf::infer_combine_gradient)
-    .SetInferDtypeFn(pf::infer_combine_gradient);
+    .SetInferShapeFn(pf::infer_combine_gradient<0>)
+    .SetInferDtypeFn(pf::infer_combine_gradient<0>);
+
+// Paddle gives an optional input no gradient, so each number of addends has an op of its own.
+PD_BUILD_STATIC_OP(pf_combine_add)
+    .Inputs({"x", "slots", "weights", "addend", pf::kOptionTensors})
+    .Outputs({"out"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_combine)
+    .SetInferShapeFn(pf::infer_combine)
+    .SetInferDtypeFn(pf::infer_combine);
+
+PD_BUILD_STATIC_GRAD_OP(pf_combine_add)
+    .Inputs({"x", "slots", "weights", paddle::Grad("out"), pf::kOptionTensors})
+    .Outputs({paddle::Grad("x"), paddle::Grad("weights"), paddle::Grad("addend")})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_combine_gradient)
+    .SetInferShapeFn(pf::infer_combine_gradient<1>)
+    .SetInferDtypeFn(pf::infer_combine_gradient<1>);
+
+PD_BUILD_STATIC_OP(pf_combine_add_pair)
+    .Inputs({"x", "slots", "weights", "addend", "second_addend", pf::kOptionTensors})
+    .Outputs({"out"})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_combine)
+    .SetInferShapeFn(pf::infer_combine)
+    .SetInferDtypeFn(pf::infer_combine);
+
+PD_BUILD_STATIC_GRAD_OP(pf_combine_add_pair)
+    .Inputs({"x", "slots", "weights", paddle::Grad("out"), pf::kOptionTensors})
+    .Outputs({paddle::Grad("x"), paddle::Grad("weights"), paddle::Grad("addend"),
+              paddle::Grad("second_addend")})
+    .Attrs({pf::kOptions})
+    .SetKernelFn(pf::run_combine_gradient)
+    .SetInferShapeFn(pf::infer_combine_gradient<2>)
+    .SetInferDtypeFn(pf::infer_combine_gradient<2>);

@@ -69,9 +69,19 @@ struct DispatchParams {
            placement.num_slots() >= max(2048, placement.num_rows / 64);
   }
 
+  // With a capacity, each expert has a table of scales.
+  struct ScaleRow {
+    uint32_t table, row;
+  };
+
+  PF_HD ScaleRow scale_row(uint32_t expert, uint32_t row) const {
+    if (!placement.has_capacity()) return {0, row};
+    return {expert, row - expert * placement.capacity};
+  }
+
   PF_HD void write_scale(int expert, int row, int column, uint32_t scale) const {
-    if (!placement.has_capacity()) expert = 0;
-    scales.write(expert, row - expert * placement.capacity, column, scale);
+    const ScaleRow to = scale_row(expert, row);
+    scales.write(to.table, to.row, column, scale);
   }
 };
 

@@ -80,6 +80,7 @@ class ExpertScores {
   PF_HD float score(float x) const {
     if (params.scoring == Scoring::kSigmoid) return sigmoid(x);
     if (params.scoring == Scoring::kSqrtSoftplus) return sqrt_softplus(x);
+    if (params.scoring == Scoring::kSummed) return max(x, 0.0f);  // an invalid id has -inf
     return params.scoring == Scoring::kSoftmax ? exp(x - top_logit_) * inverse_sum_ : x;
   }
 
@@ -88,6 +89,7 @@ class ExpertScores {
   PF_HD float relative_score(float x, float top) const {
     if (params.scoring == Scoring::kSoftmax) return exp(x - top);
     if (params.scoring == Scoring::kSqrtSoftplus) return sqrt_softplus(x, min(top, 0.0f));
+    if (params.scoring == Scoring::kSummed) return score(x);
     return exp(min(x, 0.0f) - min(top, 0.0f)) * sigmoid(fabsf(x));
   }
 
@@ -95,6 +97,7 @@ class ExpertScores {
   PF_HD float log_slope(float x) const {
     if (params.scoring == Scoring::kSoftmax) return 1;
     if (params.scoring == Scoring::kSigmoid) return sigmoid(-x);
+    if (params.scoring == Scoring::kSummed) return 1 / x;
     return x < kLargestFloat ? 0.5f * sigmoid(fabsf(x)) / softplus_factor(x) : 0;  // inf is clamped
   }
 

@@ -8,7 +8,9 @@
 #include "moe/combine.h"
 #include "moe/dispatch.h"
 #include "moe/replicas.h"
+#include "moe/route_and_dispatch.h"
 #include "moe/router.h"
+#include "moe/sum_routers.h"
 
 namespace pf {
 namespace {
@@ -121,6 +123,19 @@ void run_cpu(const RouteParams& params) {
                     });
 }
 
+void run_cpu(const SumRoutersParams& params) {
+  const RouteParams& routers = params.routers;
+  cpu::parallel_for(params.num_tokens(), int64_t{routers.num_experts} * params.num_routers,
+                    [&](int64_t first, int64_t last) {
+                      for (int64_t token = first; token < last; ++token)
+                        params.run<OneThread>(token, 0, routers.num_experts);
+                    });
+}
+
+void run_cpu(const RouteAndDispatchParams& params) {
+  params.run_parts([](const auto& part) { run_cpu(part); });
+}
+
 void run_cpu(const ReplicaParams& params) {
   std::fill_n(params.counts, params.num_physical, 0);
   if (!params.adds_to_loads) std::fill_n(params.loads, params.num_experts, 0);
@@ -180,6 +195,9 @@ void run_cpu(const CombineParams& params) {
       if (!is_written) continue;
       if (const float gain = params.gain(total); gain != 1) {
         for (float& sum : sums) sum *= gain;
+      }
+      for (const void* addend : params.addends) {
+        if (addend) add(addend, token, 1);
       }
       cpu::narrow(sums.data(), width, params.out, params.dtype, token * width);
     }

@@ -114,6 +114,8 @@ sort_few_kernel(const Placement placement) {
 
   // An expert's bits, from the highest, part the lanes into those with a lower one and the same.
   const int expert = placement.local_expert(id);
+  if (placement.of_slots.rows && lane_idx() < num_slots)
+    placement.of_slots.rows[lane_idx()] = expert < 0 ? -1 : lane_idx();
   LaneMask lower = 0, same = ballot(expert >= 0);
   PF_UNROLL
   for (int bit = kMaxExperts; bit > 0; bit /= 2) {

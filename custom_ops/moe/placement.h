@@ -15,9 +15,10 @@ struct ExpertRows {
 
 // What a placement reports. Each table is optional.
 struct SlotTables {
-  int32_t* rows = nullptr;                               // [T, K], or -1
-  bool by_choice = false;                                // makes that [K, T]
-  int32_t* experts = nullptr;                            // [T, K], or -1
+  int32_t* rows = nullptr;     // [T, K], or -1
+  bool by_choice = false;      // makes that [K, T]
+  bool in_slot_order = false;  // a slot that has a row gets its own index there
+  int32_t* experts = nullptr;  // [T, K], or -1
   int32_t *rows_by_expert = nullptr, *chosen = nullptr;  // [E, T] and [T, E], or -1
 };
 
@@ -36,7 +37,8 @@ struct RowTables {
 
 struct ExpertTables {
   int32_t *counts = nullptr, *firsts = nullptr, *rooms = nullptr;
-  MutableIntegers ends;
+  MutableIntegers ends;  // of the rooms
+  int32_t* live_ends = nullptr;
   int64_t* running_counts = nullptr;
 
   // One value each.
@@ -115,6 +117,7 @@ struct Placement {
     if (of_experts.counts) of_experts.counts[expert] = rows.count;
     if (of_experts.firsts) of_experts.firsts[expert] = rows.first;
     if (of_experts.rooms) of_experts.rooms[expert] = rows.room;
+    if (of_experts.live_ends) of_experts.live_ends[expert] = rows.first + rows.count;
     if (of_experts.ends) of_experts.ends.set(expert, rows.first + rows.room);
   }
 
@@ -128,7 +131,8 @@ struct Placement {
   // `row` is -1 for a slot that has none.
   PF_HD void record_slot(uint32_t slot, int expert, int row) const {
     if (of_slots.rows)
-      of_slots.rows[of_slots.by_choice ? slot % top_k * num_tokens + slot / top_k : slot] = row;
+      of_slots.rows[of_slots.by_choice ? slot % top_k * num_tokens + slot / top_k : slot] =
+          of_slots.in_slot_order && row >= 0 ? slot : row;
     if (of_slots.experts) of_slots.experts[slot] = expert;
     if (row < 0) return;
     if (of_rows.experts) of_rows.experts.set(row, expert);

@@ -17,11 +17,17 @@ void add_scratch(Call& call, Placement& placement) {
   placement.chunks = chunks;
 }
 
+void add_scratch(Call& call, DispatchParams& params) {
+  add_scratch(call, params.placement);
+  if (call.runs_kernels() && params.scatters_many_scales())
+    params.placement.of_rows.slots = call.scratch<int32_t>(params.placement.num_rows);
+}
+
 }  // namespace
 
-RouteParams read_route(const Call& call, const Array& logits, Scoring scoring) {
+RouteParams read_route(const Call& call, const Array& logits, Scoring scoring, int num_routers) {
   require_float(call, logits);
-  const int64_t experts = logits.shape[-1], top_k = call.integer("top_k");
+  const int64_t experts = logits.shape[-1] / num_routers, top_k = call.integer("top_k");
   const int64_t groups = call.integer("n_group", 1), top_groups = call.integer("topk_group", 1);
   call.require(0 < experts && experts <= kMaxExperts, "the last axis of ", logits.name,
                " must hold 1 to ", kMaxExperts, " experts, got shape ", logits.shape);
@@ -147,9 +153,12 @@ void launch_placement(Call& call, Placement placement) {
 }
 
 void launch_dispatch(Call& call, DispatchParams params) {
-  add_scratch(call, params.placement);
-  if (call.runs_kernels() && params.scatters_many_scales())
-    params.placement.of_rows.slots = call.scratch<int32_t>(params.placement.num_rows);
+  add_scratch(call, params);
+  call.launch(params);
+}
+
+void launch_route_and_dispatch(Call& call, RouteAndDispatchParams params) {
+  add_scratch(call, params.dispatch);
   call.launch(params);
 }
 

@@ -5,12 +5,12 @@
 #include "moe/combine.h"
 #include "moe/dispatch.h"
 #include "moe/replicas.h"
-#include "moe/route.h"
+#include "moe/route_and_dispatch.h"
 
 namespace pf {
 
-// The leading axes of `logits` are tokens.
-RouteParams read_route(const Call& call, const Array& logits, Scoring scoring);
+// The leading axes of `logits` are tokens, and the last holds the experts of each router in turn.
+RouteParams read_route(const Call& call, const Array& logits, Scoring scoring, int num_routers = 1);
 
 // The weights and the ids.
 OutputSpecs choice_specs(const Arguments& args, const Array& logits);
@@ -38,6 +38,7 @@ ScaleRouting route_scales(const Array& scale, const OutputSpec& spec, ScaleLayou
 // These add the scratch that a placement may need.
 void launch_placement(Call& call, Placement placement);
 void launch_dispatch(Call& call, DispatchParams params);
+void launch_route_and_dispatch(Call& call, RouteAndDispatchParams params);
 
 // With no outputs yet.
 ReplicaParams read_replicas(const Call& call);

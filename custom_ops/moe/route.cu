@@ -1,67 +1,19 @@
 // A team of lanes routes a token. The kernel is chosen by the kind of router, and by the number of
 // experts that a lane must hold.
 #include "common/launch.cuh"
-#include "moe/choose.h"
 #include "moe/exact_keys.cuh"
-#include "moe/router.h"
-#include "moe/short_keys.cuh"
+#include "moe/route_warp.cuh"
 
 namespace pf {
 namespace {
 
 constexpr int kThreads = 128;
 
-// Each common kind of router gets copies of the kernel, in which what it `pin`s is constant. That
-// takes the branches out of a call that is bound by the length of its path.
-struct AnyRouter {
-  static bool is(const RouteParams&) { return true; }
-  PF_HD static void pin(RouteParams&) {}
-};
-
-template <DType kLogits, Scoring kScoring, bool kHasBias, bool kHasGroups,
-          bool kRenormalizes = true>
-struct Router {
-  static bool is(const RouteParams& params) {
-    return params.logits.dtype == kLogits && params.scoring == kScoring &&
-           bool{params.bias} == kHasBias && (params.num_groups > 1) == kHasGroups &&
-           params.renormalize == kRenormalizes && !params.dense_weights &&
-           (!kHasBias || params.bias.dtype == DType::kFloat) &&
-           (!kHasGroups || params.group_score == GroupScore::kTopTwoSum);
-  }
-
-  PF_HD static void pin(RouteParams& params) {
-    params.logits.dtype = kLogits;
-    params.scoring = kScoring;
-    params.group_score = GroupScore::kTopTwoSum;
-    params.bias.dtype = DType::kFloat;
-    params.renormalize = kRenormalizes;
-    params.dense_weights = nullptr;
-    if (!kHasBias) params.bias.data = nullptr;
-    if (!kHasGroups) params.num_groups = 1;
-    if (bool{params.bias} != kHasBias || (params.num_groups > 1) != kHasGroups)
-      __builtin_unreachable();
-  }
-};
-
-using InMemory = ChooseInMemory<Warp>;
-
-PF_DEVICE void route_in_memory(const RouteParams& params, int64_t token) {
-  uint32_t* workspace = reinterpret_cast<uint32_t*>(shared_memory()) +
-                        warp_idx() * TokenRouter<InMemory>::workspace_words(params);
-  TokenRouter<InMemory>(params, token, workspace).run();
-}
-
 PF_KERNEL(kThreads, 8)
 route_in_memory_kernel(const RouteParams params) {
   await_previous_kernel();
   const int64_t token = grid_thread_idx() / kWarpSize;
   if (token < params.num_tokens) route_in_memory(params, token);
-}
-
-// Out of line, so that the usual path is straight.
-PF_OUT_OF_LINE void route_again(const RouteParams params, uint32_t token) {
-  sync_warp();
-  route_in_memory(params, token);
 }
 
 template <class Chooser, class Kind>
@@ -89,7 +41,7 @@ route_kernel(const RouteParams given) {
 void launch_route(void (*kernel)(RouteParams), int team_size, const RouteParams& params,
                   Stream stream) {
   const int64_t num_warps = ceil_div(params.num_tokens, kWarpSize / team_size);
-  const size_t warp_bytes = TokenRouter<InMemory>::workspace_words(params) * sizeof(uint32_t);
+  const size_t warp_bytes = RouterInMemory::workspace_words(params) * sizeof(uint32_t);
   const int warps = clamp<int64_t>(
       num_warps, 1, min<int64_t>(kThreads / kWarpSize, kMaxSharedBytes / warp_bytes));
   launch(kernel, {ceil_div(num_warps, warps), warps * kWarpSize, warps * warp_bytes}, stream,
@@ -124,26 +76,21 @@ struct Narrow : ChooseByShortKeys<kLanes, kCount> {
 template <int kLanes>
 using Tiny = ChooseByExactKeys<kLanes>;
 
-template <int kCount>
-using Wide = ChooseByShortKeys<kWarpSize, kCount>;
-
 template <DType kLogits>
 bool launch_common(const RouteParams& params, Stream stream) {
-  using Softmax = Router<kLogits, Scoring::kSoftmax, false, false>;
-  using WholeSoftmax = Router<kLogits, Scoring::kSoftmax, false, false, false>;
-  using BiasedSoftmax = Router<kLogits, Scoring::kSoftmax, true, false>;
-  using BiasedSigmoid = Router<kLogits, Scoring::kSigmoid, true, false>;
-  using GroupedSigmoid = Router<kLogits, Scoring::kSigmoid, true, true>;
-  return launch_first<Softmax, Tiny<2>, Tiny<4>, Narrow<8, 4>, Narrow<8, 8>, Narrow<8, 16>,
-                      Narrow<16, 16>, Wide<2>, Wide<4>, Wide<8>, Wide<16>>(params, stream) ||
-         launch_first<WholeSoftmax, Tiny<4>, Narrow<8, 8>, Narrow<8, 16>, Wide<4>, Wide<8>,
-                      Wide<16>>(params, stream) ||
-         launch_first<BiasedSoftmax, Narrow<8, 8>, Narrow<16, 8>, Wide<2>, Wide<4>, Wide<8>>(
-             params, stream) ||
-         launch_first<BiasedSigmoid, Narrow<8, 8>, Narrow<8, 16>, Narrow<8, 20>, Narrow<16, 16>,
-                      Wide<4>, Wide<8>, Wide<12>, Wide<16>, Wide<32>>(params, stream) ||
-         launch_first<GroupedSigmoid, Narrow<16, 8>, Narrow<16, 16>, Wide<4>, Wide<8>, Wide<16>>(
-             params, stream);
+  using Common = CommonRouters<kLogits>;
+  return launch_first<typename Common::Softmax, Tiny<2>, Tiny<4>, Narrow<8, 4>, Narrow<8, 8>,
+                      Narrow<8, 16>, Narrow<16, 16>, Wide<2>, Wide<4>, Wide<8>, Wide<16>>(params,
+                                                                                          stream) ||
+         launch_first<typename Common::WholeSoftmax, Tiny<4>, Narrow<8, 8>, Narrow<8, 16>, Wide<4>,
+                      Wide<8>, Wide<16>>(params, stream) ||
+         launch_first<typename Common::BiasedSoftmax, Narrow<8, 8>, Narrow<16, 8>, Wide<2>, Wide<4>,
+                      Wide<8>>(params, stream) ||
+         launch_first<typename Common::BiasedSigmoid, Narrow<8, 8>, Narrow<8, 16>, Narrow<8, 20>,
+                      Narrow<16, 16>, Wide<4>, Wide<8>, Wide<12>, Wide<16>, Wide<32>>(params,
+                                                                                      stream) ||
+         launch_first<typename Common::GroupedSigmoid, Narrow<16, 8>, Narrow<16, 16>, Wide<4>,
+                      Wide<8>, Wide<16>>(params, stream);
 }
 
 }  // namespace

@@ -5,7 +5,15 @@
 
 namespace pf {
 
-enum class Scoring : int { kSoftmax, kSigmoid, kSqrtSoftplus, kIdentity, kGiven };
+enum class Scoring : int {
+  kSoftmax,
+  kSigmoid,
+  kSqrtSoftplus,
+  kIdentity,
+  kGiven,   // as noaux_tc takes them
+  kSummed,  // those of several routers, and so never negative
+};
+
 enum class GroupScore : int { kTopTwoSum, kMax };
 
 struct RouteParams {
@@ -17,6 +25,7 @@ struct RouteParams {
   Reals bias;  // [E]; under kGiven, the biased scores [T, E]
   bool renormalize = true;
   float routed_scale = 1.0f;
+  const float* expert_scale = nullptr;  // [E]
   NarrowIntegers given_ids;
   const uint8_t* token_mask = nullptr;  // 0 for a padding token
 

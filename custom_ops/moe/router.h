@@ -115,7 +115,9 @@ class TokenRouter {
       if (k >= params_.top_k) return;
       const int64_t at = first_choice_ + static_cast<uint32_t>(k);
       const float share = relative ? value / FloatDivisor(sum) : value / sum;
-      const float weight = sum == 0 || !is_live_ ? 0.0f : share * params_.routed_scale;
+      float weight = sum == 0 || !is_live_ ? 0.0f : share * params_.routed_scale;
+      if (params_.expert_scale && is_live_ && chosen(k) >= 0)
+        weight *= params_.expert_scale[chosen(k)];
       const bool is_given = !Chooser::kInRegisters && params_.given_ids;
       params_.weights[at] = weight;
       params_.ids.set(at, !is_live_ ? -1 : is_given ? params_.given_ids[at] : chosen(k));

@@ -12,23 +12,33 @@ void launch_quantize(const QuantizeParams& params, Stream stream) {
   launch_gated<QuantizeBlocks<T, kSource>>(params, kRunLength, stream);
 }
 
-bool is_plain_swiglu(const QuantizeParams& params) {
+bool can_be_pinned(const QuantizeParams& params) {
   const Integers& counts = params.rows.counts;
-  return params.u && params.gate.activation == Activation::kSwiglu && params.gate.beta == 1 &&
+  return params.dtype == DType::kBFloat16 && params.u && params.gate.beta == 1 &&
          !params.interleaved && (!counts || counts.dtype == DType::kInt32);
 }
 
-template <FormatId... kIds>
-void launch_plain_swiglu(const QuantizeParams& params, Stream stream) {
+// Says whether the call has this activation, and one of these formats.
+template <Activation kKind, FormatId... kIds>
+bool launch_pinned(const QuantizeParams& params, Stream stream) {
   const auto launch_if_chosen = [&](auto id) {
     constexpr FormatId kId = decltype(id)::value;
     using Step = std::conditional_t<format_of(kId).block == kWholeRow,
                                     QuantizeRows<BFloat16, Source::kGated>,
                                     QuantizeBlocks<BFloat16, Source::kGated>>;
-    if (params.quantizer.format == kId)
-      launch_gated<WithPlainSwiglu<Step, kId>>(params, kRunLength, stream);
+    if (params.quantizer.format != kId) return false;
+    launch_gated<Pinned<Step, kKind, kId>>(params, kRunLength, stream);
+    return true;
   };
-  (launch_if_chosen(std::integral_constant<FormatId, kIds>{}), ...);
+  return params.gate.activation == kKind &&
+         (launch_if_chosen(std::integral_constant<FormatId, kIds>{}) || ...);
+}
+
+bool launch_common(const QuantizeParams& params, Stream stream) {
+  using Id = FormatId;
+  return launch_pinned<Activation::kSwiglu, Id::kFp8Block, Id::kFp8BlockUe8m0, Id::kFp8Token,
+                       Id::kInt8Token, Id::kMxfp8, Id::kMxfp4, Id::kNvfp4>(params, stream) ||
+         launch_pinned<Activation::kSitu, Id::kFp8Block, Id::kFp8BlockUe8m0>(params, stream);
 }
 
 }  // namespace
@@ -36,11 +46,7 @@ void launch_plain_swiglu(const QuantizeParams& params, Stream stream) {
 void run_gpu(const QuantizeParams& params, Stream stream) {
   if (params.is_empty()) return;
   const bool is_ragged = !allows_vectors(params) || params.width % kRunLength;
-  if (!is_ragged && params.dtype == DType::kBFloat16 && is_plain_swiglu(params)) {
-    return launch_plain_swiglu<FormatId::kFp8Block, FormatId::kFp8BlockUe8m0, FormatId::kFp8Token,
-                               FormatId::kInt8Token, FormatId::kMxfp8, FormatId::kMxfp4,
-                               FormatId::kNvfp4>(params, stream);
-  }
+  if (!is_ragged && can_be_pinned(params) && launch_common(params, stream)) return;
   dispatch_float_on_host(params.dtype, [&](auto type) {
     using T = decltype(type);
     if (is_ragged) return launch_quantize<T, Source::kEitherRagged>(params, stream);

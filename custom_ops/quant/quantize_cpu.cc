@@ -2,6 +2,7 @@
 #include "quant/quantize.h"
 
 #include "activation/cpu_chunk.h"
+#include "quant/weight_blocks.h"
 
 namespace pf {
 namespace {
@@ -83,6 +84,26 @@ void run_cpu(const QuantizeParams& params) {
                       [&](const Chunk& chunk) { quantize(params, chunk); });
   for (int64_t index = 0; index < params.quantizer.num_spare_words; ++index)
     params.quantizer.clear_spare_word(index, params.rows.capacity);
+}
+
+void run_cpu(const WeightBlocksParams& params) {
+  constexpr int kSide = WeightBlocksParams::kSide, kSize = kSide * kSide;
+  cpu::parallel_for(params.num_blocks(), kSize, [&](int64_t first, int64_t last) {
+    std::vector<float> values(kSize);
+    for (int64_t block = first; block < last; ++block) {
+      const auto corner = params.corner_of(block);
+      for (int i = 0; i < kSize; ++i)
+        values[i % kSide * kSide + i / kSide] =
+            params.weights[corner.weight + i / kSide * params.width + i % kSide];
+      const BlockScale scale = params.scale_for(cpu::max_of(
+          kSize, [&](int i) { return values[i] != values[i] ? kInfinity : fabsf(values[i]); }));
+      for (float& value : values) value = scale.has_codes ? value * scale.gain : 0.0f;
+      for (int n = 0; n < kSide; ++n)
+        cpu::narrow(&values[n * kSide], kSide, params.codes, DType::kFp8,
+                    corner.code + n * params.depth);
+      params.scales[block] = bit_cast<float>(scale.bits);
+    }
+  });
 }
 
 }  // namespace pf

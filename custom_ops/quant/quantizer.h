@@ -83,17 +83,21 @@ struct Quantizer {
     }
   }
 
+  PF_HD void store_word(BlockPlace place, uint32_t bits) const {
+    scales.word(place.expert, place.row, place.block) = bits;
+  }
+
+  PF_HD void store_byte(BlockPlace place, uint32_t bits) const {
+    uint8_t* byte = scales.byte(place.expert, place.row, place.block);
+    *byte = bits;
+    if (place.block + 1 == num_blocks)
+      for_each_spread(0, spare_bytes, 1, [=](int i) { byte[1 + i] = 0; });
+  }
+
   template <FormatId kId>
   PF_HD void store(BlockPlace place, uint32_t bits) const {
-    const auto [expert, row, block] = place;
-    if constexpr (format_of(kId).scale_bytes() == 4) {
-      scales.word(expert, row, block) = bits;
-    } else {
-      uint8_t* byte = scales.byte(expert, row, block);
-      *byte = bits;
-      if (block + 1 == num_blocks)
-        for_each_spread(0, spare_bytes, 1, [=](int i) { byte[1 + i] = 0; });
-    }
+    if constexpr (format_of(kId).scale_bytes() == 4) return store_word(place, bits);
+    store_byte(place, bits);
   }
 
   PF_HD void clear_spare_word(int64_t index, int64_t capacity) const {

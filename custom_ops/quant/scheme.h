@@ -23,6 +23,10 @@ struct Scheme {
   }
 };
 
+// From `format` and `scale_layout`.
+Scheme read_scheme(const Arguments& args);
+void read_global_scale(const Call& call, const Rows& rows, Quantizer& quantizer);
+
 // No activation.
 Gating read_identity(const Arguments& args);
 
@@ -31,6 +35,8 @@ OutputSpecs describe_quantized(const Arguments& args, const Gating& gating, cons
 
 // With no outputs yet.
 QuantizeParams read_quantize(const Call& call, const Gating& gating, const Scheme& scheme);
+
+void place_scales(const Scheme& scheme, const OutputSpec& spec, void* data, QuantizeParams& params);
 
 // Allocates the outputs.
 void launch_quantize(Call& call, const Gating& gating, const Scheme& scheme, QuantizeParams params);

@@ -22,7 +22,7 @@ class Runs {
     const int left = run < whole_runs               ? kRunLength
                      : kRagged && run == whole_runs ? params.width % kRunLength
                                                     : 0;
-    const int64_t rows = int64_t{expert} * static_cast<uint32_t>(params.rows.capacity) + row,
+    const int64_t rows = int64_t{expert} * static_cast<uint32_t>(params.rows.stride) + row,
                   column = int64_t{run} * kRunLength;
     return {rows * params.row_stride + (column << shift_of(params)), rows * params.width + column,
             written ? left : 0};
@@ -44,10 +44,9 @@ class Runs {
   PF_DEVICE void activate(const QuantizeParams& params) {
     if (!is_gated(params)) return;
     if (params.interleaved) Run<T>::unzip(values_[0], up_);
-    dispatch_among<Activation::kSwiglu, Activation::kSwigluClamped>(
-        params.gate.activation, [&](auto kind) {
-          values_[0] = pf::activate<decltype(kind)::value>(params.gate, values_[0], up_);
-        });
+    dispatch_swiglu(params.gate.activation, [&](auto kind) {
+      values_[0] = pf::activate<decltype(kind)::value>(params.gate, values_[0], up_);
+    });
   }
 
   PF_DEVICE const Run<T>& operator[](int index) const { return values_[index]; }
@@ -216,12 +215,13 @@ struct QuantizeRows : QuantizingStep {
   }
 };
 
-// Plain SwiGLU with int32 counts gets a copy of a step for each format, in which all that is
+// A common activation with int32 counts gets a copy of a step for each format, in which all that is
 // constant. Small calls are bound by the length of their path, and FP4 by its instructions.
-template <class Step, FormatId kId>
-struct WithPlainSwiglu : Step {
+template <class Step, Activation kKind, FormatId kId>
+struct Pinned : Step {
   PF_DEVICE static QuantizeParams with_constants(QuantizeParams params) {
-    params.gate = {Activation::kSwiglu, 1.0f, kInfinity, 0.0f};
+    params.gate.activation = kKind;
+    params.gate.beta = 1;
     params.interleaved = false;
     params.rows.counts.dtype = DType::kInt32;
     params.quantizer.format = kId;

@@ -15,10 +15,11 @@ struct RunPlace {
   int left;               // its values that are written
 };
 
-// Unless kRagged, the run is whole and its codes are aligned.
-template <FormatId kId, bool kRagged, class T>
-PF_DEVICE void store_codes(const Run<T>& values, const BlockScale& scale, bool live, void* out,
-                           RunPlace place) {
+template <FormatId kId>
+using Codes = Pack<Fp8, kRunLength / format_of(kId).codes_per_byte()>;
+
+template <FormatId kId, class T>
+PF_DEVICE Codes<kId> encode(const Run<T>& values, const BlockScale& scale, bool live) {
   constexpr Format kFormat = format_of(kId);
   constexpr int kPerByte = kFormat.codes_per_byte();
   const Ratio ratio(scale.gain, scale.range);
@@ -30,7 +31,7 @@ PF_DEVICE void store_codes(const Run<T>& values, const BlockScale& scale, bool l
                                  : values[i] * scale.gain / FloatDivisor(scale.range);
   }
 
-  Pack<Fp8, kRunLength / kPerByte> codes;
+  Codes<kId> codes;
   if constexpr (kFormat.code == Code::kE4m3) {
     codes = codes.round(scaled);
   } else {
@@ -39,7 +40,15 @@ PF_DEVICE void store_codes(const Run<T>& values, const BlockScale& scale, bool l
       codes.words[i] = encode_word<kFormat.code>(scaled + 4 * kPerByte * i);
   }
 
-  codes = codes.or_zeros(live && scale.has_codes);
+  return codes.or_zeros(live && scale.has_codes);
+}
+
+// Unless kRagged, the run is whole and its codes are aligned.
+template <FormatId kId, bool kRagged, class T>
+PF_DEVICE void store_codes(const Run<T>& values, const BlockScale& scale, bool live, void* out,
+                           RunPlace place) {
+  constexpr int kPerByte = format_of(kId).codes_per_byte();
+  const Codes<kId> codes = encode<kId>(values, scale, live);
   Fp8* to = static_cast<Fp8*>(out) + static_cast<uint64_t>(place.output) / kPerByte;
   if constexpr (kRagged && kPerByte == 1) {
     codes.store_some(to, place.left);
