@@ -98,7 +98,7 @@ def test_a_draft_is_the_best_token():
 
 
 def build_runner(modules, kind=None, model_kind=None):
-    runner = (kind or modules.runner.GPUModelRunner)()
+    runner = object.__new__(kind or modules.runner.GPUModelRunner)
     runner.model, runner.sampler = (
         (model_kind or modules.qwen3.Qwen3MoeForCausalLM)(),
         plain_sampler(modules),

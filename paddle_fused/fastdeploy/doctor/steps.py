@@ -140,6 +140,12 @@ def _speculative_step(inputs: Inputs, idle_slots: int = 0, **fields: Any) -> Cal
     return Call(sampler, logits, metadata, *rest, real_bsz=inputs.tokens)
 
 
+def _speculative_reports(inputs: Inputs) -> Call:
+    """No stop id is held back, since Paddle's log-softmax on the CPU cuts such a logprob at -64."""
+    no_minimum = inputs.each(0, inputs.tokens + _IDLE)
+    return _speculative_step(inputs, _IDLE, max_num_logprobs=5, min_dec_lens=no_minimum)
+
+
 def _accepted(result: Any, call: Call) -> Sequence[Part]:
     outputs = result.sampled_token_ids, result.token_num_per_batch, call.arguments[2].seed
     return [part(each) for each in outputs]
@@ -193,7 +199,7 @@ CASES = {
         Case(_speculative_step, _accepted),
         Case(lambda inputs: _speculative_step(inputs, _IDLE), _accepted, PADDED),
         Case(
-            lambda inputs: _speculative_step(inputs, _IDLE, max_num_logprobs=5),
+            _speculative_reports,
             _accepted_logprobs,
             "logprobs",
         ),

@@ -1,5 +1,6 @@
 """Patches for the few places where FastDeploy asks about its build or assumes a GPU."""
 
+import functools
 import os
 from types import ModuleType, SimpleNamespace
 
@@ -74,6 +75,7 @@ def keep_hidden_states_in_float32(mtp):
     """The MTP model's buffer for them is bfloat16 for every model."""
     initialise = mtp.MTPProposer.__init__
 
+    @functools.wraps(initialise)
     def __init__(self, *args, **kwargs):
         initialise(self, *args, **kwargs)
         inputs = self.model_inputs

@@ -82,7 +82,7 @@ class Sampler(paddle.nn.Layer):
                 rows[i : i + 1] = _log_softmax(rows[i : i + 1])
         return rows
 
-    def compute_logprobs(self, logits):
+    def compute_logprobs(self, logits, sampling_metadata=None):
         return make(_log_softmax(read(logits)), "float32")
 
     def gather_logprobs(self, logprobs, num_logprobs, token_ids):
