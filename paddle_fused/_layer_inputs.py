@@ -73,6 +73,15 @@ def ids_by_token(expert_ids: Any, x: Tensor, top_k: int) -> Tensor:
     return expert_ids if expert_ids.ndim == 2 else expert_ids.reshape([-1, top_k])
 
 
+def residual_by_token(residual: Any, x: Tensor) -> Tensor:
+    if dtype_name(residual) not in _FLOATS:
+        raise TypeError(f"MoELayer: residual must be a float tensor, got {_describe(residual)}")
+    if paddle.in_dynamic_mode() and residual.shape != x.shape:
+        wanted, got = list(x.shape), list(residual.shape)
+        raise ValueError(f"MoELayer: residual must have shape {wanted}, got {got}")
+    return residual if residual.ndim == 2 else residual.reshape([-1, x.shape[-1]])
+
+
 def mask_by_token(token_mask: Any, x: Tensor) -> Tensor:
     if dtype_name(token_mask) != "bool":
         raise TypeError(f"MoELayer: token_mask must be a bool tensor, got {_describe(token_mask)}")

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle import Tensor
 from paddle.base.data_feeder import convert_dtype
 
+from ._fp8_experts import BLOCK
 from ._paddle import is_tensor
-from .activation import swiglu
+from .activation import SWIGLU_OPTIONS, swiglu
 from .moe import route
 
 _MAX_EXPERTS = 4096
-_SWIGLU_OPTIONS = ("beta", "limit", "up_bias", "interleaved")
 
 
 def _as_integer(name: str, value: Any) -> int:
@@ -69,13 +70,19 @@ def check_capacity(capacity: int | None, num_local_experts: int) -> None:
         _check_integer("capacity", capacity, 0, (2**31 - 1) // int(num_local_experts))
 
 
-def check_routing(num_experts: int, correction_bias: Any, **route_options: Any) -> None:
-    if not (correction_bias is None or isinstance(correction_bias, (int, np.bool_))):
-        got = type(correction_bias).__name__
-        raise TypeError(f"MoELayer: correction_bias must be True or False, got {got}")
+def check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not (value is None or isinstance(value, (int, np.bool_))):
+            raise TypeError(f"MoELayer: {name} must be True or False, got {type(value).__name__}")
+
+
+def check_routing(num_experts: int, **route_options: Any) -> None:
+    _check_integer("num_routers", route_options["num_routers"], 1, _MAX_EXPERTS)
     for name in "top_k", "n_group", "topk_group":
         _as_integer(name, route_options[name])
-    _try_on_no_tokens("MoELayer", route, num_experts, **route_options)
+    _try_on_no_tokens(
+        "MoELayer", route, num_experts * route_options["num_routers"], **route_options
+    )
 
 
 def check_router_can_learn(top_k: int, renormalize: bool | None) -> None:
@@ -93,8 +100,8 @@ def check_swiglu_options(options: Any) -> None:
     if not isinstance(options, Mapping):
         raise TypeError(f"MoELayer: swiglu_options must be a dict, got {options!r}")
     for name in options:
-        if name not in _SWIGLU_OPTIONS:
-            raise TypeError(f"MoELayer: swiglu_options takes {_SWIGLU_OPTIONS}, got {name!r}")
+        if name not in SWIGLU_OPTIONS:
+            raise TypeError(f"MoELayer: swiglu_options takes {SWIGLU_OPTIONS}, got {name!r}")
     _try_on_no_tokens("MoELayer: swiglu_options", swiglu, 2, **options)
 
 
@@ -102,6 +109,28 @@ def check_products(**products: Any) -> None:
     for name, product in products.items():
         if product is not None and not callable(product):
             raise TypeError(f"MoELayer: {name} must be a function, got {product!r}")
+
+
+def check_fp8(down_weight: Tensor | None, has_gemm: bool) -> None:
+    if down_weight is None:
+        raise ValueError("MoELayer: the experts are in FP8 already")
+    _, intermediate, hidden = down_weight.shape
+    if hidden % BLOCK or intermediate % BLOCK:
+        raise ValueError(
+            f"MoELayer: FP8 needs hidden_size and intermediate_size to be multiples of {BLOCK}, "
+            f"got {hidden} and {intermediate}"
+        )
+    if down_weight.place.is_cpu_place():
+        return
+    if not has_gemm:
+        raise ValueError(
+            "MoELayer: on a GPU, to_fp8 needs a masked GEMM, a contiguous one, or both"
+        )
+    card = down_weight.place.gpu_device_id()
+    if paddle.device.cuda.get_device_capability(card)[0] >= 10:
+        raise NotImplementedError(
+            "MoELayer: from Blackwell on, DeepGEMM would cut these float32 scales to powers of two"
+        )
 
 
 def check_weights(dtype: Any, weight_attr: Any) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -14,15 +15,17 @@ from paddle.base.initializer import _global_weight_initializer
 from . import _layer_inputs, _layer_options
 from ._agreement import all_ranks_agree, checksum, checksum_of_text
 from ._float32 import Float32Layer
+from ._fp8_experts import Fp8Experts, GroupedGemm
+from ._paddle import dtype_name
 from ._saved_views import savable
 from ._sharding import ShardInitializer, sum_gradient_over, sum_over
 from .activation import swiglu
-from .moe import combine, dispatch, route
+from .moe import Dispatched, combine, route_and_dispatch
 
 if TYPE_CHECKING:
     from .moe import GroupScore, Scoring
 
-__all__ = ["MoELayer"]
+__all__ = ["MoELayer", "Routing"]
 
 Gate = Callable[[Tensor, Tensor], Tensor]
 Gemm = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -42,12 +45,39 @@ _AGREEMENT = {
     "expert_ids": _SAME_TOKENS,
     "router.weight": _SAME_WEIGHTS,
     "router.correction_bias": _SAME_WEIGHTS,
+    "router.expert_scale": _SAME_WEIGHTS,
     "shared_up_gate_weight": _SAME_WEIGHTS,
     "shared_down_weight": _SAME_WEIGHTS,
     "the values of x": _SAME_TOKENS,
     "the chosen experts": "Every rank needs the same routing options, gate and noise.",
     "the gradients that they need": "Set no_grad and stop_gradient alike on every rank.",
 }
+
+
+class Routing(NamedTuple):
+    """What a call of `MoELayer` decided, for T tokens and for the experts of all ranks.
+
+    Attributes:
+        logits: `[T, num_routers * E]`, with their gradient.
+        expert_ids: `[T, top_k]` int64, and -1 for padding. Pass them back to replay the routing.
+        weights: `[T, top_k]`, with their gradient.
+        counts: `[E]` int32: the rows that each expert received.
+        dropped: `[1]` int32: how many choices found their expert full.
+    """
+
+    logits: Tensor
+    expert_ids: Tensor
+    weights: Tensor
+    counts: Tensor
+    dropped: Tensor
+
+
+class _Routed(NamedTuple):
+    tokens: Tensor
+    logits: Tensor
+    weights: Tensor
+    expert_ids: Tensor
+    sent: Dispatched
 
 
 def _paddle_gate(x: Tensor, weight: Tensor) -> Tensor:
@@ -87,6 +117,16 @@ def _new_weight(
     return layer.create_parameter(shape, attr, dtype, default_initializer=default)
 
 
+def _combine(rows: Tensor, slots: Tensor, weights: Tensor, addends: list[Tensor]) -> Tensor:
+    """Under AMP an addend may have another dtype than the rows, and then Paddle adds it."""
+    alike = [each for each in addends if dtype_name(each) == dtype_name(rows)]
+    out = combine(rows, slots, weights, add=alike)
+    for each in addends:
+        if dtype_name(each) != dtype_name(rows):
+            out = out.astype(each.dtype) + each
+    return out
+
+
 def _is_capturing() -> bool:
     """A CUDA graph cannot wait for the host."""
     return bool(paddle.is_compiled_with_cuda() and paddle.base.core.is_cuda_graph_capturing())
@@ -95,11 +135,19 @@ def _is_capturing() -> bool:
 class _Router(Float32Layer):
     """In float32 beside experts of any dtype, since rounding changes which experts win."""
 
-    def __init__(self, shape: list[int], weight_attr: Any, correction_bias: bool) -> None:
+    def __init__(
+        self, shape: list[int], experts: int, weight_attr: Any, has_bias: bool, has_scale: bool
+    ) -> None:
         super().__init__()
         self.weight = _new_weight(self, shape, weight_attr, "float32")
-        bias = paddle.to_tensor(np.zeros(shape[1], np.float32)) if correction_bias else None
+        bias = paddle.to_tensor(np.zeros(experts, np.float32)) if has_bias else None
         self.register_buffer("correction_bias", bias)
+        ones = paddle.nn.initializer.Constant(1.0)
+        self.expert_scale = (
+            self.create_parameter([experts], None, "float32", default_initializer=ones)
+            if has_scale
+            else None
+        )
 
 
 class MoELayer(paddle.nn.Layer):
@@ -108,13 +156,14 @@ class MoELayer(paddle.nn.Layer):
     Args:
         capacity: rows for each expert. With it the layer never waits for the device, and drops
             what does not fit. Without it nothing is dropped, and work follows the tokens.
-        scoring, n_group, topk_group, group_score, renormalize, routed_scale: as in `route`.
-            `renormalize` is True unless given. With `top_k=1` it must be given, since True then
-            makes every weight the same and leaves the router without a gradient.
+        scoring, n_group, topk_group, group_score, renormalize, routed_scale, num_routers: as in
+            `route`. `renormalize` is True unless given. With `top_k=1` it must be given, since
+            True then makes every weight the same and leaves the router without a gradient.
         correction_bias: keep a buffer, `router.correction_bias`, as the bias of `route`.
+        expert_scale: keep a parameter of ones, `router.expert_scale`, as that of `route`.
         num_shared_experts: experts that every token passes through, by Paddle's own matmul.
-        swiglu_options: `beta`, `limit`, `up_bias` and `interleaved`.
-        gate: `gate(x, router.weight)` gives the logits `[T, num_experts]`.
+        swiglu_options: those of `swiglu`, from `beta` to `interleaved`.
+        gate: `gate(x, router.weight)` gives the logits `[T, num_routers * num_experts]`.
         gemm: `gemm(rows, weight, counts)` multiplies each expert's rows by `weight[expert]`.
             The rows are in the layout of `dispatch`; unused ones may be left unwritten.
         group: a `paddle.distributed` group. Each rank holds an equal run of the experts, must be
@@ -127,11 +176,12 @@ class MoELayer(paddle.nn.Layer):
         dtype: of the experts' weights. The router's are float32, and stay so under every cast.
         weight_attr: an initializer, or a `paddle.ParamAttr` without a name, for every weight.
 
-    Weights multiply from the right: `router.weight` is `[hidden, num_experts]`, `up_gate_weight`
-    is `[experts, hidden, 2 * intermediate]` and `down_weight` is `[experts, intermediate, hidden]`.
-    Despite its name, `up_gate_weight` holds the gate first: its first `intermediate` columns go
-    through the activation, and the rest are the up projection. With `interleaved`, the gate has
-    the even columns. The two `shared_` weights hold their experts side by side, all gates first.
+    Weights multiply from the right: `router.weight` is `[hidden, num_routers * num_experts]`,
+    `up_gate_weight` is `[experts, hidden, 2 * intermediate]` and `down_weight` is `[experts,
+    intermediate, hidden]`. Despite its name, `up_gate_weight` holds the gate first: its first
+    `intermediate` columns go through the activation, and the rest are the up projection. With
+    `interleaved`, the gate has the even columns. The two `shared_` weights hold their experts side
+    by side, all gates first.
 
     >>> MoELayer(16, 32, num_experts=4, top_k=2)(paddle.ones([3, 5, 16])).shape
     [3, 5, 16]
@@ -151,7 +201,9 @@ class MoELayer(paddle.nn.Layer):
         group_score: GroupScore = "top2_sum",
         renormalize: bool | None = None,
         routed_scale: float = 1.0,
+        num_routers: int = 1,
         correction_bias: bool = False,
+        expert_scale: bool = False,
         num_shared_experts: int = 0,
         swiglu_options: Mapping[str, Any] | None = None,
         gate: Gate | None = None,
@@ -169,14 +221,14 @@ class MoELayer(paddle.nn.Layer):
             "group_score": group_score,
             "renormalize": True if renormalize is None else renormalize,
             "routed_scale": routed_scale,
+            "num_routers": num_routers,
         }
         _layer_options.check_sizes(hidden_size, intermediate_size, num_experts, num_shared_experts)
         _layer_options.check_group(group, num_experts)
         ranks, rank = (1, 0) if group is None else (group.nranks, group.rank)
         _layer_options.check_capacity(capacity, num_experts // ranks)
-        _layer_options.check_routing(
-            num_experts, correction_bias, top_k=top_k, **self._route_options
-        )
+        _layer_options.check_flags(correction_bias=correction_bias, expert_scale=expert_scale)
+        _layer_options.check_routing(num_experts, top_k=top_k, **self._route_options)
         _layer_options.check_router_can_learn(top_k, renormalize)
         _layer_options.check_swiglu_options(swiglu_options)
         _layer_options.check_products(gate=gate, gemm=gemm)
@@ -184,7 +236,7 @@ class MoELayer(paddle.nn.Layer):
 
         self.capacity = capacity
         self._hidden_size, self._top_k = hidden_size, top_k
-        self._num_local = num_experts // ranks
+        self._num_experts, self._num_local = num_experts, num_experts // ranks
         self._first_expert = rank * self._num_local
         self._group = group if ranks > 1 else None
         self._ranks_agreed = False
@@ -197,44 +249,106 @@ class MoELayer(paddle.nn.Layer):
         def weight_of_experts(*shape: int) -> Tensor:
             return _new_weight(self, [self._num_local, *shape], weight_attr, dtype, self._group)
 
-        self.router = _Router([hidden_size, num_experts], weight_attr, correction_bias)
+        self.router = _Router(
+            [hidden_size, num_routers * num_experts],
+            num_experts,
+            weight_attr,
+            correction_bias,
+            expert_scale,
+        )
         self.up_gate_weight = weight_of_experts(hidden_size, 2 * intermediate_size)
         self.down_weight = weight_of_experts(intermediate_size, hidden_size)
         self.up_gate_weight.is_distributed = self.down_weight.is_distributed = ranks > 1
+        self.fp8: Fp8Experts | None = None
 
         shared = num_shared_experts * intermediate_size
         self.shared_up_gate_weight = weight(hidden_size, 2 * shared) if shared else None
         self.shared_down_weight = weight(shared, hidden_size) if shared else None
 
     def forward(
-        self, x: Tensor, expert_ids: Tensor | None = None, token_mask: Tensor | None = None
-    ) -> Tensor:
-        """Maps `[..., hidden_size]` to the same shape. `expert_ids` replays a routing: it is
-        `[..., top_k]` with the leading axes of `x`, or with those flattened. Where
-        `token_mask` is False, a token is padding: it takes no capacity, and gives zeros."""
+        self,
+        x: Tensor,
+        expert_ids: Tensor | None = None,
+        token_mask: Tensor | None = None,
+        *,
+        residual: Tensor | None = None,
+        return_routing: bool = False,
+    ) -> Any:
+        """Maps `[..., hidden_size]` to the same shape.
+
+        Args:
+            expert_ids: replays a routing. It is `[..., top_k]` with the leading axes of `x`, or
+                with those flattened.
+            token_mask: where False, a token is padding: it takes no capacity, and gives zeros.
+            residual: of the shape of `x`. It joins the experts' sum, in the same kernel.
+            return_routing: return the result and a `Routing`.
+        """
+        _layer_options.check_flags(return_routing=return_routing)
+        if self.fp8 is not None and paddle.is_grad_enabled():
+            if self.training:
+                raise NotImplementedError("MoELayer: FP8 experts have no gradient; call eval()")
+            with paddle.no_grad():
+                return self.forward(
+                    x, expert_ids, token_mask, residual=residual, return_routing=return_routing
+                )
+
         if self._must_compare_ranks():
-            tokens, weights, chosen = self._route_and_compare_ranks(x, expert_ids, token_mask)
+            routed = self._route_and_compare_ranks(x, expert_ids, token_mask)
         else:
-            tokens, weights, chosen = self._route(x, expert_ids, token_mask)
+            routed = self._route(x, expert_ids, token_mask)
+        addends = [] if residual is None else [_layer_inputs.residual_by_token(residual, x)]
+        rows = self._experts(routed)
+        if self.shared_up_gate_weight is not None:
+            product = paddle.matmul(routed.tokens, self.shared_up_gate_weight)
+            shared = swiglu(product, **self._swiglu_options)
+            addends.insert(0, paddle.matmul(shared, self.shared_down_weight))
 
         if self._group is None:
-            out = self._routed_experts(tokens, weights, chosen)
+            out = _combine(rows, routed.sent.slots, routed.weights, addends)
         else:
-            partial = self._routed_experts(
-                sum_gradient_over(self._group, tokens),
-                sum_gradient_over(self._group, weights),
-                chosen,
-            )
-            out = sum_over(self._group, partial)
+            weights = sum_gradient_over(self._group, routed.weights)
+            out = sum_over(self._group, combine(rows, routed.sent.slots, weights))
+            for each in addends:
+                out = out.astype(each.dtype) + each
+        if self.fp8 is not None and out.dtype != x.dtype:
+            out = out.astype(x.dtype)
+        if x.ndim != 2:
+            out = out.reshape(x.shape if paddle.in_dynamic_mode() else paddle.shape(x))
+        return (out, self._routing(routed)) if return_routing else out
 
-        if self.shared_up_gate_weight is not None:
-            shared = swiglu(
-                paddle.matmul(tokens, self.shared_up_gate_weight), **self._swiglu_options
-            )
-            out = out + paddle.matmul(shared, self.shared_down_weight)
-        if x.ndim == 2:
-            return out
-        return out.reshape(x.shape if paddle.in_dynamic_mode() else paddle.shape(x))
+    def to_fp8(
+        self,
+        masked: GroupedGemm | None = None,
+        contiguous: GroupedGemm | None = None,
+        *,
+        prefix_sums: bool = True,
+    ) -> MoELayer:
+        """Turns the routed experts into block FP8, for eager inference, and returns the layer.
+
+        From then on it drops no token, whatever its `capacity`, and never waits for the device.
+        The state dict has `fp8.up_gate_weight`, `[experts, 2 * intermediate, hidden]`, and
+        `fp8.down_weight`, with `fp8.up_gate_scale` and `fp8.down_scale` for blocks of 128 x 128.
+
+        Args:
+            masked, contiguous: DeepGEMM's `m_grouped_fp8_gemm_nt_masked` and
+                `m_grouped_fp8_gemm_nt_contiguous`, or functions that are called as they are. With
+                both, up to 128 tokens take the first. On the CPU they default to references.
+            prefix_sums: whether `contiguous` takes `use_psum_layout=True`, and so skips padding.
+        """
+        _layer_options.check_products(masked=masked, contiguous=contiguous)
+        _layer_options.check_flags(prefix_sums=prefix_sums)
+        has_gemm = masked is not None or contiguous is not None
+        _layer_options.check_fp8(self.down_weight, has_gemm)
+        if not has_gemm:
+            from .testing import gemms
+
+            masked, contiguous = gemms.masked, gemms.contiguous
+        self.fp8 = Fp8Experts(
+            self.up_gate_weight, self.down_weight, masked, contiguous, prefix_sums
+        )
+        self.up_gate_weight = self.down_weight = self.capacity = None
+        self.eval()
+        return self
 
     if hasattr(paddle.nn.Layer, "sharded_state_dict"):  # trainers take the name to mean support
 
@@ -243,18 +357,16 @@ class MoELayer(paddle.nn.Layer):
             rank's experts among all of them, so that any number of ranks can load them."""
             state = super().sharded_state_dict(structured_name_prefix)
             if self._group is not None:
-                for name in "up_gate_weight", "down_weight":
+                in_fp8 = [name for name, _ in self.named_buffers() if name.startswith("fp8.")]
+                for name in in_fp8 or ["up_gate_weight", "down_weight"]:
                     key = structured_name_prefix + name
                     weight = state[key].local_tensor
                     state[key] = paddle.distributed.shard_weight(key, weight, 0, self._group)
             return state
 
-    def _route(
-        self, x: Tensor, expert_ids: Tensor | None, token_mask: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The tokens as rows, their weights, and their experts."""
+    def _route(self, x: Tensor, expert_ids: Tensor | None, token_mask: Tensor | None) -> _Routed:
         _layer_inputs.check_tokens(x, self._hidden_size)
-        if self._gemm is _paddle_gemm:
+        if self._gemm is _paddle_gemm and self.fp8 is None:
             _layer_inputs.check_product(x, self.up_gate_weight)
         elif self.shared_up_gate_weight is not None:
             _layer_inputs.check_product(x, self.shared_up_gate_weight)
@@ -267,15 +379,28 @@ class MoELayer(paddle.nn.Layer):
             if paddle.is_grad_enabled() or self.shared_up_gate_weight is not None:
                 # Padding may hold NaN, which these products would pass on.
                 tokens = paddle.where(token_mask.unsqueeze(1), tokens, paddle.zeros_like(tokens))
-        weights, chosen = route(
-            self._gate(tokens, self.router.weight),
+        layout: dict[str, Any]
+        if self.fp8 is None:
+            layout = {"capacity": self.capacity, "zero_padding": self._reads_unused_rows()}
+        else:  # a replayed token may name one expert several times
+            layout = self.fp8.dispatch_options(
+                tokens.shape[0] * (1 if expert_ids is None else self._top_k)
+            )
+        logits = self._gate(tokens, self.router.weight)
+        routed = route_and_dispatch(
+            tokens if self._group is None else sum_gradient_over(self._group, tokens),
+            logits,
             self._top_k,
             bias=self.router.correction_bias,
+            expert_scale=self.router.expert_scale,
             expert_ids=expert_ids,
             token_mask=token_mask,
+            num_experts=self._num_local,
+            first_expert=self._first_expert,
             **self._route_options,
+            **layout,
         )
-        return tokens, weights, chosen
+        return _Routed(tokens, logits, *routed)
 
     def _must_compare_ranks(self) -> bool:
         """Inference compares once, since that waits for the device. Training may drift apart."""
@@ -285,10 +410,11 @@ class MoELayer(paddle.nn.Layer):
 
     def _route_and_compare_ranks(
         self, x: Tensor, expert_ids: Tensor | None, token_mask: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> _Routed:
         self._ranks_agreed = False
         with all_ranks_agree("MoELayer", self._group, _AGREEMENT) as checksums:
-            tokens, weights, chosen = self._route(x, expert_ids, token_mask)
+            routed = self._route(x, expert_ids, token_mask)
+            tokens, _, weights, chosen, _ = routed
             # Each tensor that needs a gradient is one collective in the backward pass.
             needed = paddle.is_grad_enabled() and (tokens.stop_gradient, weights.stop_gradient)
             mask = None if token_mask is None else token_mask.reshape([-1, 1])
@@ -299,6 +425,7 @@ class MoELayer(paddle.nn.Layer):
                     "expert_ids": checksum(expert_ids, mask),
                     "router.weight": checksum(self.router.weight),
                     "router.correction_bias": checksum(self.router.correction_bias),
+                    "router.expert_scale": checksum(self.router.expert_scale),
                     "shared_up_gate_weight": checksum(self.shared_up_gate_weight),
                     "shared_down_weight": checksum(self.shared_down_weight),
                     "the values of x": checksum(tokens, mask),
@@ -307,7 +434,7 @@ class MoELayer(paddle.nn.Layer):
                 }
             )
         self._ranks_agreed = True
-        return tokens, weights, chosen
+        return routed
 
     def _reads_unused_rows(self) -> bool:
         """Unwritten rows may hold NaN, which a weight gradient or Paddle's check would meet."""
@@ -317,20 +444,25 @@ class MoELayer(paddle.nn.Layer):
             or paddle.get_flags("FLAGS_check_nan_inf")["FLAGS_check_nan_inf"]
         )
 
-    def _routed_experts(self, tokens: Tensor, weights: Tensor, expert_ids: Tensor) -> Tensor:
-        zero_padding = self._reads_unused_rows()
-        sent = dispatch(
-            tokens,
-            expert_ids,
-            self._num_local,
-            self.capacity,
-            first_expert=self._first_expert,
-            zero_padding=zero_padding,
-        )
+    def _experts(self, routed: _Routed) -> Tensor:
+        """This rank's results, in the layout of the dispatch."""
+        sent = routed.sent
+        if self.fp8 is not None:
+            usual_rows = max(math.ceil(math.prod(sent.slots.shape) / self._num_experts), 1)
+            return self.fp8(sent, usual_rows, self._swiglu_options)
         hidden = swiglu(
             self._gemm(sent.x, self.up_gate_weight, sent.counts),
             counts=None if self.capacity is None else sent.counts,
-            zero_padding=zero_padding,
+            zero_padding=self._reads_unused_rows(),
             **self._swiglu_options,
         )
-        return combine(self._gemm(hidden, self.down_weight, sent.counts), sent.slots, weights)
+        return self._gemm(hidden, self.down_weight, sent.counts)
+
+    def _routing(self, routed: _Routed) -> Routing:
+        counts, dropped = routed.sent.counts, routed.sent.dropped
+        if self._group is not None:
+            zeros = paddle.zeros_like(counts)
+            own = [counts if r == self._group.rank else zeros for r in range(self._group.nranks)]
+            totals = sum_over(self._group, paddle.concat([*own, dropped]))
+            counts, dropped = totals[:-1].clone(), totals[-1:].clone()
+        return Routing(routed.logits, routed.expert_ids, routed.weights, counts, dropped)

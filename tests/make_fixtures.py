@@ -23,7 +23,7 @@ from paddle_fused._library import IS_PADDLE_2, REGISTERED_OPS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SUFFIX = ".pdmodel" if IS_PADDLE_2 else ".json"
-EAGER_ONLY = {"sampler_step", "speculative_step"}  # a server's steps, which no program can hold
+EAGER_ONLY = {"quantize_weight", "route_and_dispatch", "sampler_step", "speculative_step"}
 DRAWS = (
     pf.sample,
     pf.verify,

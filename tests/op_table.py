@@ -80,11 +80,11 @@ def read(outputs):
 
 
 @contextlib.contextmanager
-def captured(function):
+def captured(function, mode="thread_local"):
     """Gives `replay`, which runs the graph of `function` and reads its outputs."""
     from paddle.device.cuda.graphs import CUDAGraph
 
-    graph = CUDAGraph()
+    graph = CUDAGraph(mode=mode)
     paddle.device.synchronize()
     graph.capture_begin()
     try:
@@ -186,6 +186,9 @@ FUNCTIONAL = [
     Example(pf.swiglu, trained(B, B, 8)),
     Example(pf.swiglu, trained(B, 9, **BF16), trained(B, 9, **BF16), beta=1.702, limit=3,
             up_bias=1.0, variant="pair"),
+    Example(pf.swiglu, trained(B, 16), gate_cap=4, up_cap=2.5, zero_padding=True,
+            counts=integers(1, 3, 2), offsets=integers(0, 2, 3, dtype="int32"), variant="situ"),
+    Example(pf.swiglu, trained(B, 16), limit=1, limit_mode="after", variant="limited_after"),
     Example(pf.geglu, trained(B, 16, **FP16), approximate=True),
     Example(pf.geglu, trained(B, 5), trained(B, 5), variant="pair"),
     Example(pf.glu, trained(B, 6, 5), axis=1),
@@ -206,6 +209,11 @@ FUNCTIONAL = [
             expert_ids=integers(-1, 16, B, 2), variant="replayed"),
     Example(pf.route, trained(B, 16), 3, scoring="sqrt_softplus", n_group=4, topk_group=2,
             group_score="max", token_mask=integers(0, 4, B, dtype="bool"), variant="padded"),
+    Example(pf.route, trained(B, 16), 3, num_routers=2, variant="summed"),
+    Example(pf.route_and_dispatch, logits=trained(B, 4), x=normal(B, 32, **BF16), top_k=2,
+            format="mxfp4", align=2, zero_padding=True, return_ends=True),
+    Example(pf.dispatch, trained(B, 8), integers(-1, 4, B, 2), 4, align=4, zero_padding=True,
+            return_ends=True, variant="with_ends"),
     Example(pf.dispatch, trained(B, 8), integers(-1, 4, B, 2), 4, 2, zero_padding=True),
     Example(pf.dispatch, trained(B, 8, **FP16), integers(1, 5, B, 2, dtype="int32"), 4,
             first_expert=1, variant="dropless"),
@@ -215,11 +223,17 @@ FUNCTIONAL = [
             x_scale=integers(0, 256, B, 5, dtype="uint8"), scale_layout="swizzled",
             zero_padding=True, variant="swizzled"),
     Example(pf.sort_by_expert, integers(-1, 6, B, 2), 4, 4, first_expert=1),
+    Example(pf.sort_by_expert, integers(-1, 6, B, 2), 4, 4, return_slots=True,
+            variant="with_slots"),
     Example(pf.choose_replicas, integers(-1, 4, B, 2), integers(-1, 6, 4, 2), 6,
             offset=integers(0, 9, 1)),
     Example(pf.combine, trained(B, 2, 8), distinct(B, 2), trained(B, 2)),
     Example(pf.combine, trained(B, 2, 8), integers(0, 2, B, 2, dtype="int32"), trained(B, 2),
             zero_padding=False, variant="without_zeros"),
+    Example(pf.combine, trained(B, 2, 8), distinct(B, 2), trained(B, 2), add=trained(B, 8),
+            variant="with_addend"),
+    Example(pf.combine, trained(B, 2, 8), distinct(B, 2), trained(B, 2),
+            add=(trained(B, 8), trained(B, 8)), variant="with_addends"),
     Example(pf.sample, LOGITS, temperature=0.7, top_k=40, top_p=0.9, min_p=0.001, seed=2**40 + 1,
             offset=3, top_p_mode="truncated", vocab_size=290),
     Example(pf.sample, normal(B, VOCAB, **BF16), top_p=REAL, seed=SEEDS, offset=LENGTH,

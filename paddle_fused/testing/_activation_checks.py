@@ -25,11 +25,12 @@ _LARGEST_LIMIT = 1e3  # that the inputs cross
 
 
 def gate_inputs(
-    random: np.random.Generator, shape: Sequence[int], dtype: str, limit: float | None
+    random: np.random.Generator, shape: Sequence[int], dtype: str, options: dict[str, Any]
 ) -> Floats:
-    """Some lie past the limit, or an op that ignores it would pass."""
+    """Some lie past the limit or the caps, or an op that ignores those would pass."""
+    limit = max(options.get(name) or 0 for name in ("limit", "gate_cap", "up_cap"))
     values = random.uniform(-_BOUND, _BOUND, shape)
-    if limit is not None and limit <= _LARGEST_LIMIT:
+    if 0 < limit <= _LARGEST_LIMIT:
         values.flat[::3] *= limit / 2
         values.flat[:1] = 1.5 * limit
     return round_to(values, dtype)
@@ -38,10 +39,12 @@ def gate_inputs(
 class _Rows:
     """Moves the live rows of a masked tensor, so that a large capacity costs little time here."""
 
-    def __init__(self, shape: Sequence[int], counts: ArrayLike | None) -> None:
+    def __init__(
+        self, shape: Sequence[int], counts: ArrayLike | None, offsets: ArrayLike | None
+    ) -> None:
         self.counts = None if counts is None else to_tensor(counts, "int32")
-        self.live = None if counts is None else activation.live_rows(counts, shape[1])
-        self.shape = list(shape) if self.live is None else [self.live.sum(), shape[2]]
+        self.live = None if counts is None else activation.live_rows(counts, shape[-2], offsets)
+        self.shape = list(shape) if self.live is None else [self.live.sum(), shape[-1]]
 
     def tensor(self, values: Floats, dtype: str) -> paddle.Tensor:
         """The other rows hold NaN, which no op may let through."""
@@ -98,17 +101,21 @@ class ActivationChecks(Checks):
         dtype: str,
         pair: bool,
         counts: ArrayLike | None = None,
+        offsets: ArrayLike | None = None,
         **options: Any,
     ) -> None:
-        random, rows = self._random(), _Rows(shape, counts)
+        random, rows = self._random(), _Rows(shape, counts, offsets)
         limit, zero_padding = options.get("limit"), bool(options.get("zero_padding"))
         axis = options.get("axis", -1) if counts is None else -1
         half = list(rows.shape)
         half[axis] //= 1 if pair else 2
 
         def operand() -> Floats:
-            values = gate_inputs(random, half, dtype, limit)
-            on_kink = abs(abs(values) - (limit or np.inf)) < 2 * STEP
+            values = gate_inputs(random, half, dtype, options)
+            gated = activation.swiglu(values, 1, beta=options.get("beta", 1))
+            on_kink = (abs(np.stack([abs(values), gated]) - (limit or np.inf)) < 2 * STEP).any(
+                axis=0
+            )
             return np.where(on_kink, 0, values)
 
         def join(g: Floats, u: Floats) -> list[Floats]:
@@ -129,6 +136,8 @@ class ActivationChecks(Checks):
             tensor.stop_gradient = not self.gradients
         keyword = "token_nums_per_expert" if name == "group_swiglu_with_masked" else "counts"
         masked = {} if counts is None else {keyword: rows.counts}
+        if offsets is not None:
+            masked["offsets"] = to_tensor(offsets, "int32")
         call = functools.partial(getattr(self._ops, name), *inputs, **masked, **options)
         out = on_used_memory(call) if zero_padding else call()
         assert_activation(rows.read(name, out, zero_padding), reference(g, u), dtype, name)

@@ -63,6 +63,7 @@ def on_used_memory(op: Callable[[], Any]) -> Any:
     results = op()
     parts = [results] if isinstance(results, paddle.Tensor) else results
     sizes = [part.numpy().nbytes for part in parts if part is not None]
+    sizes += [size for size in sizes if size < 2**16] * 8  # small ones have many free places
     used = [paddle.to_tensor(np.full(size, 255, np.uint8)) for size in sizes * 2]
     del used
     return op()

@@ -19,7 +19,7 @@ from ._compare import assert_equal, assert_shape, require
 from .activation import Floats
 from .tensors import round_to, to_numpy, to_tensor
 
-_QUANTIZER_OPTIONS = ("scale_layout", "global_scale", "zero_padding")
+_QUANTIZER_OPTIONS = ("scale_layout", "global_scale", "zero_padding", "offsets")
 
 
 class FormatChecks(Checks):
@@ -40,7 +40,7 @@ class FormatChecks(Checks):
         sizes = np.exp2(random.uniform(-10, 8, (*shape[:-1], shape[-1] // 16 + 1)))
         sizes = np.repeat(sizes, 16, -1)[..., : shape[-1]]  # so that a misplaced scale shows
         values = round_to(random.uniform(-1, 1, shape) * sizes, dtype)
-        x = to_tensor(_poisoned(values, counts), dtype)
+        x = to_tensor(_poisoned(values, counts, options.get("offsets")), dtype)
         _check_quantizer(functools.partial(self._ops.quantize, x), values, format, counts, options)
 
     def check_swiglu_quantize(
@@ -54,11 +54,11 @@ class FormatChecks(Checks):
     ) -> None:
         """The result must be the exact quantisation of that of `swiglu`, which is checked too."""
         quantizer = {name: options.pop(name) for name in _QUANTIZER_OPTIONS if name in options}
-        values = gate_inputs(self._random(), shape, dtype, options.get("limit"))
+        values = gate_inputs(self._random(), shape, dtype, options)
         hidden = to_numpy(self._ops.swiglu(to_tensor(values, dtype), **options))
         assert_activation(hidden, activation.swiglu(values, **options), dtype, "swiglu")
 
-        x = to_tensor(_poisoned(values, counts), dtype)
+        x = to_tensor(_poisoned(values, counts, quantizer.get("offsets")), dtype)
         op = functools.partial(self._ops.swiglu_quantize, x, **options)
         _check_quantizer(op, hidden, format, counts, quantizer)
 
@@ -73,6 +73,8 @@ def _check_quantizer(
     """`op` takes the format and the options, and must quantise `values`."""
     if counts is not None:
         options["counts"] = counts
+    if options.get("offsets") is not None:
+        options["offsets"] = np.asarray(options["offsets"], np.int32)
     if format == "nvfp4":
         options.setdefault("global_scale", 448 * 6 / float(abs(values).max(initial=1)))
     call = functools.partial(op, format, **on_device(options))
@@ -80,10 +82,12 @@ def _check_quantizer(
     assert_quantized_as(outputs, values, format, **options)
 
 
-def _poisoned(values: Floats, counts: ArrayLike | None) -> Floats:
+def _poisoned(values: Floats, counts: ArrayLike | None, offsets: ArrayLike | None) -> Floats:
     if counts is None:
         return values
-    return np.where(activation.live_rows(counts, values.shape[1])[..., None], values, np.nan)
+    return np.where(
+        activation.live_rows(counts, values.shape[-2], offsets)[..., None], values, np.nan
+    )
 
 
 def assert_quantized_as(
@@ -96,7 +100,9 @@ def assert_quantized_as(
         what, actual = f"the {part} of {format}", to_numpy(tensor)
         assert_shape(actual, wanted, what)
         if counts is not None and not options.get("zero_padding"):
-            unwritten = ~activation.live_rows(counts, values.shape[1])[..., None]
+            unwritten = ~activation.live_rows(counts, values.shape[-2], options.get("offsets"))[
+                ..., None
+            ]
             if part == "scales" and layout == "swizzled":
                 unwritten = formats.swizzle(unwritten.repeat(wanted.shape[-1], -1))
             actual = np.where(unwritten, wanted, actual)

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ..activation import SWIGLU_OPTIONS
 from ._differences import STEP, elementwise_gradients, slope_along
 from .activation import Floats, swiglu
 from .moe import dispatch, route
 from .tensors import round_to
-
-_SWIGLU_OPTIONS = ("beta", "limit", "up_bias", "interleaved")
 
 
 def layer_reference(
@@ -26,13 +25,13 @@ def layer_reference(
 
     `options` are those of `route` and of `swiglu`.
     """
-    gating = {name: options.pop(name) for name in _SWIGLU_OPTIONS if name in options}
+    gating = {name: options.pop(name) for name in SWIGLU_OPTIONS if name in options}
 
     def expert(token: Floats, up_gate: Floats, down: Floats) -> Floats:
         return swiglu(token @ up_gate, **gating) @ down
 
-    tokens, bias = _real_tokens(x, options), state.get("router.correction_bias")
-    weights, ids = route(tokens @ state["router.weight"], top_k, bias=bias, **options)
+    tokens = _real_tokens(x, options)
+    weights, ids = route(tokens @ state["router.weight"], top_k, **_router(state), **options)
     out, taken = np.zeros(tokens.shape), np.zeros(len(state["down_weight"]))
     for (t, k), e in np.ndenumerate(ids):
         if 0 <= e < len(taken) and (capacity is None or taken[e] < capacity):
@@ -42,6 +41,19 @@ def layer_reference(
     if "shared_down_weight" in state:
         out += expert(tokens, state["shared_up_gate_weight"], state["shared_down_weight"])
     return out.reshape(x.shape)
+
+
+def layer_routing(
+    state: Mapping[str, Floats], x: Floats, top_k: int, capacity: int | None = None, **options: Any
+) -> dict[str, Any]:
+    """The fields of `Routing`."""
+    options = {name: options[name] for name in options if name not in SWIGLU_OPTIONS}
+    logits = _real_tokens(x, options) @ state["router.weight"]
+    weights, ids = route(logits, top_k, **_router(state), **options)
+    sent = dispatch(np.zeros((len(ids), 0)), ids, len(state["down_weight"]), capacity)
+    return dict(
+        logits=logits, expert_ids=ids, weights=weights, counts=sent.counts, dropped=sent.dropped
+    )
 
 
 def layer_gradients(
@@ -57,10 +69,12 @@ def layer_gradients(
 
     SwiGLU's input is rounded to `dtype` as in the layer, since its slope jumps at the limit.
     """
-    gating = {name: options.pop(name) for name in _SWIGLU_OPTIONS if name in options}
+    gating = {name: options.pop(name) for name in SWIGLU_OPTIONS if name in options}
     interleaved, limit = gating.pop("interleaved", False), gating.get("limit") or np.inf
     tokens, d_out = _real_tokens(x, options), _real_tokens(d_out, options)
-    grads = {name: np.zeros(state[name].shape) for name in state if name.endswith("weight")}
+    grads: dict[str, Floats] = {
+        name: np.zeros(state[name].shape) for name in state if name.endswith("weight")
+    }
     d_tokens = np.zeros(tokens.shape)
 
     def expert(rows: Any, d_result: Floats, prefix: str, index: Any) -> Floats:
@@ -85,7 +99,7 @@ def layer_gradients(
         return hidden @ down
 
     logits = tokens @ state["router.weight"]
-    weights, ids = route(logits, top_k, bias=state.get("router.correction_bias"), **options)
+    weights, ids = route(logits, top_k, **_router(state), **options)
     kept = dispatch(np.zeros((len(ids), 0)), ids, logits.shape[1], capacity).slots >= 0
     d_weights, uncancelled = np.zeros(weights.shape), np.zeros(logits.shape)
     for e in np.unique(ids[kept]):
@@ -95,13 +109,26 @@ def layer_gradients(
     if "shared_down_weight" in state:
         expert(np.arange(len(tokens)), d_out, "shared_", ...)
 
+    options["expert_ids"] = ids
+    if "router.expert_scale" in state:
+        terms = route(logits, top_k, **options)[0] * d_weights
+        grads["router.expert_scale"] = d_scale = np.zeros(len(state["down_weight"]))
+        np.add.at(d_scale, ids[kept], terms[kept])
+
     def losses(values: Floats) -> Floats:
-        return (route(values, top_k, **{**options, "expert_ids": ids})[0] * d_weights).sum(axis=1)
+        return (route(values, top_k, **_router(state), **options)[0] * d_weights).sum(axis=1)
 
     d_logits = np.stack([slope_along(losses, logits, e, STEP) for e in np.eye(logits.shape[1])], 1)
     grads["router.weight"] = tokens.T @ d_logits
     grads["x"] = (d_tokens + d_logits @ state["router.weight"].T).reshape(x.shape)
     return grads, tokens.T @ uncancelled
+
+
+def _router(state: Mapping[str, Floats]) -> dict[str, Any]:
+    return {
+        "bias": state.get("router.correction_bias"),
+        "expert_scale": state.get("router.expert_scale"),
+    }
 
 
 def _real_tokens(x: Floats, options: Mapping[str, Any]) -> Floats:

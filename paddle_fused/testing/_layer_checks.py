@@ -12,17 +12,25 @@ from numpy.typing import ArrayLike
 
 from ._base import Checks
 from ._calls import on_device
-from ._compare import assert_between, assert_dtype, on_probe, require
-from ._layer import layer_gradients, layer_reference
+from ._compare import assert_between, assert_dtype, assert_equal, on_probe, require
+from ._layer import layer_gradients, layer_reference, layer_routing
 from ._route_probes import are_firm, telling_tokens
 from .activation import Floats
-from .tensors import round_to, to_tensor
+from .tensors import round_to, to_numpy, to_tensor
 
 # The error allowed, as a share of a tensor's largest value. A 16-bit result has passed through up
 # to 8 roundings. In float32 the sums count too: n terms add about sqrt(n) roundings.
 _ERRORS = {"float32": 256 * 2.0**-24, "float16": 8 * 2.0**-11, "bfloat16": 8 * 2.0**-8}
 
-_ROUTE_OPTIONS = ("scoring", "n_group", "topk_group", "group_score", "renormalize", "routed_scale")
+_ROUTE_OPTIONS = (
+    "scoring",
+    "n_group",
+    "topk_group",
+    "group_score",
+    "renormalize",
+    "routed_scale",
+    "num_routers",
+)
 _SPARE_TOKENS = 256
 
 
@@ -37,13 +45,15 @@ class LayerChecks(Checks):
         dtype: str = "float32",
         expert_ids: ArrayLike | None = None,
         token_mask: ArrayLike | None = None,
+        residual: bool = False,
+        return_routing: bool = False,
         **options: Any,
     ) -> None:
         """Checks the output of a `MoELayer` with random weights, and every gradient.
 
-        `shape` is `[..., hidden_size]`. Unlike the other checks this one runs Paddle's own kernels,
-        matmul among them, so Paddle must have them for this device and dtype. With a `group`, every
-        rank must make the same call.
+        `shape` is `[..., hidden_size]`, and with `residual` that of a random residual too. Unlike
+        the other checks this one runs Paddle's own kernels, matmul among them, so Paddle must have
+        them for this device and dtype. With a `group`, every rank must make the same call.
         """
         random, hidden = self._random(), shape[-1]
         gating = dict(options.get("swiglu_options") or {})
@@ -67,6 +77,10 @@ class LayerChecks(Checks):
         routing["bias"] = state.get("router.correction_bias")
         tokens = tokens[are_firm(tokens @ state["router.weight"], top_k, routing)]
 
+        added = _on_grid(random.uniform(-1, 1, shape)) if residual else np.zeros(shape)
+        more: dict[str, Any] = {"residual": to_tensor(added, dtype)} if residual else {}
+        more.update({"return_routing": True} if return_routing else {})
+
         def forward(x: Floats, trains: bool) -> tuple[paddle.Tensor, paddle.Tensor]:
             padded = (
                 x
@@ -75,9 +89,13 @@ class LayerChecks(Checks):
             )
             leaf = to_tensor(padded, dtype, stop_gradient=not trains)
             with paddle.set_grad_enabled(trains):
-                out = layer(leaf, **on_device(per_token))
+                out = layer(leaf, **on_device(per_token), **more)
+            if return_routing:
+                require(isinstance(out, tuple), "MoELayer returns its routing")
+                _assert_routing(out[1], layer_routing(state, x, top_k, **rules), dtype)
+                out = out[0]
             assert_dtype(out, dtype, "MoELayer")
-            _assert_near(out, layer_reference(state, x, top_k, **rules), dtype, "MoELayer")
+            _assert_near(out, layer_reference(state, x, top_k, **rules) + added, dtype, "MoELayer")
             return leaf, out
 
         with _exact_matmul():
@@ -106,6 +124,23 @@ class LayerChecks(Checks):
             _assert_near(gradient, wanted, dtype, what, least)
 
 
+def _assert_routing(routing: Any, expected: dict[str, Any], dtype: str) -> None:
+    """Only the set of a token's experts is firm, and not their order."""
+    ids, wanted = to_numpy(routing.expert_ids), expected["expert_ids"]
+    assert_equal(np.sort(ids), np.sort(wanted), "the expert ids of MoELayer")
+    actual, weights = (
+        np.take_along_axis(values, np.argsort(order, kind="stable"), 1)
+        for values, order in ((to_numpy(routing.weights), ids), (expected["weights"], wanted))
+    )
+    _assert_near(actual, weights, dtype, "the weights of MoELayer")
+    live = (wanted >= 0).any(axis=1)
+    _assert_near(
+        to_numpy(routing.logits)[live], expected["logits"][live], dtype, "the logits of MoELayer"
+    )
+    for name in "counts", "dropped":
+        assert_equal(getattr(routing, name), expected[name], f"the {name} of MoELayer")
+
+
 def _on_grid(values: Floats, step: float = 2.0**-4) -> Floats:
     """Every dtype holds these, and float32 their products' sums. So the first GEMM is exact, and
     the layer and the reference agree on which of its results pass SwiGLU's limit."""
@@ -131,13 +166,18 @@ def _random_state(
         return round_to(random.standard_normal(shape) / (spread**2 * shape[-2] ** 0.5), dtype)
 
     state = {
-        "router.weight": round_to(random.normal(0, hidden**-0.5, (hidden, experts)), "float32"),
+        "router.weight": round_to(
+            random.normal(0, hidden**-0.5, (hidden, options.get("num_routers", 1) * experts)),
+            "float32",
+        ),
         "up_gate_weight": up_gate(experts, hidden, 2 * intermediate),
         "down_weight": down(experts, intermediate, hidden),
     }
     if options.get("correction_bias"):
         scores = 1 / experts if options.get("scoring", "softmax") == "softmax" else 0.25
         state["router.correction_bias"] = round_to(random.uniform(0, scores, experts), "float32")
+    if options.get("expert_scale"):
+        state["router.expert_scale"] = round_to(random.uniform(0.5, 2, experts), "float32")
     shared = options.get("num_shared_experts", 0) * intermediate
     if shared:
         state["shared_up_gate_weight"] = up_gate(hidden, 2 * shared)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,8 @@ def assert_routed(
     assert_shape(ids, wanted, "the ids of route")
     if options.get("expert_ids") is None:
         padding = wanted[:, :1] < 0
-        require(padding | (0 <= ids) & (ids < logits.shape[1]), "the ids of route are in range")
+        experts = logits.shape[1] // options.get("num_routers", 1)
+        require(padding | (0 <= ids) & (ids < experts), "the ids of route are in range")
         require(padding | (np.diff(np.sort(ids)) > 0), "the ids of route are distinct")
         close, excused = _close_calls(logits, ids, wanted, **options) & ~padding.T
         require(np.sum(~close) >= least_firm_share * len(ids), "these inputs test enough")
@@ -75,14 +77,17 @@ def _close_calls(
     n_group: int = 1,
     topk_group: int = 1,
     group_score: str = "top2_sum",
+    num_routers: int = 1,
     **_: Any,
 ) -> Flags:
     """The tokens whose choice float32 cannot resolve, and those among them whose `ids` will do."""
-    tokens, experts = logits.shape
-    everyone = np.broadcast_to(np.arange(experts), logits.shape)
-    scores = moe.route(logits, experts, scoring=scoring, renormalize=False, expert_ids=everyone)[0]
+    tokens, experts = len(logits), logits.shape[1] // num_routers
+    everyone = np.broadcast_to(np.arange(experts), (tokens, experts))
+    scorer: dict[str, Any] = {"scoring": scoring, "num_routers": num_routers}
+    scores = moe.route(logits, experts, renormalize=False, expert_ids=everyone, **scorer)[0]
     shift = np.ravel(0.0 if bias is None else bias)
-    biased = np.where(np.isnan(logits), 0 if bias is None else -np.inf, scores + shift)
+    is_nan = num_routers == 1 and np.isnan(logits)
+    biased = np.where(is_nan, 0 if bias is None else -np.inf, scores + shift)
     resolution = 1e-6 * (scores.max(axis=1, keepdims=True) + abs(shift).max())
 
     def are_near(gaps: Floats) -> Flags:
@@ -97,16 +102,16 @@ def _close_calls(
             contested = abs(gaps.sum(axis=2)) < resolution
             close |= (contested & gaps.any(axis=2)).any(axis=1)
             excused |= close & contested[np.arange(tokens), order[:, topk_group]]
-        if bias is not None:  # without one, the logits themselves give the order
+        if bias is not None or num_routers > 1:  # otherwise the logits themselves give the order
             depth = min(ids.shape[1] + 1, experts // n_group * topk_group)
             best = moe.route(
                 logits,
                 depth,
-                scoring=scoring,
                 bias=bias,
                 n_group=n_group,
                 topk_group=topk_group,
                 group_score=group_score,
+                **scorer,
             )[1]
             crowded = are_near(np.diff(np.take_along_axis(biased, best, 1))).any(axis=1)
             got, expected = (np.take_along_axis(biased, i, 1) for i in (ids, wanted))
@@ -140,6 +145,15 @@ def assert_route_gradient(
         expected = loss_gradient(lambda values: terms(values).sum(), logits)
         error = WEIGHT_RTOL * abs(terms(logits)).max(initial=0)
         assert_rounded(gradient, expected, dtype, error, what)
+
+
+def assert_scale_gradient(gradient: Any, logits: Floats, d_weights: Floats, **options: Any) -> None:
+    """`options` include the `expert_ids` that were chosen, and the `expert_scale`."""
+    experts = np.arange(len(options.pop("expert_scale")))
+    weights, ids = moe.route(logits, d_weights.shape[1], **options)
+    terms = (ids.ravel() == experts[:, None]) * (weights * d_weights).ravel()
+    error = (WEIGHT_RTOL + len(ids) * EPSILON) * abs(terms).sum(axis=1)
+    assert_rounded(gradient, terms.sum(axis=1), "float32", error, "the gradient of expert_scale")
 
 
 def assert_live_rows_equal(
@@ -193,11 +207,18 @@ def assert_replicated(chosen: Any, ids: Integers, replicas: Integers, num_physic
 
 
 def assert_combined(
-    actual: Any, x: Floats, slots: Integers, weights: Floats, dtype: str, what: str = "combine"
+    actual: Any,
+    x: Floats,
+    slots: Integers,
+    weights: Floats,
+    dtype: str,
+    what: str = "combine",
+    add: Sequence[Floats] = (),
 ) -> None:
-    """A term of the float32 sum is rounded at most once for each choice."""
-    error = slots.shape[1] * EPSILON * moe.combine(abs(x), slots, abs(weights))
-    assert_rounded(actual, moe.combine(x, slots, weights), dtype, error, what)
+    """A term of the float32 sum is rounded at most once for each term."""
+    sizes = moe.combine(abs(x), slots, abs(weights), add=[abs(each) for each in add])
+    error = (slots.shape[1] + len(add)) * EPSILON * sizes
+    assert_rounded(actual, moe.combine(x, slots, weights, add=list(add)), dtype, error, what)
 
 
 def assert_dispatch_gradient(actual: Any, d_rows: Floats, slots: Integers, dtype: str) -> None:

@@ -142,6 +142,11 @@ class _Build(OpChecks, unittest.TestCase):
         )
         self.each(self.check_route, [2, 8], 2, expert_ids=np.array([[7, 0], [-1, 3]]))
 
+    def test_summed_routers(self) -> None:
+        for scoring in "softmax", "sigmoid":
+            options: dict[str, Any] = {"num_routers": 2, "expert_scale": np.linspace(0.5, 2, 64)}
+            self.each(self.check_route, [5, 128], 4, scoring=scoring, **options)
+
     def test_dispatch(self) -> None:
         dtypes = (*_DTYPES, FP8)
         for width in _WIDTHS:
@@ -161,6 +166,10 @@ class _Build(OpChecks, unittest.TestCase):
             self.each(self.check_dispatch, [tokens, 64], 8, 64, dtypes=["bfloat16", FP8], **options)
             self.check_sort_by_expert([tokens, 8], 64, 16)
 
+    def test_route_and_dispatch(self) -> None:
+        for tokens, format in itertools.product((1, 19, 130), (None, "fp8_block", "int8_token")):
+            self.check_route_and_dispatch([tokens, 256], 64, 6, format=format, return_ends=True)
+
     def test_replicas(self) -> None:
         for tokens in (1, 300, 1000):
             self.check_choose_replicas([tokens, 8], 32, 40)
@@ -169,6 +178,7 @@ class _Build(OpChecks, unittest.TestCase):
         for width in _WIDTHS:
             for top_k in (2, 4, 9):
                 self.each(self.check_combine, [5, width], top_k, dtypes=(*_DTYPES, FP8))
+            self.each(self.check_combine, [5, width], 8, addends=2)
 
     def test_sample(self) -> None:
         options = {"draws": self.draws, **_mixed_filters(8)}

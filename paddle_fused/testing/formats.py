@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .activation import Floats, _zero_padded, swiglu
+from .activation import Floats, _zero_padded, row_experts, swiglu
 from .tensors import round_to
 
 __all__ = [
@@ -165,12 +165,20 @@ def quantize(
     format: str,
     *,
     counts: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
     scale_layout: str = "row_major",
     global_scale: ArrayLike | None = None,
     zero_padding: bool | None = None,
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """`q` and `scale`, with the op's shapes. NumPy arrays stand in place of tensors."""
-    values = _zero_padded(np.asarray(x, np.float64), counts)
+    values = _zero_padded(np.asarray(x, np.float64), counts, offsets)
+    if offsets is not None:
+        experts, counts = row_experts(counts, offsets, len(values)), None
+        if format in ("fp8_block", "fp8_block_ue8m0"):  # whose zeros would not get a scale of 0
+            q, scale = quantize(values[:, None], format, counts=experts >= 0)
+            return q[:, 0], scale[:, 0]
+        if global_scale is not None and np.size(global_scale) > 1:
+            global_scale = np.ravel(global_scale)[experts]
     *leading, width = values.shape
     rows = [math.prod(leading)] if counts is None else leading
     if format in ("fp8_block", "fp8_block_ue8m0"):
@@ -197,6 +205,7 @@ def swiglu_quantize(
     format: str,
     *,
     counts: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
     scale_layout: str = "row_major",
     global_scale: ArrayLike | None = None,
     zero_padding: bool | None = None,
@@ -206,7 +215,12 @@ def swiglu_quantize(
     """`dtype` is that of the op's input, to which SwiGLU is rounded before it is quantised."""
     hidden = round_to(swiglu(x, **swiglu_options), dtype)
     return quantize(
-        hidden, format, counts=counts, scale_layout=scale_layout, global_scale=global_scale
+        hidden,
+        format,
+        counts=counts,
+        offsets=offsets,
+        scale_layout=scale_layout,
+        global_scale=global_scale,
     )
 
 

@@ -29,6 +29,7 @@ class Dispatched(NamedTuple):
     offsets: Integers
     dropped: Integers
     row_experts: Integers
+    ends: Integers
 
 
 def _nan_last(values: Floats) -> Floats:
@@ -82,14 +83,21 @@ def route(
     expert_ids: ArrayLike | None = None,
     group_score: str = "top2_sum",
     token_mask: ArrayLike | None = None,
+    num_routers: int = 1,
+    expert_scale: ArrayLike | None = None,
 ) -> tuple[Floats, Integers]:
-    """`[T, top_k]` weights and ids. A NaN logit scores 0 and comes last, whatever its bias."""
+    """`[T, top_k]` weights and ids. A NaN logit scores 0. With one router, it also comes last
+    whatever its bias."""
     given = np.asarray(logits, np.float64)
-    given = given.reshape(-1, given.shape[-1])
+    given = given.reshape(-1, given.shape[-1] // num_routers)
     table = np.minimum(_nan_last(given), float(np.finfo(np.float32).max))
 
     log_scores = _log_scores(table, scoring)
     scores = _softmax(table) if scoring == "softmax" else np.exp(log_scores)
+    if num_routers > 1:
+        given = scores = scores.reshape(-1, num_routers, scores.shape[1]).sum(axis=1)
+        with np.errstate(divide="ignore"):
+            log_scores = np.log(scores)
 
     if expert_ids is None:
         order = _nan_last(given)  # that of the scores, which may saturate
@@ -104,11 +112,12 @@ def route(
     if token_mask is not None:
         ids = np.where(np.reshape(token_mask, (-1, 1)), ids, -1)
 
-    valid = (ids >= 0) & (ids < table.shape[1])
-    chosen = np.arange(len(table))[:, None], np.where(valid, ids, 0)
+    valid = (ids >= 0) & (ids < scores.shape[1])
+    chosen = np.arange(len(scores))[:, None], np.where(valid, ids, 0)
+    scale = routed_scale * (1 if expert_scale is None else np.asarray(expert_scale)[chosen[1]])
     if renormalize:
-        return routed_scale * _softmax(np.where(valid, log_scores[chosen], -np.inf)), ids
-    return routed_scale * np.where(valid, scores[chosen], 0), ids
+        return scale * _softmax(np.where(valid, log_scores[chosen], -np.inf)), ids
+    return scale * np.where(valid, scores[chosen], 0), ids
 
 
 def dispatch(
@@ -155,7 +164,9 @@ def dispatch(
     row_experts = np.full(rows.shape[:-1], -1)
     for expert, (first, count) in enumerate(zip(offsets, counts)):
         row_experts.flat[first : first + count] = expert
-    return Dispatched(rows, scales, slots, counts, offsets, dropped, row_experts)
+    return Dispatched(
+        rows, scales, slots, counts, offsets, dropped, row_experts, offsets[:-1] + counts
+    )
 
 
 def sort_by_expert(
@@ -170,7 +181,7 @@ def sort_by_expert(
     return choices, sent.row_experts[::align], sent.offsets[-1:]
 
 
-def combine(x: ArrayLike, slots: ArrayLike, weights: ArrayLike) -> Floats:
+def combine(x: ArrayLike, slots: ArrayLike, weights: ArrayLike, *, add: Any = None) -> Floats:
     """`[T, H]`. A slot outside `x` adds nothing, whatever its weight."""
     rows, where = np.asarray(x, np.float64), np.asarray(slots, np.int64)
     rows = np.reshape(rows, (int(np.prod(rows.shape[:-1])), rows.shape[-1]))
@@ -179,4 +190,6 @@ def combine(x: ArrayLike, slots: ArrayLike, weights: ArrayLike) -> Floats:
         live = (slot >= 0) & (slot < len(rows))
         with np.errstate(invalid="ignore"):
             out[live] += weight[live, None] * rows[slot[live]]
-    return out
+    if add is None:
+        return out
+    return sum(add if isinstance(add, (list, tuple)) else [add], out)

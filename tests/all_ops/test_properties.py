@@ -182,7 +182,7 @@ def test_sample_and_its_distribution(case):
     seeds = case.tensor(case.integers([rows], 99, "int64"))
     count = case.size(min(options.get("vocab_size", vocab), 20))
     drawn = pf.sample(x, seed=seeds, offset=seeds, num_logprobs=count, **tensors)
-    ids, valid, logprobs, ranks, top_ids, top_logprobs = map(to_numpy, drawn)
+    ids, valid, logprobs, ranks, top_ids, top_logprobs = map(to_numpy, drawn[:6])
     assert_sampled(drawn, wide)
 
     expected = sampling.sample_logprobs(logits, ids, num_logprobs=count, **options)

@@ -7,7 +7,7 @@ from inputs import normal, zeros
 from numpy.testing import assert_array_equal
 
 from paddle_fused import combine, dispatch, quantize, sort_by_expert
-from paddle_fused.testing import formats, to_numpy, to_tensor
+from paddle_fused.testing import OpChecks, formats, to_numpy, to_tensor
 from paddle_fused.testing import moe as reference
 from paddle_fused.testing._moe_asserts import assert_dispatched, assert_sorted
 
@@ -171,3 +171,11 @@ def test_bad_layouts_are_refused(error, message, options):
 def test_bad_sorts_are_refused(error, message, shape, dtype, sizes):
     with pytest.raises(error, match=f"sort_by_expert: .*{message}"):
         sort_by_expert(zeros(*shape, dtype=dtype), *sizes)
+
+
+@pytest.mark.parametrize("tokens", [0, 3, 40, 700])
+def test_the_ends_and_the_slots_that_gemms_need(tokens):
+    checks, tables = OpChecks(), dict(first_expert=2, return_ends=True)
+    checks.check_dispatch([tokens, 8], 8, 5, align=16, **tables)
+    checks.check_dispatch([tokens, 8], 8, 5, 7, return_row_experts=True, **tables)
+    checks.check_sort_by_expert([tokens, 8], 5, 16, first_expert=2, return_slots=True)

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from inputs import normal, zeros
+from layers import FromNumPy, state_of
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle.amp.auto_cast import amp_initialize
 
@@ -35,25 +36,11 @@ CAPACITIES = [None, 2, 16]  # dropless, dropping, and mostly padding
 SIZES = dict(hidden_size=4, intermediate_size=4, num_experts=8, top_k=2)
 
 
-class FromNumPy(paddle.nn.initializer.Initializer):
-    """Seeded, and needs none of Paddle's kernels."""
-
-    def forward(self, weight, block=None):
-        values = np.random.default_rng(weight.shape).normal(
-            0, weight.shape[-2] ** -0.5, weight.shape
-        )
-        to_tensor(values)._share_underline_tensor_to(weight)
-
-
 def make_layer(**options):
     layer = MoELayer(HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, weight_attr=FromNumPy(), **options)
     if options.get("correction_bias"):
         layer.router.correction_bias = to_tensor(np.linspace(0.3, -0.3, EXPERTS))
     return layer
-
-
-def state_of(layer):
-    return {name: to_numpy(tensor) for name, tensor in layer.state_dict().items()}
 
 
 def expected_of(state, x, swiglu_options=(), correction_bias=0, num_shared_experts=0, **options):

@@ -25,6 +25,7 @@ CASES = {
     "dropless": dict(),
     "masked, with drops": dict(capacity=2),
     "shared experts": dict(DEEPSEEK),
+    "summed routers": dict(num_routers=2, expert_scale=True),
     "rank 1 idle": dict(expert_ids=[[0, 3, 1]] * 7),
     "rank 0 idle, masked": dict(expert_ids=[[4, 7, -1]] * 7, capacity=8),
     "frozen input": dict(frozen=True),
@@ -54,9 +55,10 @@ def step(group, tokens=7, expert_ids=None, frozen=False, **options):
     out.backward(to_tensor(d_out / 2), retain_graph=True)
     out.backward(to_tensor(d_out / 2))
     with paddle.no_grad():
-        inferred = layer(x, ids)
+        inferred, routing = layer(x, ids, residual=x, return_routing=True)
 
     results = {name: weight.grad for name, weight in layer.named_parameters()}
+    results.update(counts=routing.counts, dropped=routing.dropped)
     results.update(out=out, inferred=inferred, **({} if frozen else {"x": x.grad}))
     drawn = [to_numpy(sample(inferred, top_p=0.9, seed=7, offset=n).token_ids) for n in range(20)]
     return {name: to_numpy(tensor) for name, tensor in results.items()}, np.array(drawn)

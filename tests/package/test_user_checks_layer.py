@@ -20,6 +20,7 @@ CALLS = [
     dict(capacity=5, renormalize=False, swiglu_options=GPT_OSS, num_shared_experts=2),
     dict(scoring="sigmoid", n_group=4, topk_group=3, group_score="max", routed_scale=2.5),
     dict(correction_bias=True, gate=_paddle_gate, gemm=_paddle_gemm),
+    dict(num_routers=2, expert_scale=True, residual=True, return_routing=True),
     dict(
         expert_ids=np.arange(24).reshape(2, 3, 4) % 18 - 1,
         token_mask=np.arange(6).reshape(2, 3) != 4,

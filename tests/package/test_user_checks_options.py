@@ -76,16 +76,26 @@ HOLDS_STOPS = Penalties(ids([10, 11], [20, 21]), 0, min_new_tokens=3, eos_ids=id
 GPT_OSS = dict(beta=1.702, limit=7.0, up_bias=1.0, interleaved=True)
 MASKED = dict(shape=[3, 4, 256], counts=[2, 0, 4], zero_padding=True)
 NVFP4 = dict(MASKED, format="nvfp4", scale_layout="swizzled", global_scale=2.0)
+OTHER_GATES = [dict(limit=3.0, limit_mode="after"), dict(gate_cap=4.0, up_cap=25.0)]
+CONTIGUOUS = dict(shape=[9, 256], counts=[2, 0, 3], offsets=[0, 4, 4], zero_padding=True)
+FUSED = dict(shape=[9, 32], num_logits=8, top_k=2)
 DEEPSEEK = dict(scoring="sigmoid", n_group=8, topk_group=7, group_score="max", routed_scale=2.5)
 FP8_ROWS = dict(shape=[9, 256], top_k=2, num_experts=4, dtype="float8_e4m3fn")
 
 CALLS = {
-    "swiglu": [dict(MASKED, **GPT_OSS), dict(shape=[3, 8], pair=True)],
-    "geglu": [dict(MASKED, approximate=True), dict(shape=[3, 8], pair=True)],
-    "glu": [MASKED, dict(shape=[4, 6], axis=0)],
-    "group_swiglu_with_masked": [dict(MASKED, **GPT_OSS)],
-    "quantize": [NVFP4, dict(shape=[5, 256], format="fp8_block", scale_layout="column_major")],
-    "swiglu_quantize": [dict(NVFP4, **GPT_OSS)],
+    "swiglu": [
+        dict(MASKED, **GPT_OSS),
+        dict(shape=[3, 8], pair=True),
+        *(dict(CONTIGUOUS, **gate) for gate in OTHER_GATES),
+    ],
+    "geglu": [dict(MASKED, approximate=True), dict(shape=[3, 8], pair=True), CONTIGUOUS],
+    "glu": [MASKED, dict(shape=[4, 6], axis=0), CONTIGUOUS],
+    "group_swiglu_with_masked": [dict(MASKED, **gate) for gate in (GPT_OSS, *OTHER_GATES)],
+    "quantize": [NVFP4, dict(CONTIGUOUS, format="fp8_block", scale_layout="column_major")],
+    "swiglu_quantize": [
+        dict(NVFP4, **GPT_OSS),
+        *(dict(CONTIGUOUS, format="fp8_block", **gate) for gate in OTHER_GATES),
+    ],
     "apply_dropout_mask": [
         dict(shape=[2, 9], packed=True, full_shape=[4, 11], start=[1, 2], mask_offset=3)
     ],
@@ -93,15 +103,25 @@ CALLS = {
     "route": [
         dict(shape=[1, 64], top_k=8, bias=np.arange(64) / 2**16, renormalize=False, **DEEPSEEK),
         dict(shape=[2, 8], top_k=1, expert_ids=ids([7], [3]), token_mask=ids(True, False)),
+        dict(shape=[2, 8], top_k=2, num_routers=2),
+        dict(shape=[2, 4], top_k=2, expert_scale=np.arange(4.0)),
     ],
+    "route_and_dispatch": [dict(FUSED, format="fp8_block")],
     "choose_replicas": [dict(shape=[1, 2], num_experts=4, num_physical=7, offset=3)],
     "dispatch": [
         dict(shape=[9, 8], top_k=2, num_experts=4, capacity=8, first_expert=4, zero_padding=True),
-        dict(shape=[9, 8], top_k=2, num_experts=4, align=4, return_row_experts=True),
+        dict(
+            shape=[9, 8], top_k=2, num_experts=4, align=4, return_row_experts=True, return_ends=True
+        ),
         dict(FP8_ROWS, x_scale=np.arange(18.0).reshape(9, 2), scale_layout="column_major"),
     ],
-    "sort_by_expert": [dict(shape=[9, 2], num_experts=4, align=2, first_expert=1)],
-    "combine": [dict(shape=[9, 8], top_k=2, zero_padding=True)],
+    "sort_by_expert": [
+        dict(shape=[9, 2], num_experts=4, align=2, first_expert=1, return_slots=True)
+    ],
+    "combine": [
+        dict(shape=[9, 8], top_k=2, zero_padding=True),
+        dict(shape=[9, 8], top_k=2, addends=2),
+    ],
     "sample": SAMPLE,
     "sampling_probs": [call for call in SAMPLE if "seed" not in call],
     "token_logprobs": [
@@ -125,7 +145,7 @@ CALLS = {
 }
 
 # The check's name for an option, where it has another.
-ALIASES = {"y": "pair"}
+ALIASES = {"y": "pair", "add": "addends"}
 
 # Options that change no result.
 UNUSED = {("top_p_sampling", "name")}
@@ -148,6 +168,8 @@ IGNORED = {
     "n_group": lambda given: dict(n_group=1, topk_group=1),
     "x_scale": lambda given: dict(x_scale=None, scale_layout=None),
     "row_starts": lambda given: dict(row_starts=to_tensor([0, 2, 5], "int64")),
+    "counts": lambda given: dict(counts=None, offsets=None),
+    "offsets": lambda given: dict(counts=None, offsets=None),
     "y": lambda given: dict(y=given["x"]),
 }
 
@@ -158,12 +180,12 @@ def defaults_of(function):
 
 
 def options_of(op):
-    """Each option with its default. Further keywords are those of `swiglu`."""
+    """Each option with its default. An op of SwiGLU's takes further keywords, which are its own."""
     function = getattr(paddle_fused, op)
     options = defaults_of(function)
-    if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values()):
+    if "swiglu_options" in inspect.signature(function).parameters:
         inner = defaults_of(paddle_fused.swiglu)
-        options.update({name: inner[name] for name in inner.keys() - {"y", "counts"}})
+        options.update({name: inner[name] for name in inner.keys() - {"y", "counts", "offsets"}})
     if "penalties" in options:
         options.update({f"penalties.{name}": None for name in Penalties._fields})
     return {name: default for name, default in options.items() if (op, name) not in UNUSED}
