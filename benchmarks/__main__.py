@@ -17,6 +17,7 @@ SUITES = [
     "speculative",
     "scoring",
     "moe",
+    "layer",
     "drop_ins",
 ]
 

@@ -117,9 +117,15 @@ optional = _PeerModules()
 
 
 def as_torch(tensor: paddle.Tensor | torch.Tensor) -> torch.Tensor:
-    """A view of the same memory, with the same strides. Paddle's FP8 comes as uint8."""
+    """A view of the same memory, once it is written."""
     if isinstance(tensor, torch.Tensor):
         return tensor
+    torch.cuda.synchronize()
+    return torch_view(tensor)
+
+
+def torch_view(tensor: paddle.Tensor) -> torch.Tensor:
+    """It has the same strides. Paddle's FP8 comes as uint8."""
     name = str(tensor.dtype).split(".")[-1].lower()
     dtype = torch.uint8 if "float8" in name else getattr(torch, name)
     strides = tensor.get_strides()
@@ -133,7 +139,6 @@ def as_torch(tensor: paddle.Tensor | torch.Tensor) -> torch.Tensor:
     memory = torch.as_tensor(
         SimpleNamespace(__cuda_array_interface__=interface, owner=tensor), device="cuda"
     )
-    torch.cuda.synchronize()
     return memory.view(dtype).as_strided(tensor.shape, strides)
 
 

@@ -120,7 +120,7 @@ class Clock:
             paddle.device.cuda.empty_cache()
 
     def _in_paddle(self, contender: Contender, sets: int, rough_above: float = math.inf) -> float:
-        graph = CUDAGraph()
+        graph = CUDAGraph(mode="relaxed")  # a GEMM of PyTorch's may allocate
         _capture(graph, contender, sets)
         stream = torch.cuda.ExternalStream(paddle.device.cuda.current_stream().cuda_stream)
         time = self._median_replay(graph.replay, stream, rough_above)
