@@ -219,8 +219,7 @@ class MoEChecks(Checks):
             return
 
         d_out = round_to(random.uniform(-1, 1, shape), dtype)
-        gradients = paddle.grad(out, [x, leaf, *add], to_tensor(d_out, dtype), allow_unused=True)
-        require(all(each is not None for each in gradients), "combine has all its gradients")
+        gradients = paddle.grad(out, [x, leaf, *add], to_tensor(d_out, dtype))
         assert_combine_gradients(gradients, rows, slots, weights, d_out, dtype)
         for gradient in gradients[2:]:
             assert_equal(gradient, d_out, "the gradient of combine for add")

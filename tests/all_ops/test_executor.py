@@ -66,8 +66,18 @@ def test_the_executor_gives_the_eager_draws(example):
     check(example)
 
 
-@each(DIFFERENTIABLE)
+@each([example for example in DIFFERENTIABLE if example.op is not pf.token_logprobs])
 def test_the_executor_gives_the_eager_gradients(example):
+    check_gradients(example)
+
+
+@pytest.mark.paddle_kernels
+@each([example for example in DIFFERENTIABLE if example.op is pf.token_logprobs])
+def test_the_executor_fills_in_the_gradient_of_an_unused_output(example):
+    check_gradients(example)
+
+
+def check_gradients(example):
     tensors = example.tracked()
     out = example.call(*tensors)[0]
     d_out = normal(*out.shape, dtype=str(out.dtype).split(".")[-1].lower())

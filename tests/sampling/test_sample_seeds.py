@@ -136,7 +136,7 @@ def test_repeated_calls_give_the_same_bits(place):
     def run():
         result = paddle_fused.sample(logits, top_k=50, top_p=0.9, seed=1, offset=0, num_logprobs=5)
         probs = paddle_fused.sampling_probs(logits[:2], top_k=50, top_p=0.9)
-        return [part.numpy().tobytes() for part in (*result, probs)]
+        return [part.numpy().tobytes() for part in (*result, probs) if part is not None]
 
     first = run()
     assert all(run() == first for _ in range(calls))
