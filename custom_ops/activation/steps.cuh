@@ -11,7 +11,12 @@ template <Activation kKind, class Values>
 PF_DEVICE Values activate(const Gate& gate, const Values& g, const Values& u) {
   float out[Values::kLength];
   PF_UNROLL
-  for (int i = 0; i < Values::kLength; ++i) out[i] = gate.forward<kKind>(g[i], u[i]);
+  for (int i = 0; i < Values::kLength; ++i) {
+    out[i] = gate.forward<kKind>(g[i], u[i]);
+#if PF_AMDGCN
+    asm volatile("" : "+v"(out[i]));  // one value after another, or gfx906 spills
+#endif
+  }
   return Values::round(out);
 }
 
