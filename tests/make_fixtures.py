@@ -56,6 +56,19 @@ def arrays_for(example):
     return arrays
 
 
+examples = []  # Paddle 2's `to_static` loses a closure
+
+
+@paddle.jit.not_to_static
+def call_all(tensors):
+    remaining = iter(tensors)
+    return [out for e in examples for out in e.call(*[next(remaining) for _ in e.inputs])]
+
+
+def forward(tensors):
+    return call_all(tensors)
+
+
 def without_call_stacks(node):
     """They hold the paths of the machine that saved the program."""
     if isinstance(node, dict):
@@ -78,16 +91,7 @@ def read_program(prefix):
 
 
 def main(release, name="all_ops", pattern=""):
-    examples = [example for example in SAVABLE if re.search(pattern, example.name)]
-
-    @paddle.jit.not_to_static
-    def call_all(tensors):
-        remaining = iter(tensors)
-        return [out for e in examples for out in e.call(*[next(remaining) for _ in e.inputs])]
-
-    def forward(tensors):
-        return call_all(tensors)
-
+    examples.extend(example for example in SAVABLE if re.search(pattern, example.name))
     paddle.set_device("cpu")
     inputs = [array for example in examples for array in arrays_for(example)]
     outputs = read(call_all(map(paddle.to_tensor, inputs)))
