@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from paddle.distributed.fleet.utils import recompute
 
 from paddle_fused import MoELayer
+from paddle_fused._library import IS_PADDLE_2
 from paddle_fused.testing import OpChecks, moe, to_numpy, to_tensor
 
 pytestmark = pytest.mark.paddle_kernels
@@ -51,6 +52,9 @@ def test_the_routing_is_what_the_layer_did_and_padding_is_minus_one(trains):
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("replays", [False, True])
 def test_micro_batches_keep_their_own_routing_under_recompute(reentrant, replays):
+    if IS_PADDLE_2 and not reentrant:
+        pytest.skip("that runs under saved_tensors_hooks, which Paddle 2 cannot do with our ops")
+
     def gradients(call):
         layer = make_layer(**ERNIE)
 
