@@ -7,16 +7,20 @@
 
 namespace pf {
 
+// Has AMD's compiler finish one value before the next. Otherwise it spills for gfx906, and for
+// gfx90a it never ends.
+PF_DEVICE float in_turn(float value) {
+#if PF_AMDGCN
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 template <Activation kKind, class Values>
 PF_DEVICE Values activate(const Gate& gate, const Values& g, const Values& u) {
   float out[Values::kLength];
   PF_UNROLL
-  for (int i = 0; i < Values::kLength; ++i) {
-    out[i] = gate.forward<kKind>(g[i], u[i]);
-#if PF_AMDGCN
-    asm volatile("" : "+v"(out[i]));  // one value after another, or gfx906 spills
-#endif
-  }
+  for (int i = 0; i < Values::kLength; ++i) out[i] = in_turn(gate.forward<kKind>(g[i], u[i]));
   return Values::round(out);
 }
 
@@ -210,8 +214,8 @@ struct Backward : Parts<Values, kParts> {
     for (int i = 0; i < Values::kLength; ++i) {
       const GateGradient gradient =
           this->params_.gate.template backward<kKind>(g[i], u[i], d_out[i]);
-      d_g[i] = gradient.d_g;
-      d_u[i] = gradient.d_u;
+      d_g[i] = in_turn(gradient.d_g);
+      d_u[i] = in_turn(gradient.d_u);
     }
     g = Values::round(d_g);
     u = Values::round(d_u);
