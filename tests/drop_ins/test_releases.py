@@ -150,7 +150,10 @@ def test_all_that_this_fastdeploy_has_is_swapped(log):
         assert swapped_ops(installation) == declared_ops(RELEASE)
     assert f"is release {RELEASE.name}" in log.text and "did not find" not in log.text
     staying = [line.split()[0] for line in log.messages if "stays theirs" in line]
-    assert staying == ["SpeculativeSampler.forward_cuda"] * (not RELEASE.verifies_by_strategy)
+    assert staying == [
+        *["SpeculativeSampler.forward_cuda"] * (not RELEASE.verifies_by_strategy),
+        *["MTPSampler.forward_cuda"] * (not RELEASE.drafts_by_argmax),
+    ]
 
 
 @pytest.mark.real_fastdeploy

@@ -6,6 +6,7 @@ the installed classes of the runner, the model and the sampler. Both sides draw 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from importlib import import_module
 from types import MethodType
@@ -27,13 +28,10 @@ _PADDING, _NUM_LOGPROBS = 3, 5
 
 
 def _bare(module: str, name: str, **attributes: Any) -> Any:
-    """Without its constructor. A subclass has a body for each abstract method."""
-    base = getattr(import_module(module), name)
-    kind = (
-        next(iter(base.__subclasses__()), base)
-        if getattr(base, "__abstractmethods__", ())
-        else base
-    )
+    """Without its constructor. Where it is abstract, the class for CUDA has a module of its own."""
+    kind = getattr(import_module(module), name)
+    if inspect.isabstract(kind):
+        kind = getattr(import_module(f"{module}_cuda"), f"{name}CUDA")
     instance = object.__new__(kind)
     if isinstance(instance, paddle.nn.Layer):
         paddle.nn.Layer.__init__(instance)
