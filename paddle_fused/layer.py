@@ -117,13 +117,19 @@ def _new_weight(
     return layer.create_parameter(shape, attr, dtype, default_initializer=default)
 
 
+def _add(x: Tensor, y: Tensor) -> Tensor:
+    if dtype_name(x) == dtype_name(y):
+        return x + y
+    return x.astype("float32") + y.astype("float32")
+
+
 def _combine(rows: Tensor, slots: Tensor, weights: Tensor, addends: list[Tensor]) -> Tensor:
     """Under AMP an addend may have another dtype than the rows, and then Paddle adds it."""
     alike = [each for each in addends if dtype_name(each) == dtype_name(rows)]
     out = combine(rows, slots, weights, add=alike)
     for each in addends:
         if dtype_name(each) != dtype_name(rows):
-            out = out.astype(each.dtype) + each
+            out = _add(out, each)
     return out
 
 
@@ -309,7 +315,7 @@ class MoELayer(paddle.nn.Layer):
             weights = sum_gradient_over(self._group, routed.weights)
             out = sum_over(self._group, combine(rows, routed.sent.slots, weights))
             for each in addends:
-                out = out.astype(each.dtype) + each
+                out = _add(out, each)
         if self.fp8 is not None and out.dtype != x.dtype:
             out = out.astype(x.dtype)
         if x.ndim != 2:

@@ -85,6 +85,10 @@ def test_a_residual_is_added_and_has_its_gradient():
     out = layer(x, residual=residual)
     assert_allclose(to_numpy(out), to_numpy(layer(x) + residual), atol=1e-6)
     assert_array_equal(to_numpy(paddle.grad(out, [residual], d_out)[0]), to_numpy(d_out))
+    narrow = residual.astype("float16")  # which must not narrow the sum
+    assert_allclose(
+        to_numpy(layer(x, residual=narrow)), to_numpy(layer(x)) + to_numpy(narrow), atol=1e-6
+    )
     with pytest.raises(ValueError, match=r"residual must have shape \[2, 3, 16\]"):
         layer(x, residual=residual[0])
     with pytest.raises(TypeError, match="residual must be a float tensor"):

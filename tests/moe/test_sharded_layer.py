@@ -77,6 +77,19 @@ def clipped_step(group):
     return {name: to_numpy(weight) for name, weight in layer.named_parameters()}
 
 
+def fp8_step(group):
+    """The output, and how many experts a checkpoint counts for each FP8 tensor."""
+    paddle.seed(0)
+    state = MoELayer(128, 128, 4, 2).state_dict()
+    if group is not None:
+        state.update({name: np.split(state[name].numpy(), 2)[group.rank] for name in SHARDED})
+    layer = MoELayer(128, 128, 4, 2, group=group)
+    layer.set_state_dict(state)
+    out = layer.to_fp8()(to_tensor(np.random.default_rng(0).standard_normal((7, 128))))
+    saved = layer.sharded_state_dict() if hasattr(layer, "sharded_state_dict") else {}
+    return to_numpy(out), {saved[name].global_shape[0] for name in saved if "fp8" in name}
+
+
 def free_endpoints(count):
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(socket.socket()) for _ in range(count)]
@@ -118,7 +131,7 @@ def be_a_rank(work):
 
 def every_step(group):
     results = {name: step(group, **case) for name, case in CASES.items()}
-    return dict(results, clipped=clipped_step(group))
+    return dict(results, clipped=clipped_step(group), fp8=fp8_step(group))
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +163,14 @@ def test_two_ranks_equal_one_process(ranks, case):
 
 def test_a_clipped_update_of_two_ranks_equals_that_of_one_process(ranks):
     assert_ranks_equal(*(results["clipped"] for results in ranks), clipped_step(None))
+
+
+def test_fp8_experts_on_two_ranks_equal_those_of_one_process(ranks):
+    expected, experts = fp8_step(None)
+    for out, counted in (results["fp8"] for results in ranks):
+        # Each rank's sum is rounded to bfloat16, and so is theirs.
+        assert_allclose(out, expected, rtol=0, atol=2**-7 * abs(expected).max())
+        assert counted == experts <= {4}
 
 
 if __name__ == "__main__":
