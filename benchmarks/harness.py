@@ -52,6 +52,10 @@ def within_stream(factor: float, slack: float = 0.0) -> Target:
     )
 
 
+def over_baseline(text: str, factor: float, slack: float) -> Target:
+    return Target(text, lambda times: factor * times["baseline"] + slack, "baseline")
+
+
 def faster_than_peer(factor: float) -> Target:
     return Target(f"{factor:g}x peer", lambda times: times["peer"] / factor, "peer")
 

@@ -21,12 +21,12 @@ from .harness import (
     Deferred,
     Peers,
     Shared,
-    Target,
     as_torch,
     checked,
     defer,
     normal_sets,
     optional,
+    over_baseline,
     spread,
     within_stream,
 )
@@ -43,13 +43,8 @@ LAYERS = {"Qwen3-30B": 128, "DeepSeek-V3": 32, "ERNIE-4.5-21B": 64}
 MOST_ADDED = {1: 10, 16: 15, 128: 19}
 
 
-def over_baseline(text: str, factor: float, slack: float) -> Target:
-    return Target(text, lambda times: factor * times["baseline"] + slack, "baseline")
-
-
 def router_of(model: Model) -> dict[str, Any]:
-    scale = 0.1 if model.scoring == "sigmoid" else 1 / model.experts
-    bias = Shared(scale * torch.randn(model.experts, device="cuda"))
+    bias = Shared(model.bias_scale() * torch.randn(model.experts, device="cuda"))
     return {**model.router(), "bias": bias.paddle if model.has_bias else None}
 
 

@@ -19,6 +19,10 @@ class Model(NamedTuple):
     topk_group: int = 1
     routed_scale: float = 1.0
 
+    def bias_scale(self) -> float:
+        """That of the scores, so that a random bias sways the choice but does not make it."""
+        return 0.1 if self.scoring == "sigmoid" else 1 / self.experts
+
     def router(self) -> dict[str, Any]:
         """The options of `route`, but for the bias."""
         names = "scoring", "n_group", "topk_group", "routed_scale"

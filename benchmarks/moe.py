@@ -57,9 +57,7 @@ def route_case(table: str, name: str, model: Model, tokens: int, dtype: torch.dt
     size, options = tokens * model.experts * dtype.itemsize, model.router()
     xs, bias = normal_sets(size, tokens, model.experts, dtype=dtype), None
     if model.has_bias:
-        # On the scale of the scores, so that it sways the choice but does not make it.
-        scale = 0.1 if model.scoring == "sigmoid" else 1 / model.experts
-        shared = Shared(scale * torch.randn(model.experts, device="cuda"))
+        shared = Shared(model.bias_scale() * torch.randn(model.experts, device="cuda"))
         options["bias"], bias = shared.paddle, shared.torch
 
     def ours(i: int) -> Any:

@@ -26,6 +26,7 @@ from .harness import (
     Target,
     as_torch,
     defer,
+    over_baseline,
     within_stream,
 )
 from .logit_sets import DTYPES, Rows, logit_sets, size_of
@@ -93,8 +94,7 @@ class History(NamedTuple):
 
 
 def within_plain(factor: float, slack: float) -> list[Target]:
-    text = f"{factor:g}x plain + {slack:g}"
-    return [Target(text, lambda times: factor * times["baseline"] + slack, "baseline")]
+    return [over_baseline(f"{factor:g}x plain + {slack:g}", factor, slack)]
 
 
 def column(batch: int, *cycle: float) -> Shared:

@@ -22,6 +22,7 @@ from .harness import (
     Target,
     defer,
     optional,
+    over_baseline,
     within_peer,
 )
 from .logit_sets import logit_sets, size_of
@@ -43,8 +44,7 @@ MAIN_FORMS = [
 
 
 def within_sample(factor: float, slack: float) -> Target:
-    text = f"{factor:g}x sample + {slack:g}"
-    return Target(text, lambda times: factor * times["baseline"] + slack)
+    return over_baseline(f"{factor:g}x sample + {slack:g}", factor, slack)
 
 
 class Step:
