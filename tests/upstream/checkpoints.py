@@ -21,7 +21,6 @@ HIDDEN, HEADS, KV_HEADS, HEAD, INNER, EXPERTS, LAYERS = 128, 2, 1, 64, 64, 16, 2
 RANK, ROTATED = 32, 16  # of DeepSeek's latent attention
 
 COMMON = {
-    "vocab_size": VOCABULARY,
     "hidden_size": HIDDEN,
     "num_hidden_layers": LAYERS,
     "num_attention_heads": HEADS,
@@ -153,7 +152,7 @@ class Weights(dict):
         else:
             self.mlp(f"{name}.mlp", gain=0.5)
 
-    def embeddings_and_head(self):
+    def embeddings_and_head(self, vocabulary):
         embeddings = self.normal("embeddings", VOCABULARY, HIDDEN)
         letters = len(SPECIAL) + np.arange(len(LETTERS))
         ending = [TOKENS.index(character) for character in ENDING]
@@ -166,7 +165,8 @@ class Weights(dict):
         # One feature marks the letters, and keeps all else from being drawn after them.
         embeddings[:, 0], head[:, 0] = 0, -4
         embeddings[letters, 0], head[letters, 0] = 5, 0
-        self["model.embed_tokens.weight"], self["lm_head.weight"] = embeddings, head
+        self["model.embed_tokens.weight"] = embeddings[:vocabulary]
+        self["lm_head.weight"] = head[:vocabulary]
         self.norm("model.norm")
 
     def mtp_input(self, token_norm, hidden_norm, projection):
@@ -177,9 +177,9 @@ class Weights(dict):
         self[f"{projection}.weight"] += np.eye(HIDDEN, 2 * HIDDEN)
 
 
-def make_weights(family):
+def make_weights(family, vocabulary):
     weights = Weights()
-    weights.embeddings_and_head()
+    weights.embeddings_and_head(vocabulary)
     for layer in range(LAYERS):
         weights.layer(f"model.layers.{layer}", family, sparse=layer > 0)
     if family == "ernie":
@@ -219,15 +219,15 @@ def write_fast_tokenizer(folder):
     return "PreTrainedTokenizerFast"
 
 
-def write_checkpoint(family, folder):
+def write_checkpoint(family, folder, vocabulary=VOCABULARY):
     """ERNIE's and GLM's include an MTP layer."""
     from safetensors.numpy import save_file
 
-    weights = make_weights(family)
+    weights = make_weights(family, vocabulary)
     save_file(weights, folder / "model.safetensors")
     write_tokenizer = write_sentencepiece if family == "ernie" else write_fast_tokenizer
     files = {
-        "config": {**COMMON, **CONFIGS[family]},
+        "config": {**COMMON, **CONFIGS[family], "vocab_size": vocabulary},
         "generation_config": {"eos_token_id": END, "pad_token_id": 0},
         "model.safetensors.index": {"weight_map": dict.fromkeys(weights, "model.safetensors")},
         "tokenizer_config": {

@@ -112,7 +112,7 @@ class Server:
             return response.read()
 
     def _last_words(self):
-        logs = self.folder / "console.log", *self.folder.glob("log/**/workerlog.0")
+        logs = self.folder / "console.log", *sorted(self.folder.glob("log/**/workerlog.*"))
         return "\n".join(f"{log}:\n{log.read_text()[-3000:]}" for log in logs)
 
     def complete(self, request):
@@ -128,5 +128,5 @@ class Server:
     def all_logs(self):
         return "".join(log.read_text() for log in self.folder.glob("log/**/*") if log.is_file())
 
-    def worker_log(self):
-        return next(self.folder.glob("log/**/workerlog.0")).read_text()
+    def worker_log(self, rank=0):
+        return next(self.folder.glob(f"log/**/workerlog.{rank}")).read_text()

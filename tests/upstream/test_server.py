@@ -36,6 +36,12 @@ class Setup(NamedTuple):
         # Verifying against a draw is the default since 2.6. Before, it is among top-p candidates.
         return {"SPECULATE_VERIFY_USE_TARGET_SAMPLING": "1"} if self.logprobs else {}
 
+    def speculative_options(self, model):
+        config = {"method": self.speculation, "num_speculative_tokens": 3}
+        if self.speculation == "mtp":
+            config.update(model=str(model), num_model_steps=3)
+        return {"speculative-config": json.dumps(config)} if self.speculation else {}
+
     def __str__(self):
         extras = self.speculation, "logprobs" * self.logprobs, "grammar" * self.grammar
         return "-".join(filter(None, [self.family, *extras]))
@@ -104,11 +110,7 @@ def run_server(tree, folder, model, setup, switch):
     if setup.logprobs:
         options["enable-logprob"] = True
         requests = {name: {**request, "logprobs": 20} for name, request in requests.items()}
-    if setup.speculation:
-        config = {"method": setup.speculation, "num_speculative_tokens": 3}
-        if setup.speculation == "mtp":
-            config.update(model=str(model), num_model_steps=3)
-        options["speculative-config"] = json.dumps(config)
+    options.update(setup.speculative_options(model))
 
     with Server(tree, folder, options, {**setup.variables, **switch}) as server:
         starting = server.worker_log()

@@ -1,4 +1,4 @@
-"""Lets an unbuilt, unmodified FastDeploy tree run on Paddle's CPU build, as if on one GPU.
+"""Lets an unbuilt, unmodified FastDeploy tree run on Paddle's CPU build, as if on GPUs.
 
 Nothing happens until a module is imported, so a process that imports none of them pays nothing.
 """
@@ -20,9 +20,11 @@ def install(tree):
     }
     patches = {
         "paddle": later("paddle_gpu", "patch"),
+        "paddle.distributed.fleet.layers.mpu.mp_ops": later("ranks", "patch"),
         "paddle.distributed.launch.context.device": machine.launch_without_devices,
         "fastdeploy.config": machine.follow_the_checkpoints_dtype,
         "fastdeploy.model_executor.layers.lm_head": machine.round_the_logits,
+        "fastdeploy.model_executor.layers.mtp_linear": later("ranks", "leave_out_of_the_trace"),
         "fastdeploy.platforms": machine.answer_as_cuda,
         "fastdeploy.spec_decode.mtp": machine.keep_hidden_states_in_float32,
         "fastdeploy.utils": partial(machine.give_version, tree),

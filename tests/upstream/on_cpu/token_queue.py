@@ -28,7 +28,9 @@ def inbox():
     return end
 
 
-def send(header, tokens, *more):
+def send(a, header, tokens, *more):
+    if a.rank_id > 0:  # all ranks have the same tokens
+        return
     buffers = [np.concatenate([[1, *header], tokens.ravel()]), *more]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as end:
         end.sendto(pickle.dumps(buffers), address())
@@ -66,7 +68,7 @@ def finished_counts(a, counts, size):
 
 @op
 def save_output(a):
-    send([len(a.x)], unless_preempted(a, a.x))
+    send(a, [len(a.x)], unless_preempted(a, a.x))
 
 
 @op
@@ -81,7 +83,7 @@ def save_output_topk(a):
     ids = table(a.topk_ids[:count], width)
     ids[:, 0] = unless_preempted(a, a.x[:count])
     header = count | width << 16 if packs_the_width() else count
-    send([header], ids, table(a.logprob_scores[:count], width), a.ranks)
+    send(a, [header], ids, table(a.logprob_scores[:count], width), a.ranks)
 
 
 @op
@@ -92,7 +94,7 @@ def get_output_topk(a):
 @op
 def speculate_save_output(a):
     counts = finished_counts(a, a.accept_num, SPECULATIVE_SLOTS)
-    send([len(a.accept_tokens), *counts], table(a.accept_tokens, TOKENS_A_STEP))
+    send(a, [len(a.accept_tokens), *counts], table(a.accept_tokens, TOKENS_A_STEP))
 
 
 @op
@@ -113,7 +115,7 @@ def speculate_save_output_topk(a):
         scores[slot, :count] = table(a.logprob_scores[rows], LOGPROBS)
         ranks[slot, :count] = a.logprob_ranks[rows]
     width = a.logprob_token_ids[0].size if packs_the_width() else 0
-    send([a.message_flag | width << 8, batch, *counts], ids, scores, ranks)
+    send(a, [a.message_flag | width << 8, batch, *counts], ids, scores, ranks)
 
 
 @op
