@@ -8,7 +8,7 @@ SOURCES := $(shell find custom_ops paddle_fused -name '*.py' -o -name '*.json' -
 CXX_FILES := $(shell find custom_ops paddle_fused tests tools benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 PYTEST := $(VENV)/bin/pytest -q -n 2
 
-.PHONY: run test test-slow test-fastdeploy test-emulator generate lint format check-cuda check-hip
+.PHONY: run test test-slow test-fastdeploy test-emulator generate serve lint format check-cuda check-hip
 
 run: $(VENV)/installed
 	cd $(VENV) && bin/python -m paddle_fused
@@ -30,6 +30,11 @@ test-fastdeploy:
 
 generate: $(VENV)/installed $(VENV)/example-packages
 	$(VENV)/bin/python examples/generate.py $(if $(PROMPT),--prompt "$(PROMPT)") --max-tokens $(MAX_TOKENS)
+
+# xgrammar brings PyTorch with it.
+serve: $(VENV)/installed $(VENV)/example-packages
+	$(VENV)/bin/pip install -q -r requirements/serve.txt
+	$(VENV)/bin/python examples/serve.py
 
 # The GPU kernels on the CPU: 32 lanes in reverse order, and 64 lanes under ASan and UBSan.
 test-emulator: $(VENV)/ready

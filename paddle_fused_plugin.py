@@ -25,7 +25,7 @@ def is_listed() -> bool:
 
 
 def wanted_parts() -> list[str] | None:
-    """Those that the environment asks for, or None for all."""
+    """Those that the environment asks for, or None for the default ones."""
     wanted = os.environ.get("PADDLE_FUSED_INSTALL", "").strip() or str(int(is_listed()))
     if wanted in ("0", "1"):
         return None if wanted == "1" else []

@@ -14,6 +14,8 @@ SUITES = [
     "dropout",
     "sampling",
     "server",
+    "sampler",
+    "sharded",
     "speculative",
     "scoring",
     "moe",

@@ -94,6 +94,18 @@ def server_call(on_gpu: bool) -> Call:
     )
 
 
+def sampler_call(on_gpu: bool) -> Call:
+    """The same requests as in `server_call`."""
+    batch, vocab, length = (8, VOCAB, 1024) if on_gpu else (1, 16, 1)
+    random, sampler = np.random.default_rng(0), pf.Sampler(batch, vocab, 1 << 20)
+    logits = to_tensor(4 * random.standard_normal((batch, vocab)))
+    penalties = {"repetition_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1}
+    options: dict[str, Any] = {"temperature": 0.8, "top_p": 0.8, **penalties}
+    ids = (vocab ** random.random((batch, 2, length)) - 1).astype(int)
+    slots = to_tensor([sampler.add(a, output_ids=b, **options) for a, b in ids], "int64")
+    return lambda: sampler.step(logits, slots)
+
+
 def swapped_step_call(on_gpu: bool) -> Call:
     batch, vocab, width = (8, VOCAB, 8192) if on_gpu else (1, 16, 8)
     logits = to_tensor(4 * np.random.default_rng(0).standard_normal((batch, vocab)))
@@ -145,6 +157,7 @@ def cases(on_gpu: bool) -> dict[str, Case]:
         "swiglu, with a gradient": Case(gradient_call, grad_enabled=True),
         **{name: ready(call) for name, call in small_calls().items()},
         "sample, a server's call with penalties": Case(partial(server_call, on_gpu)),
+        "Sampler.step, the same requests": Case(partial(sampler_call, on_gpu)),
         "FastDeploy's swapped Sampler": Case(partial(swapped_step_call, on_gpu)),
         "get_token_penalty_multi_scores": Case(penalty_op_call),
         "route, a Parameter under no_grad": Case(parameter_call),

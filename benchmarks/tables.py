@@ -15,6 +15,10 @@ Result = dict[str, Any]
 SHOWN = {
     "FastDeploy's swapped Sampler": "Sampler step, with FastDeploy's buffers",
     "FastDeploy's swapped Sampler, bf16": "The same, from the LM head's bfloat16 logits",
+    "Sampler: neutral penalties": "`Sampler.step`",
+    "Sampler: penalties on 32,768 ids": "`Sampler.step`, penalties on 32,768 ids",
+    "Sampler: penalties on 131,072 ids": "`Sampler.step`, penalties on 131,072 ids",
+    "One of 8 ranks, bf16": "`sample`, one of 8 ranks' kernels",
     "server: active penalties, 2,048 of 131,072, token_lens": "`sample`, penalties on 2,048 ids",
     "server: mixed requests": "`sample`, mixed requests",
     "server: 20 raw logprobs": "`sample`, 20 logprobs",

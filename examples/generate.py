@@ -1,4 +1,4 @@
-"""Answers a prompt with a real MoE model, built on MoELayer, sample and verify.
+"""Answers a prompt with a real MoE model, built on MoELayer and Sampler.
 
 The first run downloads 2.7 GB. It needs: pip install ".[generate]"
 """
@@ -11,10 +11,10 @@ import logging
 import time
 from pathlib import Path
 
+from batching import Batcher, Request
 from granite import Granite
 from huggingface_hub import snapshot_download
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from prompt_lookup import LookupDecoder
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -68,11 +68,13 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = tokenizer.encode(as_chat(folder, options.pop("prompt")), add_special_tokens=False).ids
     model = Granite.load(folder)
-    lookup = LookupDecoder(model, options.pop("drafts"))
+    batcher = Batcher(model, max_drafts=options.pop("drafts"))
 
     text = DecodeStream(skip_special_tokens=True)  # holds back the first bytes of a character
     times = [time.perf_counter()]
-    for token in (lookup if lookup.max_drafts else model).generate(prompt, **options):
+    for _, token in batcher.serve([Request(prompt, options)]):
+        if token == model.config["eos_token_id"]:
+            continue
         times.append(time.perf_counter())
         print(text.step(tokenizer, token) or "", end="", flush=True)
 
@@ -82,9 +84,9 @@ def main() -> None:
         rate = (count - 1) / (times[-1] - times[1])
         print(f": the first in {times[1] - times[0]:.1f} s, then {rate:.1f} tokens/s", end="")
     print()
-    if lookup.drafted:
-        rate = lookup.accepted / lookup.drafted
-        print(f"{lookup.accepted} of {lookup.drafted} drafts accepted: {rate:.0%}")
+    if batcher.drafted:
+        rate = batcher.accepted / batcher.drafted
+        print(f"{batcher.accepted} of {batcher.drafted} drafts accepted: {rate:.0%}")
 
 
 if __name__ == "__main__":

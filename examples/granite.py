@@ -1,27 +1,36 @@
-"""IBM's Granite MoE language model in Paddle: float32, one sequence at a time."""
+"""IBM's Granite MoE language model in Paddle, in float32. Sequences share all but attention."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from paddle_fused import MoELayer, sample
+from paddle_fused import MoELayer
 
 Config = Mapping[str, Any]  # the checkpoint's config.json
 Weights = dict[str, NDArray[np.float32]]  # by the checkpoint's names
+Cache = list[list[Tensor]]  # each block's keys and values of a sequence's tokens so far
 
 _MOE_NAMES = {
     "router.weight": "router.layer",
     "up_gate_weight": "input_linear",
     "down_weight": "output_linear",
 }
+
+
+class Piece(NamedTuple):
+    """The next tokens of one sequence. The logits after the last `num_logits` of them are wanted."""
+
+    token_ids: Sequence[int]
+    cache: Cache
+    num_logits: int = 1
 
 
 def _rms_norm(x: Tensor, weight: Tensor, config: Config) -> Tensor:
@@ -76,11 +85,14 @@ class _Block:
         mixed = paddle.nn.functional.softmax(scores + mask) @ v
         return mixed.transpose([2, 0, 1, 3]).reshape([tokens, -1]) @ self.o
 
-    def __call__(self, x: Tensor, cache: list[Tensor], *positions: Tensor) -> Tensor:
+    def __call__(
+        self, x: Tensor, caches: list[list[Tensor]], positions: list[list[Tensor]]
+    ) -> Tensor:
         config, residual = self.config, self.config["residual_multiplier"]
-        x = x + residual * self._attend(
-            _rms_norm(x, self.attention_norm, config), cache, *positions
-        )
+        normed = _rms_norm(x, self.attention_norm, config)
+        parts = zip(normed.split([len(own[0]) for own in positions]), caches, positions)
+        attended = [self._attend(part, cache, *own) for part, cache, own in parts]
+        x = x + residual * paddle.concat(attended)
         return x + residual * self.moe(_rms_norm(x, self.moe_norm, config))
 
 
@@ -110,41 +122,32 @@ class Granite:
                 weights[name] = bits.view(np.float32).reshape(stored["shape"])
         return cls(json.loads((folder / "config.json").read_bytes()), weights)
 
-    def new_cache(self) -> list[list[Tensor]]:
-        """Each block's keys and values of the tokens so far."""
+    def new_cache(self) -> Cache:
         return [[] for _ in self.blocks]
 
-    def shorten(self, cache: list[list[Tensor]], length: int) -> None:
+    def shorten(self, cache: Cache, length: int) -> None:
         for block_cache in cache:
             block_cache[:] = (part[:, :, :length] for part in block_cache)
 
-    @paddle.no_grad()
-    def next_logits(
-        self, token_ids: Sequence[int], cache: list[list[Tensor]], count: int = 1
-    ) -> Tensor:
-        """Adds the tokens to the cache. Returns the logits after each of the last `count`."""
-        config, start = self.config, cache[0][0].shape[2] if cache[0] else 0
-        seen = np.arange(start + len(token_ids))
+    def _positions(self, piece: Piece) -> list[Tensor]:
+        """The cosines and sines of its rotation, and its causal mask."""
+        config, start = self.config, piece.cache[0][0].shape[2] if piece.cache[0] else 0
+        seen = np.arange(start + len(piece.token_ids))
         pairs = config["hidden_size"] // config["num_attention_heads"] // 2
         angles = seen[start:, None] * config["rope_theta"] ** (-np.arange(pairs) / pairs)
         mask = np.where(seen > seen[start:, None], -np.inf, 0)
-        positions = [paddle.to_tensor(a, "float32") for a in (np.cos(angles), np.sin(angles), mask)]
+        return [paddle.to_tensor(a, "float32") for a in (np.cos(angles), np.sin(angles), mask)]
 
-        x = (
-            paddle.gather(self.embedding, paddle.to_tensor(token_ids))
-            * config["embedding_multiplier"]
-        )
-        for block, block_cache in zip(self.blocks, cache):
-            x = block(x, block_cache, *positions)
-        last = _rms_norm(x[-count:], self.norm, config)
+    @paddle.no_grad()
+    def next_logits(self, pieces: Sequence[Piece]) -> Tensor:
+        """Adds each piece to its cache, and returns their logits one after another."""
+        config, positions = self.config, [self._positions(piece) for piece in pieces]
+        token_ids = paddle.to_tensor([token for piece in pieces for token in piece.token_ids])
+        x = paddle.gather(self.embedding, token_ids) * config["embedding_multiplier"]
+        for index, block in enumerate(self.blocks):
+            x = block(x, [piece.cache[index] for piece in pieces], positions)
+
+        parts = x.split([len(piece.token_ids) for piece in pieces])
+        last = paddle.concat([part[-piece.num_logits :] for part, piece in zip(parts, pieces)])
+        last = _rms_norm(last, self.norm, config)
         return paddle.matmul(last, self.embedding, transpose_y=True) / config["logits_scaling"]
-
-    def generate(self, prompt: Sequence[int], max_tokens: int, **options: Any) -> Iterator[int]:
-        """Yields tokens until the end of the text. `options` are those of `sample`."""
-        cache, token_ids = self.new_cache(), list(prompt)
-        for step in range(max_tokens):
-            logits = self.next_logits(token_ids, cache)
-            token_ids = sample(logits, offset=step, **options).token_ids.tolist()
-            if token_ids[0] == self.config["eos_token_id"]:
-                return
-            yield token_ids[0]

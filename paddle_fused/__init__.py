@@ -18,6 +18,7 @@ from .moe import (
     sort_by_expert,
 )
 from .quant import quantize, swiglu_quantize
+from .sampler import Sampler, Stepped
 from .sampling import Penalties, Sampled, sample, sampling_probs, top_p_sampling
 from .scoring import Scored, token_logprobs
 from .speculative import Verified, verify
@@ -31,9 +32,11 @@ __all__ = [
     "Replicated",
     "Routing",
     "Sampled",
+    "Sampler",
     "Scored",
     "SortedByExpert",
     "SortedWithSlots",
+    "Stepped",
     "Verified",
     "apply_dropout_mask",
     "choose_replicas",

@@ -26,11 +26,11 @@ _call_directly = library.call
 in_dynamic_mode = paddle.in_dynamic_mode
 
 
-def _copy_view(view: paddle.Tensor) -> paddle.Tensor:
+def copy_view(view: paddle.Tensor) -> paddle.Tensor:
     return view.detach().contiguous()  # Paddle 2's `contiguous` changes its own tensor
 
 
-library.connect(_GRAPH_TYPES, paddle.is_grad_enabled, _copy_view)
+library.connect(_GRAPH_TYPES, paddle.is_grad_enabled, copy_view)
 
 _opaque_functions: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -186,12 +186,15 @@ def _check_graph_tensors(
 
 
 @opaque
-def nonce(seed: Any = None) -> paddle.Tensor | None:
-    """An input that stops a static graph from merging two random calls or folding one away.
+def is_seed(seed: Any) -> bool:
+    """Whether it is a number other than -1, so that no row of a call is unseeded."""
+    return isinstance(seed, numbers.Integral) and (int(seed) + 1) % 2**64 != 0
 
-    A call needs none if its seed is a number other than -1.
-    """
-    if in_dynamic_mode() or (isinstance(seed, numbers.Integral) and (int(seed) + 1) % 2**64):
+
+@opaque
+def nonce(seed: Any = None) -> paddle.Tensor | None:
+    """An input that stops a static graph from merging two random calls or folding one away."""
+    if in_dynamic_mode() or is_seed(seed):
         return None
     return paddle.rand([1], "float32")
 

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple, Union
 from paddle import Tensor
 
 from ._options import choice, flag
-from ._paddle import nonce, run
+from ._paddle import is_seed, nonce, run
+from ._vocab_shards import run_sharded
 
 __all__ = ["Penalties", "Sampled", "sample", "sampling_probs", "top_p_sampling"]
 
@@ -88,17 +89,36 @@ class Sampled(NamedTuple):
     entropy: Tensor | None = None
 
 
-def _run_with_reports(
-    op: str, arguments: dict[str, Any], num_plain: int, max_kept: int | None, return_entropy: bool
-) -> Sequence[Any]:
-    """The op's `num_plain` outputs, and then the reports, with None for those not asked for."""
+def _fill_reports(outputs: Sequence[Any], num_plain: int, arguments: dict[str, Any]) -> list[Any]:
+    """An op's `num_plain` outputs, and then its reports, with None for those not asked for."""
     has_logprobs = arguments["num_logprobs"] is not None
-    if max_kept is None and return_entropy is False:
-        return run(op, arguments, _MAY_BE_0D)[: num_plain + 4 * has_logprobs]
-    arguments["max_kept"], arguments["return_entropy"] = max_kept, return_entropy
-    outputs = iter(run(f"{op}_with_reports", arguments, _MAY_BE_0D))
-    asked = [True] * num_plain + [has_logprobs] * 4 + [max_kept is not None] * 3 + [return_entropy]
-    return [next(outputs) if is_asked else None for is_asked in asked]
+    has_kept = arguments.get("max_kept") is not None
+    end = num_plain + 4 * has_logprobs + 3 * has_kept
+    return [
+        *outputs[:num_plain],
+        *(outputs[num_plain : num_plain + 4] if has_logprobs else [None] * 4),
+        *(outputs[end - 3 : end] if has_kept else [None] * 3),
+        outputs[end] if arguments.get("return_entropy") else None,
+    ]
+
+
+def _run_with_reports(
+    function: str,
+    arguments: dict[str, Any],
+    num_plain: int,
+    max_kept: int | None,
+    return_entropy: bool,
+    group: Any,
+) -> Sequence[Any]:
+    op = function
+    if max_kept is not None or return_entropy is not False:
+        op += "_with_reports"
+        arguments["max_kept"], arguments["return_entropy"] = max_kept, return_entropy
+    if group is None:
+        outputs = run(op, arguments, _MAY_BE_0D)
+    else:
+        outputs = run_sharded(function, group, op, arguments, is_seeded=is_seed(arguments["seed"]))
+    return _fill_reports(outputs, num_plain, arguments)
 
 
 def _add_edits(
@@ -143,6 +163,7 @@ def sample(
     logprobs_mode: LogprobsMode = "raw",
     max_kept: int | None = None,
     return_entropy: bool = False,
+    group: Any = None,
 ) -> Sampled:
     """Draws one token for each row of `logits`, `[B, V]`, which is not modified.
 
@@ -169,6 +190,8 @@ def sample(
             is the distribution that the token was drawn from.
         max_kept: also report the tokens that the masks and filters keep, up to this many.
         return_entropy: also report the entropy of the distribution that `logprobs_mode` names.
+        group: the `paddle.distributed` group over which the vocabulary is sharded. `logits` is
+            then this rank's run of the columns, and all else is the same on every rank.
 
     No report changes the token.
 
@@ -197,7 +220,7 @@ def sample(
         "logprobs_mode": logprobs_mode,
     }
     _add_edits("sample", arguments, penalties, logit_bias)
-    return Sampled(*_run_with_reports("sample", arguments, 2, max_kept, return_entropy))
+    return Sampled(*_run_with_reports("sample", arguments, 2, max_kept, return_entropy, group))
 
 
 def sampling_probs(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paddle import Tensor
 
@@ -74,6 +74,7 @@ def verify(
     logprobs_mode: LogprobsMode = "raw",
     max_kept: int | None = None,
     return_entropy: bool = False,
+    group: Any = None,
 ) -> Verified:
     """Accepts a prefix of each request's drafts, and adds one token. No input is modified.
 
@@ -129,4 +130,4 @@ def verify(
         "nonce": nonce(seed),
     }
     _add_edits("verify", arguments, penalties, logit_bias)
-    return Verified(*_run_with_reports("verify", arguments, 3, max_kept, return_entropy))
+    return Verified(*_run_with_reports("verify", arguments, 3, max_kept, return_entropy, group))

@@ -24,6 +24,7 @@ from paddle_fused._library import IS_PADDLE_2, REGISTERED_OPS
 FIXTURES = Path(__file__).parent / "fixtures"
 SUFFIX = ".pdmodel" if IS_PADDLE_2 else ".json"
 EAGER_ONLY = {"quantize_weight", "route_and_dispatch", "sampler_step", "speculative_step"}
+EAGER_ONLY |= {"new_requests", "add_request", "remove_request", "step_requests"}
 DRAWS = (
     pf.sample,
     pf.verify,

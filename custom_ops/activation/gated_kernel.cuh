@@ -49,7 +49,8 @@ void launch_gated(typename Step::Params params, int length, Stream stream) {
   // faster.
   const int64_t wave = runtime::sm_count() * (Step::kThreadsPerSm / shape.threads);
   const int64_t for_decoding = rows.num_experts * ceil_div(128 * units_per_row, shape.units);
-  const int64_t blocks = Step::kQuantizes && for_decoding <= wave ? wave : wave * 7 / 4;
+  const int64_t blocks =
+      Step::kQuantizes && for_decoding <= wave ? wave : wave * 7 / 4 + rows.num_experts / 2;
   const int64_t owned = clamp<int64_t>(blocks / rows.num_experts, 1, chunks_per_expert);
   const Chunking chunking{.units_per_row = units_per_row,
                           .units_each = static_cast<uint32_t>(shape.units),

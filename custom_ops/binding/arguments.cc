@@ -18,6 +18,8 @@ std::string describe(const Value& value) {
   if (const auto* real = std::get_if<double>(&value)) return to_shortest(*real);
   if (const auto* text = std::get_if<std::string_view>(&value))
     return "'" + std::string(*text) + "'";
+  if (const auto* list = std::get_if<Foreign>(&value); list && !list->odd_item.empty())
+    return "a list with an item of type " + std::string(list->odd_item);
   return std::holds_alternative<None>(value) ? "None" : "a " + type_name(value);
 }
 

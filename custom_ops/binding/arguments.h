@@ -34,9 +34,12 @@ struct HugeInteger {
   int64_t wrapped;
 };
 
-// A Python object that no op takes.
+// Any other Python object. All that an op can do with one is to call it, if it is a method.
 struct Foreign {
   std::string_view type;
+  void* object = nullptr;
+  void (*call)(void* object) = nullptr;
+  std::string_view odd_item;  // of a list: the type of its first item that is no 64-bit integer
 };
 
 struct Flag {

@@ -296,6 +296,23 @@ void* Call::scratch_bytes(int64_t bytes) const {
   return tensors_.temporaries.emplace_back(allocate({{bytes}, DType::kUint8})).data();
 }
 
+const void* Call::upload_bytes(const void* values, int64_t bytes) const {
+  void* copy = scratch_bytes(bytes);
+  if (!copy) return nullptr;
+#ifdef PF_WITH_KERNELS
+  if (runs_kernels_) return device::upload(copy, values, bytes, stream_), copy;
+#endif
+  return std::memcpy(copy, values, bytes);
+}
+
+void Call::call_back(std::string_view name) const {
+  check_options();
+  const Argument* argument = find(name);
+  const auto* method = argument ? std::get_if<Foreign>(&argument->value) : nullptr;
+  require<TypeError>(method && method->call, name, " must be a method");
+  method->call(method->object);
+}
+
 bool Call::is_capturing() const {
 #ifdef PF_WITH_KERNELS
   if (runs_kernels_) return device::is_capturing(stream_);

@@ -58,6 +58,15 @@ class Call : public Arguments {
     return static_cast<T*>(scratch_bytes(count * sizeof(T)));
   }
 
+  // A copy of the values in such memory.
+  template <class T>
+  const T* upload(const std::vector<T>& values) {
+    return static_cast<const T*>(upload_bytes(values.data(), values.size() * sizeof(T)));
+  }
+
+  // Calls an argument that is a Python method, as one more step among the launches.
+  void call_back(std::string_view name) const;
+
   bool runs_kernels() const { return runs_kernels_; }
   bool is_capturing() const;
 
@@ -87,6 +96,7 @@ class Call : public Arguments {
   void rehearse() const;
   paddle::Tensor allocate(const OutputSpec& spec) const;
   void* scratch_bytes(int64_t bytes) const;
+  const void* upload_bytes(const void* values, int64_t bytes) const;
 
   const Op& op_;
   Tensors& tensors_;

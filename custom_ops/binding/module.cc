@@ -31,15 +31,6 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-class WithGil {
- public:
-  WithGil() : state_(PyGILState_Ensure()) {}
-  ~WithGil() { PyGILState_Release(state_); }
-
- private:
-  PyGILState_STATE state_;
-};
-
 PyObject* item(PyObject* dict, std::string_view name) {
   return PyDict_GetItemString(dict, std::string(name).c_str());
 }

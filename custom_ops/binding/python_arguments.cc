@@ -46,11 +46,22 @@ Value to_list(PyObject* list) {
   IntegerList integers;
   for (Py_ssize_t at = 0; at < PyList_GET_SIZE(list); ++at) {
     PyObject* item = PyList_GET_ITEM(list, at);
-    const Value number = paddle::pybind::PyCheckTensor(item) ? None{} : to_number(item);
-    if (!std::holds_alternative<int64_t>(number)) return Foreign{"list"};
+    const Value number = PyLong_CheckExact(item) ? to_integer(item)
+                         : PyBool_Check(item) || paddle::pybind::PyCheckTensor(item)
+                             ? None{}
+                             : to_number(item);
+    if (std::holds_alternative<HugeInteger>(number))
+      return Foreign{.type = "list", .odd_item = "int, over 64 bits"};
+    if (!std::holds_alternative<int64_t>(number))
+      return Foreign{.type = "list", .odd_item = Py_TYPE(item)->tp_name};
     integers.push_back(std::get<int64_t>(number));
   }
   return integers;
+}
+
+void call_method(void* method) {
+  const WithGil held;
+  own(PyObject_CallNoArgs(static_cast<PyObject*>(method)));
 }
 
 // A tensor is only noted here: to describe it may fail, and the error needs all the other names.
@@ -63,6 +74,7 @@ Value to_value(std::string_view name, PyObject* object, PyObject* graph_types) {
     return Array{.source = &paddle::pybind::CastPyArg2Tensor(object, 0)};
   if (PyFloat_Check(object)) return PyFloat_AS_DOUBLE(object);
   if (PyList_Check(object)) return to_list(object);
+  if (PyMethod_Check(object)) return Foreign{"method", object, call_method};
   if (checked(PyObject_IsInstance(object, graph_types)))
     return Array{.name = name, .present = true};
   return to_number(object);

@@ -29,6 +29,15 @@ inline int checked(int status) {
   return status;
 }
 
+class WithGil {
+ public:
+  WithGil() : state_(PyGILState_Ensure()) {}
+  ~WithGil() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_;
+};
+
 // The result has views into the dict, and its order. An instance of `graph_types` stands for a
 // tensor of a static graph, of which nothing is known.
 Arguments bind(const Op& op, PyObject* dict, PyObject* graph_types);

@@ -14,4 +14,8 @@ int exchange(int id) {
 
 bool is_capturing(Stream stream) { return runtime::is_capturing(stream); }
 
+void upload(void* to, const void* from, size_t bytes, Stream stream) {
+  runtime::upload(to, from, bytes, stream);
+}
+
 }  // namespace pf::device

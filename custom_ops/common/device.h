@@ -15,4 +15,6 @@ int exchange(int id);
 
 bool is_capturing(Stream stream);
 
+void upload(void* to, const void* from, size_t bytes, Stream stream);
+
 }  // namespace pf::device

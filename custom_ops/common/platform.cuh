@@ -196,6 +196,12 @@ inline void fill_zeros(void* data, size_t bytes, Stream stream) {
   check(PF_API(MemsetAsync)(data, 0, bytes, static_cast<PF_API(Stream_t)>(stream)));
 }
 
+// The source may be freed on return.
+inline void upload(void* to, const void* from, size_t bytes, Stream stream) {
+  check(PF_API(MemcpyAsync)(to, from, bytes, PF_API(MemcpyHostToDevice),
+                            static_cast<PF_API(Stream_t)>(stream)));
+}
+
 #if defined(__HIP__)
 inline void require_wide_wavefronts() {
   thread_local int accepted_device = -1;

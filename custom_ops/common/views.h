@@ -143,6 +143,12 @@ PF_HD auto values_at(int64_t row, const Options&... options) {
 using RealOption = PerRow<Reals, float>;
 using IntegerOption = PerRow<Integers, int64_t>;
 
+// The CPU form of write_each.cuh, for params that know their count.
+template <class Params>
+void write_each_on_cpu(const Params& params) {
+  for (int64_t index = 0, count = params.count(); index < count; ++index) params.write(index);
+}
+
 constexpr int kVectorBytes = 16;
 
 PF_HD bool is_aligned(const void* pointer, size_t bytes) {

@@ -5,6 +5,7 @@
 #include "fastdeploy/packed_rows.h"
 #include "fastdeploy/server_buffers.h"
 #include "fastdeploy/server_options.h"
+#include "sampling/ops/drawing.h"
 #include "sampling/ops/reports.h"
 #include "sampling/ops/sample_options.h"
 
@@ -15,6 +16,7 @@ namespace {
 Scores read_step_logits(const Call& call) {
   Scores scores = read_logits(call, "logits");
   if (!call.has("vocab_size")) require_dtype(call, call["logits"], DType::kFloat);
+  read_shards(call, scores);
   read_vocab_size(call, scores);
   return scores;
 }
@@ -55,8 +57,7 @@ void run_step(Call& call) {
   const std::vector<Array> outputs = call.allocate_outputs();
   params.token_ids = outputs[0].as<int64_t>();
   point_kept_and_entropy_at(call, point_table_at(outputs.data() + 1, params), params);
-  reserve_scratch(call, params.scores, ScratchNeeds::of(params));
-  call.launch(params);
+  draw_rows(call, params, ScratchNeeds::of(params));
 }
 
 const bool* flags(const Call& call, int64_t count, std::string_view name) {

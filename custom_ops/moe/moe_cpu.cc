@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/cpu_convert.h"
+#include "common/zeros.h"
 #include "moe/choose.h"
 #include "moe/combine.h"
 #include "moe/dispatch.h"
@@ -33,8 +34,6 @@ struct OneThread {
 
   static float sum_first(float value, int) { return value; }
 };
-
-void fill_zeros(void* data, int64_t bytes) { std::fill_n(static_cast<char*>(data), bytes, 0); }
 
 // Calls `placed(slot, row)` for each slot that gets a row.
 template <class Placed>
@@ -153,8 +152,8 @@ void run_cpu(const Placement& placement) {
 
 void run_cpu(const DispatchParams& params) {
   const Placement& placement = params.placement;
-  fill_zeros(params.out, params.cleared_bytes);
-  fill_zeros(params.scales.to.data, params.scales.cleared_bytes);
+  run_cpu(ZerosParams{params.out, params.cleared_bytes});
+  run_cpu(ZerosParams{params.scales.to.data, params.scales.cleared_bytes});
   std::vector<std::pair<int, int>> moves;
   place(placement, [&](int slot, int row) { moves.emplace_back(slot, row); });
   cpu::parallel_for(moves.size(), params.row_bytes / 4, [&](int64_t first, int64_t last) {
@@ -208,7 +207,7 @@ void run_cpu(const CombineGradientParams& params) {
   const CombineParams& forward = params.forward;
   const int64_t width = forward.width, num_slots = forward.num_tokens * forward.top_k;
   const auto reads = [&](int64_t slot) { return width && forward.holds(forward.slots[slot]); };
-  fill_zeros(params.d_x, forward.num_rows * width * size_of(forward.dtype));
+  run_cpu(ZerosParams{params.d_x, forward.num_rows * width * size_of(forward.dtype)});
   if (params.readers) std::fill_n(params.readers, forward.num_rows, RowReaders{});
   for (uint32_t slot = 0; slot < num_slots; ++slot) {
     if (!reads(slot)) continue;

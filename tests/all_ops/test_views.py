@@ -21,7 +21,7 @@ def no_copy_and_no_dispatch(monkeypatch):
     monkeypatch.setattr(_paddle, "_run_with_autograd", refuse)
     library.connect(_paddle._GRAPH_TYPES, paddle.is_grad_enabled, refuse)
     yield
-    library.connect(_paddle._GRAPH_TYPES, paddle.is_grad_enabled, _paddle._copy_view)
+    library.connect(_paddle._GRAPH_TYPES, paddle.is_grad_enabled, _paddle.copy_view)
 
 
 def view_of(values, dtype, gap, filler):

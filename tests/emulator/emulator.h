@@ -155,6 +155,10 @@ inline int resident_clusters(const void*, LaunchShape shape) {
 
 inline void fill_zeros(void* data, size_t bytes, Stream) { __builtin_memset(data, 0, bytes); }
 
+inline void upload(void* to, const void* from, size_t bytes, Stream) {
+  __builtin_memcpy(to, from, bytes);
+}
+
 template <class... Args>
 void launch(void (*kernel)(Args...), LaunchShape shape, Stream, Args... args) {
   emulator::run_grid(shape, [&] { kernel(args...); });

@@ -1,17 +1,11 @@
 """`MoELayer` over two processes on gloo. Run as a script, this file is one of the ranks."""
 
-import contextlib
-import os
-import pickle
-import socket
-import subprocess
-import sys
-
 import numpy as np
 import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from paddle.incubate.distributed.models.moe import ClipGradByGlobalNorm as ClipWithExperts
+from ranks import be_a_rank, run_ranks
 
 from paddle_fused import MoELayer, sample
 from paddle_fused.testing import to_numpy, to_tensor
@@ -88,45 +82,6 @@ def fp8_step(group):
     out = layer.to_fp8()(to_tensor(np.random.default_rng(0).standard_normal((7, 128))))
     saved = layer.sharded_state_dict() if hasattr(layer, "sharded_state_dict") else {}
     return to_numpy(out), {saved[name].global_shape[0] for name in saved if "fp8" in name}
-
-
-def free_endpoints(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for listener in listeners:
-            listener.bind(("127.0.0.1", 0))
-        return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
-
-
-def run_ranks(script, count, folder, *arguments):
-    """What each process of a script that calls `be_a_rank` found."""
-    endpoints, processes = free_endpoints(count), []
-    try:
-        for rank, endpoint in enumerate(endpoints):
-            environment = dict(
-                os.environ,
-                PADDLE_DISTRI_BACKEND="gloo",
-                PADDLE_TRAINER_ID=str(rank),
-                PADDLE_TRAINERS_NUM=str(count),
-                PADDLE_CURRENT_ENDPOINT=endpoint,
-                PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
-                GLOO_SOCKET_IFNAME="lo",
-            )
-            command = [sys.executable, script, folder / str(rank), *arguments]
-            processes.append(subprocess.Popen(command, env=environment))
-        assert [process.wait(timeout=180) for process in processes] == [0] * count
-    finally:
-        for process in processes:
-            process.kill()
-    return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
-
-
-def be_a_rank(work):
-    paddle.set_device("cpu")
-    results = work(paddle.distributed.init_parallel_env(), *sys.argv[2:])
-    with open(sys.argv[1], "wb") as file:
-        pickle.dump(results, file)
-    paddle.distributed.barrier()  # rank 0 hosts the store, so it must not leave first
 
 
 def every_step(group):

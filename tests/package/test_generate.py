@@ -66,7 +66,9 @@ def model(tmp_path_factory):
         **{f"num_{name}": 1 for name in counts},
         **{f"{name}_multiplier": 1.0 for name in ("attention", "embedding", "residual")},
         **dict(hidden_size=WIDTH, intermediate_size=WIDTH, eos_token_id=token_ids[-1]),
-        **dict(logits_scaling=1.0, rms_norm_eps=1e-6, rope_theta=100.0),
+        **dict(
+            logits_scaling=1.0, rms_norm_eps=1e-6, rope_theta=100.0, max_position_embeddings=512
+        ),
     }
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -1,6 +1,7 @@
 """The example model: a small random one against NumPy, and the real one against transformers."""
 
 import importlib
+import json
 import re
 import sys
 from pathlib import Path
@@ -29,7 +30,8 @@ CONFIG = dict(
     logits_scaling=0.5,
     rms_norm_eps=0.01,
     rope_theta=100.0,
-    eos_token_id=-1,
+    eos_token_id=0,
+    max_position_embeddings=64,
 )
 BLOCK_SHAPES = {
     "input_layernorm": (48,),
@@ -105,29 +107,69 @@ def reference_logits(weights, token_ids):
     return norm(x, "norm") @ weight("embed_tokens") / CONFIG["logits_scaling"]
 
 
-def test_cached_logits_match_the_reference(example, weights):
+def generate(example, model, max_tokens, prompt=PROMPT, **options):
+    batching = example("batching")
+    request = batching.Request(prompt, {"max_tokens": max_tokens, "stop_token_ids": [], **options})
+    return [token for _, token in batching.Batcher(model).serve([request])]
+
+
+def test_cached_logits_of_two_sequences_match_the_reference(example, weights):
     model, tokens = build(example, weights), [*PROMPT, 7, 7, 63, 12, 30]
-    cache, expected = model.new_cache(), reference_logits(weights, tokens)
-    for start, end in (0, 5), (5, 6), (6, 9), (9, 10):
-        actual = to_numpy(model.next_logits(tokens[start:end], cache))
+    texts, piece = [tokens, tokens[::-1]], example("granite").Piece
+    caches = [model.new_cache() for _ in texts]
+    expected = [reference_logits(weights, text) for text in texts]
+    for spans in [(0, 5), (0, 2)], [(5, 6), (2, 7)], [(6, 10), (7, 10)]:
+        pieces = [
+            piece(text[start:end], cache, min(end - start, 2))
+            for text, cache, (start, end) in zip(texts, caches, spans)
+        ]
+        wanted = np.vstack([rows[start:end][-2:] for rows, (start, end) in zip(expected, spans)])
         # Fifteen float32 sums of up to 48 terms follow one another: a few hundred roundings.
-        assert_allclose(actual[0], expected[end - 1], rtol=0, atol=2e-5 * abs(expected).max())
+        error = 2e-5 * abs(wanted).max()
+        assert_allclose(to_numpy(model.next_logits(pieces)), wanted, rtol=0, atol=error)
 
 
 def test_greedy_decoding_follows_the_reference_until_the_end_token(example, weights):
-    tokens = list(build(example, weights).generate(PROMPT, 8, temperature=0))
+    tokens = generate(example, build(example, weights), 8, temperature=0)
     best = reference_logits(weights, PROMPT + tokens[:-1])[len(PROMPT) - 1 :].argmax(axis=1)
     assert tokens == best.tolist() and len(tokens) == 8 and len(set(tokens)) > 2
-    stopping = build(example, weights, eos_token_id=tokens[4])
-    assert list(stopping.generate(PROMPT, 8, temperature=0)) == tokens[: tokens.index(tokens[4])]
+
+    batching = example("batching")
+    request = batching.Request(PROMPT, {"temperature": 0})
+    list(batching.Batcher(build(example, weights, eos_token_id=tokens[4])).serve([request]))
+    assert (request.output, request.finished) == (tokens[: tokens.index(tokens[4]) + 1], 1)
 
 
 def test_a_seed_repeats_a_text_and_each_step_draws_afresh(example, weights):
     model = build(example, weights)
-    first, again, other = (
-        list(model.generate(PROMPT, 6, temperature=1e6, seed=s)) for s in (1, 1, 2)
-    )
+    first, again, other = (generate(example, model, 6, temperature=1e6, seed=s) for s in (1, 1, 2))
     assert first == again != other and len(set(first)) > 3
+
+
+class EvenTokens:
+    def __init__(self):
+        self.accepted = []
+        self.accept = self.accepted.append
+
+    def bitmask(self):
+        return np.full(4, 0x55555555, np.int32)
+
+
+def test_requests_that_share_steps_get_what_each_gets_alone(example, weights):
+    model, batching = build(example, weights), example("batching")
+    options = [dict(seed=n, temperature=n / 2, presence_penalty=n % 2) for n in range(5)]
+    requests = [
+        batching.Request(PROMPT[n:], {"max_tokens": 12 - 2 * n, "stop_token_ids": [], **own})
+        for n, own in enumerate(options)
+    ]
+    requests[3].grammar = EvenTokens()
+    order = [id(request) for request, _ in batching.Batcher(model, 3, 2).serve(requests)]
+
+    options[3]["allowed_token_ids"] = range(0, 99, 2)
+    for n, (request, own) in enumerate(zip(requests, options)):
+        assert request.output == generate(example, model, 12 - 2 * n, PROMPT[n:], **own)
+    assert order[:3] == [id(request) for request in requests[:3]]
+    assert requests[3].grammar.accepted == requests[3].output[:-1]
 
 
 @pytest.mark.parametrize(
@@ -141,20 +183,23 @@ def test_drafts_follow_the_latest_of_the_longest_matches(example, tokens, drafts
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
 def test_drafts_do_not_change_a_seeded_text(example, weights, temperature, monkeypatch):
-    model, lookup = build(example, weights), example("prompt_lookup")
+    model, batching = build(example, weights), example("batching")
     options = dict(temperature=temperature, top_p=0.9, seed=3)
-    expected = list(model.generate(PROMPT, 20, **options))
+    expected = generate(example, model, 20, **options)
 
     def two_right_then_wrong(tokens, count):
         return [*expected[len(tokens) - len(PROMPT) :][:2], 1, 1][:count]
 
-    monkeypatch.setattr(lookup, "look_up", two_right_then_wrong)
-    decoder = lookup.LookupDecoder(model, 4)
-    assert list(decoder.generate(PROMPT, 20, **options)) == expected
-    assert 12 <= decoder.accepted < decoder.drafted
-    for eos in expected[1:5]:
-        stopping = lookup.LookupDecoder(build(example, weights, eos_token_id=eos), 4)
-        assert list(stopping.generate(PROMPT, 20, **options)) == expected[: expected.index(eos)]
+    def with_drafts(*stop_ids):
+        request = batching.Request(PROMPT, dict(options, max_tokens=20, stop_token_ids=stop_ids))
+        return [token for _, token in batcher.serve([request])]
+
+    monkeypatch.setattr(batching, "look_up", two_right_then_wrong)
+    batcher = batching.Batcher(model, max_drafts=4)
+    assert with_drafts() == expected
+    assert 12 <= batcher.accepted < batcher.drafted
+    for stop in expected[1:5]:
+        assert with_drafts(stop) == expected[: expected.index(stop) + 1]
 
 
 def test_weights_of_another_architecture_are_refused(example, weights):
@@ -181,7 +226,7 @@ def test_the_real_model_answers_as_transformers_does(example, monkeypatch, capsy
     del theirs
 
     ours = script.Granite.load(folder)
-    assert list(ours.generate(prompt_ids, 40, temperature=0)) == expected.tolist()
+    assert generate(example, ours, 40, prompt_ids, temperature=0) == expected.tolist()
 
     monkeypatch.setattr(script.Granite, "load", lambda folder: ours)
     arguments = ["--prompt", prompt, "--temperature", "0", "--max-tokens", "40"]
@@ -201,3 +246,14 @@ def test_the_real_model_answers_as_transformers_does(example, monkeypatch, capsy
         printed.append(capsys.readouterr().out.rsplit("\n\n", 1))
     assert printed[0][0] == printed[1][0]
     assert int(re.search(r"drafts accepted: (\d+)%", printed[1][1])[1]) > 30
+
+
+@pytest.mark.slow
+@pytest.mark.host
+def test_the_real_model_serves_several_prompts_by_their_own_options(example, monkeypatch, capsys):
+    pytest.importorskip("xgrammar")
+    monkeypatch.setattr(sys, "argv", ["serve.py"])
+    example("serve").main()
+    city, numbers, sky, poem = re.findall(r"(?ms)^> .*?\n(.*?)\n\(\d+ tok", capsys.readouterr().out)
+    assert list(map(type, json.loads(city).values())) == [str, int, bool]
+    assert numbers.endswith("6, 7,") and "sky" in sky and " blue" not in sky.lower() and poem

@@ -25,8 +25,9 @@ SERVERS = {
     "one_rank": (1, {}),
     "off": (2, {}),
     "on": (2, readme_switch()),
+    "sharded": (2, {**readme_switch(), "PADDLE_FUSED_INSTALL": "default,sharded"}),
 }
-SWAPPED = ["on"]
+SWAPPED = ["on", "sharded"]
 
 # Not bad words: in a batch, 2.4 bans those of the first row in all.
 GREEDY = {name: request for name, request in GREEDY_REQUESTS.items() if name != "bad_words"}
@@ -151,6 +152,17 @@ def test_the_head_gathers_its_shards_in_every_step(run_of, server):
         # The log may end within the last step.
         steps = [step for step in run_of(server).steps(rank)[:-1] if step.requests]
         assert {"gather_logits" in step.originals for step in steps} == {True}
+
+
+@setups(lambda setup: RELEASE.verifies_by_strategy or not setup.speculation)
+def test_with_the_part_sharded_the_head_never_gathers_and_seeds_give_the_same_text(run_of):
+    run = run_of("sharded")
+    for rank in range(2):
+        assert not any(step.originals for step in run.steps(rank))
+        assert "leaves the logits sharded over 2 ranks" in run.starting[rank] + run.serving[rank]
+        assert "Sampler.forward_cuda goes to the original" not in run.serving[rank]
+    for name in SAMPLED:
+        assert_alike(run.together[name], run_of("on").together[name])
 
 
 @servers(*SWAPPED)

@@ -18,6 +18,12 @@ constexpr int64_t kMaxListWidth = kInPrompt - 1;
 // A NaN, which every sampler reads as masked, and which the in-place op can tell from other NaNs.
 constexpr uint32_t kBannedScoreBits = 0x7fc0ba4d;
 
+PF_HD float penalize(float score, Edit edit, float repetition, float frequency, float presence) {
+  const uint32_t count = edit % kInPrompt;
+  if (count || (edit & kInPrompt)) score = score < 0 ? score * repetition : score / repetition;
+  return count ? score - count * frequency - presence : score;
+}
+
 // Token ids, a row for each request or one list for all. Ids outside the vocabulary are padding.
 struct IdLists {
   static constexpr uint32_t kNoId = ~0u;
@@ -187,11 +193,7 @@ struct Edits {
     if (edit & kBanned) return bit_cast<float>(banned_score_bits);
     if (bias_end) score += bias_values[own.request * bias.row_stride + bias_end - 1];
     if (edit & kHeldEos && score > -kInfinity) score = held_eos_score;
-
-    const uint32_t count = edit % kInPrompt;
-    if (count || (edit & kInPrompt))
-      score = score < 0 ? score * own.repetition : score / own.repetition;
-    return count ? score - count * own.frequency - own.presence : score;
+    return penalize(score, edit, own.repetition, own.frequency, own.presence);
   }
 
  private:

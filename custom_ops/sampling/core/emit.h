@@ -42,6 +42,12 @@ struct End {
   PF_HD bool is_for(Cause cause) const { return order % 4 == cause; }
 };
 
+// What a row drew, and the end that this sets its request.
+struct Outcome {
+  int64_t token;
+  End end;
+};
+
 template <class Rules>
 struct EmitParams {
   VerifyParams verify;
@@ -69,12 +75,6 @@ struct EmitParams {
     const bool ends = draft < 0 || rules.ends_at(request, position) || stops_at(request, draft);
     return {row, ends ? -1 : draft};
   }
-
-  // What a row drew, and the end that this sets its request.
-  struct Outcome {
-    int64_t token;
-    End end;
-  };
 
   PF_HD Outcome outcome_at(uint32_t position, Position known) const {
     if (known.row < 0) return {-1, End::at(position, End::kNoRow)};
@@ -132,21 +132,28 @@ struct EmitParams {
 template <class Rules>
 void run_gpu(const EmitParams<Rules>& params, Stream stream);
 
+// The CPU's form, for one request. It leaves each position's token in `tokens`.
+template <class Rules>
+End emit_request(const EmitParams<Rules>& params, uint32_t request, bool is_idle, int64_t* tokens) {
+  const uint32_t num_positions = params.verify.per_request();
+  End end;
+  for (uint32_t position = 0; position < num_positions; ++position) {
+    const Outcome own = params.outcome_at(
+        position, is_idle ? Position{-1, -1} : params.position_at(request, position));
+    tokens[position] = own.token;
+    end.order = min(end.order, own.end.order);
+  }
+  for (uint32_t position = 0; position < num_positions; ++position)
+    params.emit(request, position, tokens[position], end);
+  params.pad_lists(request, end, 0, 1);
+  return end;
+}
+
 template <class Rules>
 void run_cpu(const EmitParams<Rules>& params) {
-  const uint32_t num_positions = params.verify.per_request();
-  for (uint32_t request = 0; request < params.num_outputs; ++request) {
-    int64_t tokens[kMaxDrafts + 1];
-    End end;
-    for (uint32_t position = 0; position < num_positions; ++position) {
-      const auto own = params.outcome_at(position, params.position_at(request, position));
-      tokens[position] = own.token;
-      end.order = min(end.order, own.end.order);
-    }
-    for (uint32_t position = 0; position < num_positions; ++position)
-      params.emit(request, position, tokens[position], end);
-    params.pad_lists(request, end, 0, 1);
-  }
+  int64_t tokens[kMaxDrafts + 1];
+  for (uint32_t request = 0; request < params.num_outputs; ++request)
+    emit_request(params, request, false, tokens);
 }
 
 }  // namespace pf

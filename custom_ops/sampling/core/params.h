@@ -45,6 +45,21 @@ struct Bitmask {
   }
 };
 
+// Rows that lie as [ranks, rows, width], as they arrive under tensor parallelism.
+struct Shards {
+  static constexpr int kMultiple = 4;  // of the width, so that no load straddles two shards
+
+  SmallDivisor width{1};
+  int64_t gap = 0;  // between a row's shards
+
+  PF_HD explicit operator bool() const { return gap; }
+  PF_HD int64_t offset_of(uint32_t token) const {
+    return token + width.divide(token).quotient * gap;
+  }
+};
+
+struct RequestBatch;
+
 // Rows of logits or probabilities, and all that changes a token's score.
 struct Scores {
   void* data = nullptr;
@@ -52,9 +67,11 @@ struct Scores {
   int64_t num_rows = 0, num_requests = 0, row_stride = 0;
   int width = 0, vocab = 0;  // columns past `vocab` are padding
   bool are_probs = false;
+  Shards shards;
   Slots slots;
   Bitmask bitmask;
   Edits edits;
+  const RequestBatch* requests = nullptr;  // on the host; a Sampler's step has no `edits`
   SamplingScratch scratch;
 
   PF_HD int num_tiles() const { return ceil_div<uint32_t>(vocab, kTile); }

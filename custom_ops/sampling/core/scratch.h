@@ -43,7 +43,8 @@ class ScratchLayout {
 
 inline void lay_out_scratch(Scores& scores, ScratchNeeds needs, ScratchLayout& layout) {
   SamplingScratch& scratch = scores.scratch;
-  scratch.max_edits = scores.edits.max_edits(scores.vocab);
+  scratch.max_edits =
+      scores.requests ? scores.num_tiles() * kTile : scores.edits.max_edits(scores.vocab);
   const int64_t rows = scores.num_rows, tiles = rows * scores.num_tiles(),
                 edits = rows * scratch.max_edits;
   layout.carve(scratch.replay, needs.replay, rows);

@@ -18,7 +18,8 @@ struct Proposal {
 };
 
 struct VerifyParams {
-  DrawParams draw;  // its tokens and their flags go to scratch, by row
+  DrawParams draw;       // its tokens and their flags go to scratch, by row
+  int64_t num_rows = 0;  // of which `draw` may have only one rank's share
   IdLists drafts;
   Integers row_starts;
   uint32_t* row_slots = nullptr;  // with those, the scratch behind `Slots::of_rows`
@@ -34,7 +35,7 @@ struct VerifyParams {
     if (!row_starts) return request * per_request() + position;
     int64_t bounds[2];
     row_starts.gather<2>(request, 1, 2, bounds);
-    const int64_t end = clamp<int64_t>(bounds[1], 0, draw.scores.num_rows);
+    const int64_t end = clamp<int64_t>(bounds[1], 0, num_rows);
     return 0 <= bounds[0] && bounds[0] < end - position ? bounds[0] + position : -1;
   }
 

@@ -4,6 +4,7 @@
 #include "common/cpu_convert.h"
 #include "sampling/core/kept_row.h"
 #include "sampling/core/report_row.h"
+#include "sampling/core/request_step.h"
 #include "sampling/core/row_filter.h"
 #include "sampling/core/sample_row.h"
 #include "sampling/cpu/cpu_row.h"
@@ -35,7 +36,7 @@ void report(CpuRow& row, const DrawParams& params, int64_t row_idx, Slot slot) {
 }
 
 void assign_rows(const VerifyParams& params) {
-  std::fill_n(params.row_slots, params.draw.scores.num_rows, kNoSlot);
+  std::fill_n(params.row_slots, params.num_rows, kNoSlot);
   for (uint32_t slot = 0; slot < params.num_slots(); ++slot) {
     const int64_t row =
         params.claimed_row(slot / params.per_request(), slot % params.per_request());
@@ -68,6 +69,10 @@ void run_cpu(const JoinListsParams& params) {
 void run_cpu(const VerifyParams& params) {
   const DrawParams& draw = params.draw;
   if (params.row_starts) assign_rows(params);
+  if (const RequestBatch* batch = draw.scores.requests) {
+    for (int64_t request = 0; request < draw.scores.num_requests; ++request)
+      batch->copy_options(batch->at(request, 0));
+  }
   if (params.draft_probs) {
     for_each_row(draw.scores, draw.filters,
                  [&](CpuRow& row, int64_t row_idx, Slot slot, const Request& request) {

@@ -21,6 +21,7 @@ class ScoreLoader {
   };
 
   void apply_edits(int64_t row, float* values);
+  void apply_request(int64_t row, float* values);
 
   const Scores& scores_;
   std::vector<Mentions> by_token_;  // empty until a row has an edit, and all zero between rows

@@ -16,7 +16,7 @@ accept_kernel(const VerifyParams params, const uint32_t log2_cluster_size) {
   const BlockCoord coord = BlockCoord::in_clusters(log2_cluster_size);
   AcceptingRow<kKind> row(scores, coord);
 
-  // All but the summaries was ready before the scan kernel let this one start.
+  if (kKind != RowKind::kPlain) await_options(scores);
   const Slot slot = scores.slots[coord.row];
   if (!slot) return await_previous_kernel();
   Request request;

@@ -32,7 +32,7 @@ draw_kernel(const DrawParams params, const Plan plan) {
   const uint32_t row_idx = coord.row, rank = coord.rank;
   constexpr bool kPlain = kKind == RowKind::kPlain;
   SelectingRow<kKind> row(scores, coord);
-  TileLoader<kPlain>& loader = row.loader();
+  TileLoader<kKind>& loader = row.loader();
 
   // To keep the request in shared memory is no faster on an H100.
   Request request;
@@ -50,12 +50,12 @@ draw_kernel(const DrawParams params, const Plan plan) {
   if (kKind != RowKind::kGeneral && plan.slicing.count) {
     const TileRange tiles = plan.slicing.range(rank, scores.num_tiles());
     await_previous_kernel();
-    const FusedScan<kPlain> scan(scores, loader, tiles);
+    const FusedScan<kKind> scan(scores, loader, tiles);
     const Slot slot = scores.slots[row_idx];
     if (!slot) return;
     const float temperature = params.filters.temperature[slot.request];
     if (!kPlain && scratch.is_edited)
-      loader.set_edited(EditList::write(scores, row_idx, tiles, row.block(), plan.space));
+      loader.set_edited(EditList::write<false>(scores, row_idx, tiles, row.block(), plan.space));
     scan.run(Filters::scale_at(are_probs, temperature),
              row.cluster().has_others() ? scratch.summaries + int64_t{row_idx} * scores.num_tiles()
                                         : row.fill_in_place());
@@ -63,7 +63,7 @@ draw_kernel(const DrawParams params, const Plan plan) {
     read_options(scores.slots[row_idx]);  // to keep the slot would cost the scan registers
     row.cluster().sync();
   } else {
-    // All but the summaries was ready before the scan kernel let this one start.
+    if (!kPlain) await_options(scores);
     const Slot slot = scores.slots[row_idx];
     if (!slot) return await_previous_kernel();
     row.cluster().meet_around([&] { read_options(slot); });
@@ -75,7 +75,7 @@ draw_kernel(const DrawParams params, const Plan plan) {
 }
 
 bool can_fuse_scan(const Scores& scores) {
-  return scores.vocab >= kTile && !scores.scratch.tile_states &&
+  return scores.vocab >= kTile && !needs_general_row(scores) && !scores.requests &&
          is_aligned(scores.data, kPackSize * size_of(scores.dtype)) &&
          scores.row_stride % kPackSize == 0 &&
          !(scores.scratch.replay && scores.num_rows > kCountedRows);
@@ -107,10 +107,9 @@ void run_gpu(const DrawParams& params, Stream stream) {
     return report_rows(params, stream);
   }
 
-  const bool fits_shared = !scores.scratch.tile_states;
-  const auto kernel = !fits_shared       ? draw_kernel<RowKind::kGeneral>
-                      : is_plain(scores) ? draw_kernel<RowKind::kPlain>
-                                         : draw_kernel<RowKind::kEdited>;
+  const auto kernel = needs_general_row(scores) ? draw_kernel<RowKind::kGeneral>
+                      : is_plain(scores)        ? draw_kernel<RowKind::kPlain>
+                                                : draw_kernel<RowKind::kEdited>;
   const bool has_long_passes = may_need_long_passes(params);
   LaunchShape shape = SelectingRow<RowKind::kGeneral>::launch_shape(scores, rows, has_long_passes);
   if (!has_long_passes && rows > 4 * runtime::sm_count()) shape.threads = min(shape.threads, 128);

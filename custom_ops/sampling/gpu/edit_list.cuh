@@ -74,6 +74,7 @@ class EditList {
   }
 
   // Lists these tiles, unless the whole row has no edits. Returns whether it has any.
+  template <bool kMayShard>
   PF_DEVICE static bool write(const Scores& scores, int64_t row, TileRange tiles, Block& block,
                               Space space) {
     const Edits& edits = scores.edits;
@@ -97,7 +98,7 @@ class EditList {
       EditList list(scores, row, own, first, min(+kWindowTiles, tiles.last - first), space);
       const uint32_t count = list.allocate(block, list.mark());
       if (count) list.merge();
-      list.apply(count);
+      list.apply<kMayShard>(count);
     });
     return true;
   }
@@ -219,7 +220,7 @@ class EditList {
   }
 
   // Each thread takes several entries at once, to overlap their searches and their loads.
-  template <int kBatch>
+  template <int kBatch, bool kMayShard>
   PF_DEVICE void apply_from(uint32_t first, uint32_t count) const {
     uint32_t entries[kBatch], tiles[kBatch] = {};
     PF_UNROLL
@@ -235,11 +236,14 @@ class EditList {
     float scores[kBatch];
     Edit edits[kBatch];
     dispatch_float(scores_.dtype, [&](auto type) {
-      const auto* from = static_cast<const decltype(type)*>(scores_.data) +
-                         row_ * scores_.row_stride + first_token();
+      const auto* from =
+          static_cast<const decltype(type)*>(scores_.data) + row_ * scores_.row_stride;
       PF_UNROLL
-      for (int i = 0; i < kBatch; ++i)
-        scores[i] = to_float(from[tiles[i] * kTile + tiles_[tiles[i]].offset_of(entries[i])]);
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t token =
+            first_token() + tiles[i] * kTile + tiles_[tiles[i]].offset_of(entries[i]);
+        scores[i] = to_float(from[kMayShard ? scores_.shards.offset_of(token) : token]);
+      }
     });
     PF_UNROLL
     for (int i = 0; i < kBatch; ++i)
@@ -252,12 +256,13 @@ class EditList {
     }
   }
 
+  template <bool kMayShard>
   PF_DEVICE void apply(uint32_t count) const {
     if (count <= 2u * num_threads()) {
-      if (thread_idx() < static_cast<int>(count)) apply_from<2>(thread_idx(), count);
+      if (thread_idx() < static_cast<int>(count)) apply_from<2, kMayShard>(thread_idx(), count);
     } else {
       for_each_spread(thread_idx(), count, 4 * num_threads(),
-                      [&](int first) { apply_from<4>(first, count); });
+                      [&](int first) { apply_from<4, kMayShard>(first, count); });
     }
     __syncthreads();
   }

@@ -15,7 +15,7 @@ list_edits_kernel(const Scores scores, const Slicing slicing, const EditList::Sp
   const TileRange tiles = slicing.range(blockIdx.x - row * slicing.count, scores.num_tiles());
   Block block(reinterpret_cast<Block::Mailbox*>(shared_memory()));
   await_previous_kernel();
-  EditList::write(scores, row, tiles, block, space);
+  EditList::write<true>(scores, row, tiles, block, space);
 }
 
 }  // namespace

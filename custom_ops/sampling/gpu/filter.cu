@@ -25,7 +25,7 @@ filter_kernel(const FilterParams params, const uint32_t slices) {
   const auto keeps_any = [&](int index) {
     return index < row.num_tiles() && row.upper_key(index) >= filter.cut();
   };
-  TileLoader<false>::Pending next;
+  TileLoader<RowKind::kGeneral>::Pending next;
   const auto start_loading = [&](int first) {
     if (!ballot(keeps_any(first + group))) return false;
     next = row.loader().start(min(first + group, row.num_tiles() - 1));

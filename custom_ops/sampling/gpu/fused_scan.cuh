@@ -8,7 +8,7 @@
 
 namespace pf {
 
-template <bool kPlain>
+template <RowKind kKind>
 class FusedScan {
   template <class T>
   struct Batch {
@@ -19,7 +19,7 @@ class FusedScan {
  public:
   // Starts the first loads, which need no option. The row must hold a whole tile, and be aligned
   // to packs.
-  PF_DEVICE FusedScan(const Scores& scores, const TileLoader<kPlain>& loader, TileRange range)
+  PF_DEVICE FusedScan(const Scores& scores, const TileLoader<kKind>& loader, TileRange range)
       : scores_(scores),
         loader_(loader),
         start_(range.first + lane_group_idx() - lane_group_in_warp()),
@@ -30,7 +30,7 @@ class FusedScan {
 
   // A server has edits ready for every row and uses few, so a row with none gets a shorter loop.
   PF_DEVICE void run(Scale scale, TileSummary* summaries) const {
-    if (kPlain || loader_.changes_nothing()) return scan<false>(scale, summaries);
+    if (kKind == RowKind::kPlain || loader_.changes_nothing()) return scan<false>(scale, summaries);
     scan<true>(scale, summaries);
   }
 
@@ -87,7 +87,7 @@ class FusedScan {
   }
 
   const Scores& scores_;
-  const TileLoader<kPlain>& loader_;
+  const TileLoader<kKind>& loader_;
   const int start_, end_;  // of the whole tiles
   const bool has_partial_tile_;
   AnyFloat<Batch> first_batch_;

@@ -164,7 +164,8 @@ bool draw_greedily_by_position(const VerifyParams& params, Stream stream) {
   const Scores& scores = params.draw.scores;
   const int64_t bytes_each =
       scores.num_rows / params.per_request() * scores.vocab * size_of(scores.dtype);
-  if (!is_plainly_greedy(params.draw) || bytes_each < runtime::sm_count() * kBytesWorthALaunch)
+  if (!is_plainly_greedy(params.draw) || scores.num_rows != params.num_rows ||
+      bytes_each < runtime::sm_count() * kBytesWorthALaunch)
     return false;
   for (uint32_t position = 0; position < params.per_request(); ++position)
     launch_greedy<kLongSteps>(params.draw, scores.num_requests, RowsAtPosition{params, position},

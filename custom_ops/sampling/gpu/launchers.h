@@ -7,7 +7,13 @@
 namespace pf {
 
 // Whether a row is just its input, which lets kernels leave out most of their loader.
-inline bool is_plain(const Scores& scores) { return !scores.scratch.is_edited && !scores.bitmask; }
+inline bool is_plain(const Scores& scores) {
+  return !scores.scratch.is_edited && !scores.bitmask && !scores.shards;
+}
+
+inline bool needs_general_row(const Scores& scores) {
+  return scores.scratch.tile_states || scores.shards;
+}
 
 // Whether blocks of so many tiles would still be several for each SM.
 inline bool fills_card_with_tiles(const Scores& scores, int tiles_per_block) {
@@ -19,6 +25,9 @@ void list_edits(const Scores& scores, Stream stream);
 
 // Lists the edits and writes the summaries.
 void scan_tiles(const Scores& scores, const RealOption& temperature, Stream stream);
+
+// Its form for the rows of a Sampler.
+void scan_requests(const Scores& scores, Stream stream);
 
 // Returns false, having done nothing, unless the call is a plain argmax that suits that kernel.
 bool draw_greedily(const DrawParams& params, Stream stream);

@@ -86,7 +86,7 @@ class AcceptingRow : public SelectingRow<kKind> {
   PF_DEVICE int length_of(Reals probs) const { return probs ? this->vocab() : 0; }
 
   PF_DEVICE Mass weigh_tiles(const Residual& residual, Reals probs, const Cut& exact) {
-    const ProposalLoader<TileLoader<Base::kPlain>> loader{this->loader(), probs, length_of(probs)};
+    const ProposalLoader<TileLoader<kKind>> loader{this->loader(), probs, length_of(probs)};
     const auto weigh = [&](const TileWithProposal& tile, float) {
       float sums[2] = {};
       PF_UNROLL

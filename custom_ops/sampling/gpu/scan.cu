@@ -7,13 +7,10 @@
 #include "common/launch.cuh"
 #include "sampling/gpu/launchers.h"
 #include "sampling/gpu/replay.cuh"
-#include "sampling/gpu/tile.cuh"
+#include "sampling/gpu/scan_tile.cuh"
 
 namespace pf {
 namespace {
-
-constexpr int kThreads = 256;
-constexpr int kLaneGroups = kThreads / kTileLanes;
 
 // The kernel that lists edits has itself waited for the inputs. So they load while it runs.
 template <class Load>
@@ -23,51 +20,24 @@ PF_DEVICE void load_inputs(bool has_lists, Load load) {
   if (has_lists) await_previous_kernel();
 }
 
-// Which summary gets its moment.
-enum class Moments { kNone, kRaw, kProcessed };
-
-// Summarises one tile, and writes that at `at` of the scratch's tables if it `writes`.
-template <bool kPlain, Moments kMoments>
-PF_DEVICE void scan_tile(const Scores& scores, uint32_t row, Tile tile, const TileChanges& changes,
-                         Scale scale, int64_t at, bool writes) {
-  const SamplingScratch& scratch = scores.scratch;
-  TileSummary summary{};
-  float moment = 0;
-  bool knows_best = false;
-  if constexpr (!kPlain) {
-    if (scratch.raw_summaries) {
-      summary =
-          tile.summarize(Scale::of(false, 1.0f), kMoments == Moments::kRaw ? &moment : nullptr);
-      if (writes) scratch.raw_summaries[at] = summary;
-      knows_best = !scores.bitmask && !ballot(changes.marks);
-    }
-    if (!knows_best) tile.apply_changes(scores, row, changes);
-  }
-
-  float* wanted = kMoments == Moments::kProcessed ? &moment : nullptr;
-  summary = knows_best ? tile.summarize_under(scale, summary.best, wanted)
-                       : tile.summarize(scale, wanted);
-  if (writes) scratch.summaries[at] = summary;
-  if (writes && kMoments != Moments::kNone) scratch.moments[at] = moment;
-}
-
-// kPlain leaves out edits, masks and the raw summary, and with them some registers. Each lane group
-// takes kTiles tiles.
+// kPlain leaves out edits, masks, shards and the raw summary, and with them some registers. Each
+// lane group takes kTiles tiles.
 template <class T, int kTiles, bool kPlain, Moments kMoments>
-PF_KERNEL(kThreads, (kPlain ? 7 : 6) - kTiles)
+PF_KERNEL(kScanThreads, (kPlain ? 7 : 6) - kTiles)
 scan_kernel(const Scores scores, const RealOption temperature, const uint32_t blocks_per_row) {
   const uint32_t row = blockIdx.x / blocks_per_row;
   const int num_tiles = scores.num_tiles();
-  const int first = (blockIdx.x - row * blocks_per_row) * kTiles * kLaneGroups + lane_group_idx();
-  const T* data = static_cast<const T*>(scores.data) + row * scores.row_stride;
+  const int first =
+      (blockIdx.x - row * blocks_per_row) * kTiles * kScanLaneGroups + lane_group_idx();
 
   // Lane groups past the end repeat the last tile, because their warp needs them for shuffles.
-  const auto loaded = [&](int i) { return min(first + i * kLaneGroups, num_tiles - 1); };
+  const auto loaded = [&](int i) { return min(first + i * kScanLaneGroups, num_tiles - 1); };
   StoredTile<T> stored[kTiles];
   float row_temperature;
   load_inputs(!kPlain && scores.scratch.is_edited, [&] {
     PF_UNROLL
-    for (int i = 0; i < kTiles; ++i) stored[i].template load<true>(data, scores.vocab, loaded(i));
+    for (int i = 0; i < kTiles; ++i)
+      stored[i].template load_for_scan<!kPlain>(scores, row, loaded(i));
     row_temperature =
         temperature.rows ? temperature.rows[scores.slots[row].request] : temperature.scalar;
   });
@@ -82,20 +52,22 @@ scan_kernel(const Scores scores, const RealOption temperature, const uint32_t bl
   const Scale scale = Filters::scale_at(are_probs, row_temperature);
   PF_UNROLL
   for (int i = 0; i < kTiles; ++i) {
-    const int index = first + i * kLaneGroups;
-    scan_tile<kPlain, kMoments>(scores, row, Tile::widen(stored[i], loaded(i)), changes[i], scale,
-                                int64_t{row} * num_tiles + index,
-                                tile_lane() == 0 && index < num_tiles);
+    const int index = first + i * kScanLaneGroups;
+    scan_tile<kPlain, kMoments>(
+        scores.scratch, Tile::widen(stored[i], loaded(i)), scale, int64_t{row} * num_tiles + index,
+        tile_lane() == 0 && index < num_tiles,
+        [&] { return !scores.bitmask && !ballot(changes[i].marks); },
+        [&](Tile& tile) { tile.apply_changes(scores, row, changes[i]); });
   }
   if (thread_idx() == 0 && first == 0) count_replay(scores.scratch, row);
 }
 
 template <class T>
-PF_KERNEL(kThreads, 4)
+PF_KERNEL(kScanThreads, 4)
 rewrite_kernel(const RewriteParams params, const uint32_t blocks_per_row) {
   const Scores& scores = params.scores;
   const uint32_t listed = blockIdx.x / blocks_per_row;
-  const int index = (blockIdx.x - listed * blocks_per_row) * kLaneGroups + lane_group_idx();
+  const int index = (blockIdx.x - listed * blocks_per_row) * kScanLaneGroups + lane_group_idx();
   const int loaded = min(index, scores.num_tiles() - 1);
 
   int64_t row;
@@ -142,8 +114,8 @@ void launch_scan(const Scores& scores, const RealOption& temperature, Stream str
                       : scratch.are_moments_raw ? scan_kernel<T, kTiles, false, Moments::kRaw>
                       : plain ? scan_kernel<T, kTiles, true, Moments::kProcessed>
                               : scan_kernel<T, kTiles, false, Moments::kProcessed>;
-  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kTiles * kLaneGroups);
-  launch(kernel, {scores.num_rows * blocks_per_row, kThreads}, stream, scores, temperature,
+  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kTiles * kScanLaneGroups);
+  launch(kernel, {scores.num_rows * blocks_per_row, kScanThreads}, stream, scores, temperature,
          blocks_per_row);
 }
 
@@ -151,10 +123,11 @@ void launch_scan(const Scores& scores, const RealOption& temperature, Stream str
 
 // Many 16-bit rows are bound by their instructions, and two tiles share those that find their row.
 void scan_tiles(const Scores& scores, const RealOption& temperature, Stream stream) {
+  if (scores.requests) return scan_requests(scores, stream);
   list_edits(scores, stream);
   dispatch_float_on_host(scores.dtype, [&](auto type) {
     using T = decltype(type);
-    if (fills_card_with_tiles(scores, 2 * kLaneGroups))
+    if (fills_card_with_tiles(scores, 2 * kScanLaneGroups))
       return launch_scan<T, 4 / sizeof(T)>(scores, temperature, stream);
     launch_scan<T, 1>(scores, temperature, stream);
   });
@@ -163,10 +136,10 @@ void scan_tiles(const Scores& scores, const RealOption& temperature, Stream stre
 void run_gpu(const RewriteParams& params, Stream stream) {
   const Scores& scores = params.scores;
   list_edits(scores, stream);
-  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kLaneGroups);
+  const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kScanLaneGroups);
   dispatch_float_on_host(scores.dtype, [&](auto type) {
-    launch(rewrite_kernel<decltype(type)>, {params.num_listed * blocks_per_row, kThreads}, stream,
-           params, blocks_per_row);
+    launch(rewrite_kernel<decltype(type)>, {params.num_listed * blocks_per_row, kScanThreads},
+           stream, params, blocks_per_row);
   });
 }
 

@@ -56,6 +56,31 @@ struct StoredTile {
     }
   }
 
+  // The same for a row that may lie in shards.
+  PF_DEVICE void load(const T* row, const Shards& shards, int vocab, int tile, T padding) {
+    static_assert(Shards::kMultiple % kPackSize == 0);
+    const int first = tile * kTile + tile_lane() * kPackSize;
+    const auto from = [&](int pack) { return row + shards.offset_of(first + pack * kPackStride); };
+    if (__builtin_expect((tile + 1) * kTile <= vocab && is_pack_aligned(row), true)) {
+      PF_UNROLL
+      for (int pack = 0; pack < kPacksPerLane; ++pack)
+        packs[pack] = Pack<T, kPackSize>::load_once(from(pack));
+      return;
+    }
+    PF_UNROLL
+    for (int pack = 0; pack < kPacksPerLane; ++pack) {
+      packs[pack] =
+          Pack<T, kPackSize>::gather(from(pack), vocab - first - pack * kPackStride, padding);
+    }
+  }
+
+  template <bool kMayShard>
+  PF_DEVICE void load_for_scan(const Scores& scores, uint32_t row, int tile) {
+    const T* data = static_cast<const T*>(scores.data) + row * scores.row_stride;
+    if (!kMayShard || !scores.shards) return load<true>(data, scores.vocab, tile);
+    load(data, scores.shards, scores.vocab, tile, from_float<T>(-kInfinity));
+  }
+
   PF_DEVICE void widen(float* values) const {
     PF_UNROLL
     for (int pack = 0; pack < kPacksPerLane; ++pack) packs[pack].widen(values + pack * kPackSize);
@@ -144,6 +169,10 @@ struct Tile {
     if (ballot(changes.marks))
       put_edits(source.scratch.edited_scores + row * source.scratch.max_edits, changes.first_edit,
                 changes.marks);
+    apply_bitmask(source, changes);
+  }
+
+  PF_DEVICE void apply_bitmask(const Scores& source, const TileChanges& changes) {
     if (!source.bitmask) return;
     PF_UNROLL
     for (int pack = 0; pack < kPacksPerLane; ++pack)

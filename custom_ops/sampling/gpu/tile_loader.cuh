@@ -5,9 +5,17 @@
 
 namespace pf {
 
-// With kPlain, the row has no edits and no bitmask.
-template <bool kPlain>
+// The rows that a kernel is compiled for. Each step up costs a row up to a microsecond.
+enum class RowKind {
+  kPlain,    // the input as it is
+  kEdited,   // with edits and a bitmask too
+  kGeneral,  // and in shards, or with more tiles than fit shared memory
+};
+
+template <RowKind kKind>
 class TileLoader {
+  static constexpr bool kPlain = kKind == RowKind::kPlain, kMayShard = kKind == RowKind::kGeneral;
+
  public:
   // A tile on its way from memory.
   struct Pending {
@@ -54,6 +62,7 @@ class TileLoader {
         if (scores_.dtype == DType::kBFloat16)
           padding = bit_cast<T>(from_float<BFloat16>(-kInfinity));
       }
+      if (kMayShard) return stored.load(data<T>(), scores_.shards, scores_.vocab, index, padding);
       stored.load(data<T>(), scores_.vocab, index, padding);
     });
     pending.changes = changes(index);
@@ -96,9 +105,11 @@ class TileLoader {
     uint32_t first_edit = edited ? scores_.scratch.edit_starts[at] : 0;
     const uint32_t allowed =
         masked ? scores_.bitmask.word(row_, index * kPacksPerLane + word) : ~0u;
+    const int64_t offset =
+        kMayShard ? scores_.shards.offset_of(tile.first_token) : tile.first_token;
     dispatch_float(scores_.dtype, [&](auto type) {
       using T = decltype(type);
-      Pack<T, kPackSize>::gather(data<T>() + tile.first_token, count, from_float<T>(-kInfinity))
+      Pack<T, kPackSize>::gather(data<T>() + offset, count, from_float<T>(-kInfinity))
           .widen(tile.scores);
     });
 

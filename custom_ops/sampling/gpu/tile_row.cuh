@@ -42,19 +42,17 @@ struct BlockCoord {
   }
 };
 
-// The rows that a kernel is compiled for. Each step up costs a row up to a microsecond.
-enum class RowKind {
-  kPlain,    // the input as it is
-  kEdited,   // with edits and a bitmask too
-  kGeneral,  // and with more tiles than fit shared memory
-};
+// All but the summaries is ready before a scan kernel lets the next one start. Only that of a
+// Sampler writes the options too.
+PF_DEVICE void await_options(const Scores& scores) {
+  if (scores.requests) await_previous_kernel();
+}
 
 // No member of a row may point at another. nvcc would move the row to local memory, and with it the
 // params that it refers to.
 template <RowKind kKind>
 class TileRow {
  public:
-  static constexpr bool kPlain = kKind == RowKind::kPlain;
   static constexpr bool kSorted = false;
 
   // In shared memory. The summaries and then the list of tiles follow it, if they fit.
@@ -98,7 +96,7 @@ class TileRow {
   PF_DEVICE static RowHeader& header() { return *reinterpret_cast<RowHeader*>(shared_memory()); }
   PF_DEVICE Block& block() { return block_; }
   PF_DEVICE const Cluster& cluster() const { return cluster_; }
-  PF_DEVICE TileLoader<kPlain>& loader() { return loader_; }
+  PF_DEVICE TileLoader<kKind>& loader() { return loader_; }
 
   template <class T>
   PF_DEVICE T broadcast(const T& value) {
@@ -187,7 +185,7 @@ class TileRow {
   Weights weights_;
   Key top_key_;  // the highest upper key of any tile
   const uint32_t row_;
-  TileLoader<kPlain> loader_;
+  TileLoader<kKind> loader_;
   TileSummary* const tiles_;
   Scale scale_;
 

@@ -12,7 +12,7 @@ constexpr int kMaxThreads = 1024;
 PF_KERNEL(kMaxThreads, 1)
 assign_rows_kernel(const VerifyParams params) {
   await_previous_kernel();
-  for_each_spread(thread_idx(), params.draw.scores.num_rows, num_threads(),
+  for_each_spread(thread_idx(), params.num_rows, num_threads(),
                   [&](int row) { params.row_slots[row] = kNoSlot; });
   __syncthreads();
   for_each_spread(thread_idx(), params.num_slots(), num_threads(), [&](uint32_t slot) {
@@ -31,8 +31,8 @@ void run_gpu(const JoinListsParams& params, Stream stream) {
 void run_gpu(const VerifyParams& params, Stream stream) {
   const Scores& scores = params.draw.scores;
   if (scores.num_requests == 0) return;
-  if (scores.num_rows && params.row_starts) {
-    const int64_t threads = round_up(max<int64_t>(params.num_slots(), scores.num_rows), kWarpSize);
+  if (params.num_rows && params.row_starts) {
+    const int64_t threads = round_up(max<int64_t>(params.num_slots(), params.num_rows), kWarpSize);
     launch(assign_rows_kernel, {1, static_cast<int>(min<int64_t>(threads, kMaxThreads))}, stream,
            params);
   }

@@ -13,7 +13,7 @@ void read_reports(const Call& call, DrawParams& params) {
   // With nothing between raw and processed, one summary serves both.
   const RealOption& temperature = params.filters.temperature;
   if (mode == Report::kRawLogprobs && !temperature.rows && temperature.scalar == 1 &&
-      !scores.bitmask && !scores.edits.max_edits(scores.vocab))
+      !scores.bitmask && !scores.requests && !scores.edits.max_edits(scores.vocab))
     mode = Report::kProcessedLogprobs;
 
   if (call.flag("return_entropy")) params.entropy_mode = mode;

@@ -1,5 +1,6 @@
 // The ops from logits: sample and sampling_probs.
 #include "binding/register.h"
+#include "sampling/ops/drawing.h"
 #include "sampling/ops/reports.h"
 #include "sampling/ops/sample_options.h"
 
@@ -8,6 +9,7 @@ namespace {
 
 Scores read_scores(const Call& call) {
   Scores scores = read_logits(call, "logits");
+  read_shards(call, scores);
   read_changes(call, scores);
   return scores;
 }
@@ -29,8 +31,7 @@ void run_sample(Call& call) {
   params.token_ids = outputs[0].as<int64_t>();
   params.valid = outputs[1].as<bool>();
   point_kept_and_entropy_at(call, point_logprobs_at(outputs.data() + 2, params), params);
-  reserve_scratch(call, params.scores, ScratchNeeds::of(params, replays));
-  call.launch(params);
+  draw_rows(call, params, ScratchNeeds::of(params, replays));
 }
 
 OutputSpecs infer_probs(const Arguments& args) { return {{args["logits"].shape, DType::kFloat}}; }

@@ -22,36 +22,42 @@ Edits read_edits(const Call& call, const Scores& scores) {
   call.require(bias_ids.present == bias_values.present, "logit_bias needs ids and values");
   require_shape(call, bias_values, bias_ids.shape);
 
-  const Edits edits{.history = id_lists(call, scores, call.rows("token_ids")),
-                    .prompt = id_lists(call, scores, call.rows("prompt_ids")),
-                    .eos = read_end_ids(call, scores, "eos_ids"),
-                    .bias = id_lists(call, scores, bias_ids),
-                    .banned = id_lists(call, scores, call.rows("banned_ids")),
-                    .separate_prompt = call.has("prompt_ids"),
-                    .history_lens = lengths(call, scores, "token_lens"),
-                    .prompt_lens = counts(call, scores, "prompt_lens"),
-                    .banned_lens = lengths(call, scores, "banned_lens"),
-                    .min_new_tokens = counts(call, scores, "min_new_tokens"),
-                    .steps = per_row_integers(call, scores, "steps"),
-                    .repetition = real_option(call, scores, "repetition", 1),
-                    .frequency = real_option(call, scores, "frequency"),
-                    .presence = real_option(call, scores, "presence"),
-                    .bias_values = reals(call, bias_values),
-                    .held_eos_score = call.real("held_eos_logit", -kInfinity)};
-  const float repetition = edits.repetition.scalar, frequency = edits.frequency.scalar,
-              presence = edits.presence.scalar;
-  call.require(repetition > 0, "repetition must be positive, got ", repetition);
-  call.require_since(3, isfinite(repetition), "repetition must be finite, got ", repetition);
+  Edits edits{.history = id_lists(call, scores, call.rows("token_ids")),
+              .prompt = id_lists(call, scores, call.rows("prompt_ids")),
+              .eos = read_end_ids(call, scores, "eos_ids"),
+              .bias = id_lists(call, scores, bias_ids),
+              .banned = id_lists(call, scores, call.rows("banned_ids")),
+              .separate_prompt = call.has("prompt_ids"),
+              .history_lens = lengths(call, scores, "token_lens"),
+              .prompt_lens = counts(call, scores, "prompt_lens"),
+              .banned_lens = lengths(call, scores, "banned_lens"),
+              .min_new_tokens = counts(call, scores, "min_new_tokens"),
+              .steps = per_row_integers(call, scores, "steps"),
+              .bias_values = reals(call, bias_values),
+              .held_eos_score = call.real("held_eos_logit", -kInfinity)};
+  read_penalty_strengths(call, scores, edits, {"repetition", "frequency", "presence"});
   call.require_since(3, call.has("banned_ids") || !call.has("banned_lens"),
                      "banned_lens needs banned_ids");
-  call.require(isfinite(frequency), "frequency must be finite, got ", frequency);
-  call.require(isfinite(presence), "presence must be finite, got ", presence);
   call.require(edits.held_eos_score < kInfinity, "held_eos_logit must be finite or -inf, got ",
                edits.held_eos_score);
   return edits;
 }
 
 }  // namespace
+
+void read_penalty_strengths(const Call& call, const Scores& scores, Edits& edits,
+                            const PenaltyNames& names) {
+  edits.repetition = real_option(call, scores, names.repetition, 1);
+  edits.frequency = real_option(call, scores, names.frequency);
+  edits.presence = real_option(call, scores, names.presence);
+  const float repetition = edits.repetition.scalar, frequency = edits.frequency.scalar,
+              presence = edits.presence.scalar;
+  call.require(repetition > 0, names.repetition, " must be positive, got ", repetition);
+  call.require_since(3, isfinite(repetition), names.repetition, " must be finite, got ",
+                     repetition);
+  call.require(isfinite(frequency), names.frequency, " must be finite, got ", frequency);
+  call.require(isfinite(presence), names.presence, " must be finite, got ", presence);
+}
 
 IdLists read_end_ids(const Call& call, const Scores& scores, std::string_view name) {
   const Array& ids = call.rows(name);
@@ -97,6 +103,10 @@ void read_changes(const Call& call, Scores& scores) {
   scores.edits = read_edits(call, scores);
   call.require_since(3, !scores.edits.has_minimum() || call.has("eos_ids") || call.has("stop_ids"),
                      "min_new_tokens has nothing to hold back; pass eos_ids");
+  read_row_bitmask(call, scores);
+}
+
+void read_row_bitmask(const Call& call, Scores& scores) {
   scores.bitmask = read_bitmask(
       call, scores.width, scores.num_rows,
       scores.slots.per_request && !call.has("row_starts") ? int64_t{scores.slots.per_request} : -1);
@@ -123,19 +133,6 @@ bool read_draw_options(const Call& call, DrawParams& params) {
   if (call.has("seed")) params.seeds.seed = seed_option(call, scores, "seed", -1);
   if (call.has("offset")) params.seeds.offset = seed_option(call, scores, "offset", 0);
   return provide_fresh_seed(call, params.seeds);
-}
-
-void draw_positions(Call& call, VerifyParams& params, ScratchNeeds needs) {
-  DrawParams& draw = params.draw;
-  Scores& scores = draw.scores;
-  reserve_scratch(call, [&](ScratchLayout& layout) {
-    layout.carve(draw.token_ids, true, scores.num_rows);
-    layout.carve(draw.valid, true, scores.num_rows);
-    layout.carve(params.row_slots, bool{params.row_starts}, scores.num_rows);
-    if (call.runs_kernels()) lay_out_scratch(scores, needs, layout);
-  });
-  scores.slots.of_rows = params.row_slots;
-  call.launch(params);
 }
 
 }  // namespace pf

@@ -1,7 +1,6 @@
 // Reads the options of `sample`, which `sampling_probs` and `verify` share.
 #pragma once
 
-#include "sampling/core/verify.h"
 #include "sampling/ops/readers.h"
 
 namespace pf {
@@ -22,12 +21,16 @@ bool read_draw_options(const Call& call, DrawParams& params);
 // fails as it is built.
 void check_draw_options(const Arguments& args);
 
+struct PenaltyNames {
+  Name repetition, frequency, presence;
+};
+
 // Parts of those.
 void read_vocab_size(const Call& call, Scores& scores);
+void read_penalty_strengths(const Call& call, const Scores& scores, Edits& edits,
+                            const PenaltyNames& names);
+void read_row_bitmask(const Call& call, Scores& scores);
 RealOption read_temperature(const Call& call, const Scores& scores);
 Nucleus read_nucleus(const Call& call);
-
-// Adds the scratch, and draws the token of every row into it.
-void draw_positions(Call& call, VerifyParams& params, ScratchNeeds needs);
 
 }  // namespace pf

@@ -6,7 +6,10 @@ import dataclasses
 import math
 from typing import Any
 
+import paddle
 from paddle import Tensor
+
+from ..._vocab_shards import all_gather
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,7 +19,23 @@ class HeadLogits:
 
     values: Tensor
     vocab_size: int
+    group: Any = None  # over which the columns are still sharded
     awaits_log_softmax: bool = False
+
+
+def group_of(logits: Any) -> Any:
+    return logits.group if isinstance(logits, HeadLogits) else None
+
+
+def gathered(logits: Any) -> Any:
+    """With all of their columns. Every rank must call this alike."""
+    if group_of(logits) is None:
+        return logits
+    (rows, width), ranks = logits.values.shape, logits.group.nranks
+    shards = paddle.empty([ranks, rows, width], logits.values.dtype)
+    if rows:  # gloo refuses an empty tensor
+        all_gather(shards, logits.values.detach(), logits.group)
+    return HeadLogits(shards.transpose([1, 0, 2]).reshape([rows, ranks * width]), logits.vocab_size)
 
 
 def logits_arguments(logits: Any) -> dict[str, Any]:
@@ -30,7 +49,7 @@ def widened(logits: Any) -> Any:
     """As any other reader gets them."""
     if not isinstance(logits, HeadLogits):
         return logits
-    wide = logits.values.astype("float32")
+    wide = gathered(logits).values.astype("float32")
     if logits.vocab_size < wide.shape[-1]:
         wide[:, logits.vocab_size :] = -math.inf
     return wide

@@ -20,7 +20,7 @@ from .import_hook import AfterImport
 from .log import Log
 from .replacement import make_replacement
 from .signatures import StaysTheirs, find_original, is_in_release
-from .table import PARTS, SWAPS, Kind, Swap
+from .table import SWAPS, Kind, Swap, parts_named
 
 # Paddle copies its tensor functions into these, as methods.
 _TENSOR_CLASSES = {
@@ -236,12 +236,11 @@ def install(parts: Collection[str] | None = None) -> Installation:
     parts to the installation in force, and returns that. If it raises, nothing is swapped.
 
     Args:
-        parts: any of "sampler", "speculative", "moe" and "activation". None is all of them.
+        parts: any of "sampler", "speculative", "moe" and "activation", or "default" for those
+            four, as is None. "sharded" is "sampler" without the gather of the logits.
     """
     global _current
-    chosen = PARTS if parts is None else list(parts)
-    if not set(chosen) <= set(PARTS):
-        raise ValueError(f"install: parts must be a list of {', '.join(PARTS)}, got {parts!r}")
+    chosen = parts_named(parts)
     with _lock:
         if not _current._is_in_force():
             _current = Installation()

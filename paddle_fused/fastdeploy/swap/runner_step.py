@@ -19,6 +19,7 @@ from ...scoring import token_logprobs
 from . import server
 from .bodies import Head, plain_head, uses_of_logits
 from .head_logits import HeadLogits, widened
+from .head_shards import run_head
 
 # Each goes through us, or else is switched off when `_require_known_readers` passes.
 _KNOWN_USES = frozenset(
@@ -47,10 +48,16 @@ def _require_known_readers(runner: Any) -> None:
         raise ValueError("the sampler's step is not ours")
 
 
-def _compute_logits(model: Any, head: Head, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
-    values = head.find(model)(hidden_states)
-    width = values.shape[-1]
-    logits = HeadLogits(values, min(getattr(model, head.vocab_size or "", width), width))
+def _compute_logits(
+    model: Any, head: Head, may_shard: bool, hidden_states: Tensor, *_: Any, **__: Any
+) -> Any:
+    layer = head.find(model)
+    if may_shard and in_dynamic_mode():
+        values, group = run_head(layer, hidden_states)
+    else:
+        values, group = layer(hidden_states), None
+    width = values.shape[-1] * (group.nranks if group else 1)
+    logits = HeadLogits(values, min(getattr(model, head.vocab_size or "", width), width), group)
     return logits if in_dynamic_mode() else widened(logits)
 
 
@@ -84,10 +91,10 @@ def plan_overrides(runner: Any, *_: Any, **__: Any) -> Overrides:
     head = None if "compute_logits" in vars(model) else plain_head(type(model).compute_logits)
     if head is None:
         raise ValueError(f"{type(model).__name__}.compute_logits is not one that we know")
-    overrides: Overrides = [
-        (model, "compute_logits", functools.partial(_compute_logits, model, head))
-    ]
-    if getattr(runner, "prompt_logprobs_reqs", None):
+    scores_prompts = bool(getattr(runner, "prompt_logprobs_reqs", None))  # on every rank in full
+    compute_logits = functools.partial(_compute_logits, model, head, not scores_prompts)
+    overrides: Overrides = [(model, "compute_logits", compute_logits)]
+    if scores_prompts:
         overrides += [
             (sampler, "compute_logprobs", functools.partial(_compute_logprobs, sampler)),
             (sampler, "gather_logprobs", functools.partial(_gather_logprobs, sampler)),

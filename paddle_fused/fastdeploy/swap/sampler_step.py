@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from paddle import Tensor
 
 from ..._paddle import run
+from ..._vocab_shards import run_sharded
 from ..ops.logprobs import REQUEST_LENGTHS, gather_logprobs
 from ..ops.sampling import beside
 from ..releases import Release
 from . import entropy, reports, server
-from .head_logits import HeadLogits, logits_arguments, widened
+from .head_logits import HeadLogits, gathered, group_of, logits_arguments, widened
 
 _FUSED_MODES = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
 
@@ -47,15 +49,23 @@ def logprob_options(fields: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def _needs_whole_rows(mode: str, fields: dict[str, Any]) -> bool:
+    """Whether there are logprobs that the step cannot report."""
+    if fields["max_num_logprobs"] is None:
+        return False
+    follows_processors = fields["logits_processors"] and mode == "raw_logprobs"
+    return bool(mode not in _FUSED_MODES or follows_processors or logprob_options(fields))
+
+
 def _plan_logprobs(
     mode: str, fields: dict[str, Any], arguments: dict[str, Any]
 ) -> Callable[[Any], Tensor] | None:
     """Has the step report them if it can. Otherwise returns what makes their whole rows."""
     count, logits = fields["max_num_logprobs"], arguments["logits"]
-    options, has_processors = logprob_options(fields), bool(fields["logits_processors"])
-    if mode in _FUSED_MODES and not options and not (has_processors and mode == "raw_logprobs"):
+    if not _needs_whole_rows(mode, fields):
         arguments["num_logprobs"], arguments["logprobs_mode"] = count, _FUSED_MODES[mode]
         return None
+    options, has_processors = logprob_options(fields), bool(fields["logits_processors"])
     if not 0 <= count <= logits.shape[-1]:
         raise ValueError(f"max_num_logprobs is {count}")
     if mode == "raw_logits":
@@ -77,12 +87,17 @@ def plan_step(
     has_other_readers = isinstance(logits, HeadLogits) and (
         processors or any(each is not None for each in grammars.logits_processors)
     )
+    if group_of(logits) and (has_other_readers or _needs_whole_rows(sampler.logprobs_mode, fields)):
+        logits = gathered(logits)
     arguments = _step_arguments(release, logits, fields)
     reports.ask(sampler, fields, entropy.calculate_logits_entropy, arguments)
     count = fields["max_num_logprobs"]
     make_rows = None if count is None else _plan_logprobs(sampler.logprobs_mode, fields, arguments)
     arguments["only_check"] = True
-    run("sampler_step", arguments)
+    draw = functools.partial(
+        run_sharded, "sampler_step", group_of(logits), "sampler_step", arguments
+    )
+    draw()
 
     def step() -> Any:
         masked = widened(logits) if has_other_readers else logits
@@ -91,15 +106,13 @@ def plan_step(
         for processor in processors:
             masked = processor.apply(masked)
         arguments.update(logits_arguments(masked), only_check=False)
-        results = run("sampler_step", arguments)
+        results = draw()
 
         output = output_type(sampled_token_ids=results[0], logprobs_tensors=None)
         if count is not None:
             parts = results[1:4] if rows is None else gather_logprobs(rows, count, results[0])
             output.logprobs_tensors = reports.logprobs_table(parts, release)
-        reports.add_to_output(
-            output, release, arguments, results, lambda: run("sampler_step", arguments)
-        )
+        reports.add_to_output(output, release, arguments, results, draw)
         return output
 
     return step

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..._paddle import in_dynamic_mode, run
+from ..._paddle import in_dynamic_mode
+from ..._vocab_shards import run_sharded
 from ...sampling import sample
 from ..releases import Release
 from . import entropy, reports, server
-from .head_logits import logits_arguments
+from .head_logits import group_of, logits_arguments
 from .op_rules import with_release
 from .sampler_step import logprob_options
 from .signatures import StaysTheirs
@@ -96,10 +97,16 @@ def plan_step(
         arguments.update(_logprob_arguments(sampler, fields, share_inputs, real_bsz))
     seeds = fields["seed"]
     old_seeds = seeds._copy_to(seeds.place, False) if "max_kept" in arguments else None
-    results = run("speculative_step", arguments)
+
+    # Logprobs follow the emitted tokens, and would need a third collective to be shared out.
+    def run_step(**changes: Any) -> Any:
+        op, may_share = "speculative_step", "num_logprobs" not in arguments
+        return run_sharded(op, group_of(logits), op, arguments | changes, may_share=may_share)
+
+    results = run_step()
 
     def run_again() -> Any:
-        return run("speculative_step", {**arguments, "seed": old_seeds, "seed_step": 0})
+        return run_step(seed=old_seeds, seed_step=0)
 
     def make_output() -> Any:
         lengths = arguments["accept_num"]
@@ -131,5 +138,7 @@ def draft_step(
         cu_batch_token_offset=share_inputs["cu_batch_token_offset"],
     )
     # With a seed, the call leaves Paddle's generator as it is.
-    best = sample(**logits_arguments(logits), temperature=0.0, seed=0, offset=0)
+    best = sample(
+        **logits_arguments(logits), temperature=0.0, seed=0, offset=0, group=group_of(logits)
+    )
     return best.token_ids, output

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from ..._paddle import keep_untranslated
@@ -11,6 +11,7 @@ from ..ops import activation, dispatch, logits, quant, routing, sampling, specul
 from ..releases import LAYERS, OP_MODULE, Release
 from . import (
     entropy,
+    head_shards,
     op_rules,
     paddle_functions,
     reports,
@@ -23,8 +24,19 @@ from . import (
 from .op_rules import Function, also_in_graphs, with_declared_outputs, with_release, with_row_layout
 from .signatures import Place, release_of
 
-PARTS = ("sampler", "speculative", "moe", "activation")
+DEFAULT_PARTS = ("sampler", "speculative", "moe", "activation")
+PARTS = (*DEFAULT_PARTS, "sharded")
 RUNNER_MODULE, MTP_MODULE = "fastdeploy.worker.gpu_model_runner", "fastdeploy.spec_decode.mtp"
+
+
+def parts_named(names: Collection[str] | None) -> list[str]:
+    """Raises ValueError for a name that stands for none."""
+    meanings = {part: [part] for part in PARTS}
+    meanings.update(default=list(DEFAULT_PARTS), sharded=["sampler", "sharded"])
+    chosen = ["default"] if names is None else list(names)
+    if not set(chosen) <= meanings.keys():
+        raise ValueError(f"install: parts must be a list of {', '.join(meanings)}, got {names!r}")
+    return [part for part in PARTS if any(part in meanings[name] for name in chosen)]
 
 
 class Kind(enum.Enum):
@@ -189,6 +201,9 @@ SWAPS: dict[str, list[Swap]] = {
     ],
     RUNNER_MODULE: [
         Swap("GPUModelRunner.execute_model", "sampler", runner_step.plan_overrides, Kind.OVERRIDES)
+    ],
+    f"{LAYERS}.lm_head": [
+        Swap("ParallelLMHead.forward", "sharded", head_shards.skip_gather, Kind.OBSERVES)
     ],
     MTP_MODULE: [
         Swap("MTPProposer._run_impl", "speculative", runner_step.plan_overrides, Kind.OVERRIDES)
