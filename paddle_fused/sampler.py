@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 import numbers
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -267,13 +268,15 @@ class Sampler:
         The other arguments are those of `verify`. `token_ids` is `[B, 1]` without drafts.
         """
         arguments = self._arguments("Sampler.step")
-        arguments["logits"] = logits
-        if not isinstance(slots, (Tensor, list, str)) and isinstance(slots, (Sequence, np.ndarray)):
+        if type(slots) is not Tensor and isinstance(slots, (tuple, range, deque, np.ndarray)):
             slots = slots.tolist() if isinstance(slots, np.ndarray) else list(slots)
-        arguments["slots"] = slots
+        arguments["logits"], arguments["slots"] = logits, slots
         arguments["draft_ids"], arguments["token_bitmask"] = draft_ids, token_bitmask
         arguments["row_starts"], arguments["draft_probs"] = row_starts, draft_probs
         arguments["num_logprobs"], arguments["logprobs_mode"] = num_logprobs, logprobs_mode
         arguments["max_kept"], arguments["return_entropy"] = max_kept, return_entropy
-        outputs = run_sharded("Sampler.step", self._group, "step_requests", arguments)
+        if self._group is None:
+            outputs = run("step_requests", arguments)
+        else:
+            outputs = run_sharded("Sampler.step", self._group, "step_requests", arguments)
         return Stepped(*_fill_reports(outputs[1:], 4, arguments))

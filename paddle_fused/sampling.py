@@ -89,8 +89,12 @@ class Sampled(NamedTuple):
     entropy: Tensor | None = None
 
 
-def _fill_reports(outputs: Sequence[Any], num_plain: int, arguments: dict[str, Any]) -> list[Any]:
+def _fill_reports(
+    outputs: Sequence[Any], num_plain: int, arguments: dict[str, Any]
+) -> Sequence[Any]:
     """An op's `num_plain` outputs, and then its reports, with None for those not asked for."""
+    if len(outputs) == num_plain:
+        return outputs
     has_logprobs = arguments["num_logprobs"] is not None
     has_kept = arguments.get("max_kept") is not None
     end = num_plain + 4 * has_logprobs + 3 * has_kept

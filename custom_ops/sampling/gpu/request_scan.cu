@@ -9,26 +9,25 @@
 namespace pf {
 namespace {
 
-// The codes of this lane's packs.
-struct TileCodes {
-  uint16_t packs[kPacksPerLane] = {};
-
-  PF_DEVICE void load(const uint32_t* codes, int tile) {
-    const auto* from =
-        reinterpret_cast<const uint16_t*>(codes) + tile * (kTile / kPackSize) + tile_lane();
-    PF_UNROLL
-    for (int pack = 0; pack < kPacksPerLane; ++pack) packs[pack] = from[pack * kTileLanes];
+// Over a lane group.
+PF_DEVICE Prefix<uint32_t> group_scan(uint32_t value) {
+  Prefix<uint32_t> prefix{0, value};
+  PF_UNROLL
+  for (int distance = 1; distance < kTileLanes; distance *= 2) {
+    const uint32_t other = shuffle_xor(prefix.total, distance);
+    prefix.total += other;
+    if (tile_lane() & distance) prefix.before += other;
   }
+  return prefix;
+}
 
-  PF_DEVICE uint32_t operator[](int i) const {
-    return packs[i / kPackSize] >> i % kPackSize * TokenCode::kBits & TokenCode::kLookUp;
-  }
-
-  PF_DEVICE bool looks_up(int pack) const {
-    const uint32_t pairs = packs[pack] & packs[pack] >> 2;
-    return pairs & pairs >> 1 & 0x1111;
-  }
+// A lane group's shared memory.
+struct alignas(16) StagedTile {
+  float scores[kTile];
+  float listed[kTile];  // the edited ones
 };
+
+PF_DEVICE StagedTile* staged_tiles() { return reinterpret_cast<StagedTile*>(shared_memory()); }
 
 // The tokens of a block that would complete a bad word, as a bitmask in shared memory.
 class BlockBans {
@@ -50,88 +49,112 @@ class BlockBans {
     __syncthreads();
   }
 
-  PF_DEVICE bool holds(uint32_t token) const {
-    return words()[(token - first_token_) / 32] >> token % 32 & 1;
+  // Of the kPerLane tokens from `token` on.
+  PF_DEVICE uint32_t bits_from(uint32_t token) const {
+    return words()[(token - first_token_) / 32] >> token % 32 & ((1 << kPerLane) - 1);
   }
 
  private:
-  PF_DEVICE static uint32_t* words() { return reinterpret_cast<uint32_t*>(shared_memory()); }
+  PF_DEVICE static uint32_t* words() {
+    return reinterpret_cast<uint32_t*>(staged_tiles() + kScanLaneGroups);
+  }
 
   const uint32_t first_token_;
 };
 
-// The edits of this lane's tokens.
-struct TileEdits {
-  Edit edits[kPerLane];
+// Most tokens have no edit, so a lane visits only those that do. It takes kPerLane consecutive
+// tokens, whose codes are one word, and finds their scores in shared memory.
+class TileEditor {
+ public:
+  using Codes = uint64_t;
+  static_assert(kPerLane * TokenCode::kBits == 8 * sizeof(Codes));
 
-  // The loads of all packs are in flight at once.
-  PF_DEVICE TileEdits(const Tile& tile, const TileCodes& codes, const Edit* table) {
-    PF_UNROLL
-    for (int first = 0; first < kPerLane; first += kPackSize) {
-      Pack<float, kPackSize> stored{};
-      if (codes.looks_up(first / kPackSize))
-        stored = stored.load(reinterpret_cast<const float*>(table + tile.token(first)));
-      PF_UNROLL
-      for (int i = first; i < first + kPackSize; ++i) {
-        edits[i] =
-            codes[i] == TokenCode::kLookUp ? stored.words[i - first] : TokenCode::edit_of(codes[i]);
-      }
-    }
+  PF_DEVICE static Codes load_codes(const RequestBatch& batch, const RequestAt& own, int tile) {
+    return reinterpret_cast<const Codes*>(
+        batch.table.codes(own.state))[tile * kTileLanes + tile_lane()];
   }
 
-  PF_DEVICE void add_drafts(const Tile& tile, const IdLists& drafts, const RequestAt& own) {
-    for_each_spread(0, own.position, 1, [&](int position) {
-      const uint64_t draft = drafts.at(own.request, position);
-      if (draft / kTile != static_cast<uint32_t>(tile.index)) return;
-      PF_UNROLL
-      for (int i = 0; i < kPerLane; ++i) edits[i] += tile.token(i) == static_cast<uint32_t>(draft);
+  PF_DEVICE TileEditor(const RequestBatch& batch, const RequestAt& own, const BlockBans& bans,
+                       int tile, Codes codes)
+      : batch_(batch), own_(own), first_(tile * kTile + tile_lane() * kPerLane), codes_(codes) {
+    if (own.header.num_bad_words) banned_ = bans.bits_from(first_);
+    for_each_draft([&](int i) { drafted_ |= 1 << i; });
+    marks_ = nonzero(codes) | nonzero(codes >> 32) << 8 | banned_ | drafted_;
+  }
+
+  PF_DEVICE uint16_t marks() const { return marks_; }
+
+  // Edits the scores, and lists the new ones. The whole warp calls this.
+  PF_DEVICE void apply(Tile& tile, float* listed) const {
+    using Scores4 = Pack<float, kPackSize>;
+    if (!ballot(marks_)) return;
+    StagedTile& staged = staged_tiles()[lane_group_idx()];
+    Scores4* packs = reinterpret_cast<Scores4*>(staged.scores) + tile_lane();
+    sync_warp();  // after the last tile's reads
+    PF_UNROLL
+    for (int pack = 0; pack < kPacksPerLane; ++pack)
+      packs[pack * kTileLanes] = Scores4::round(tile.scores + pack * kPackSize);
+    const Prefix<uint32_t> entries = group_scan(__popc(marks_));
+    sync_warp();
+
+    float *scores = staged.scores + tile_lane() * kPerLane, *next = staged.listed + entries.before;
+    PF_UNROLL_BY(1)
+    for (uint32_t left = marks_; left; left &= left - 1) {
+      const int i = __ffs(left) - 1;
+      *next++ = scores[i] = edited(i, scores[i]);
+    }
+    sync_warp();
+
+    PF_UNROLL
+    for (int pack = 0; pack < kPacksPerLane; ++pack)
+      packs[pack * kTileLanes].widen(tile.scores + pack * kPackSize);
+
+    // Whole sectors, since memory must read one to write a part of it.
+    for_each_spread(tile_lane() * kPackSize, round_up(entries.total, 8), kPackStride,
+                    [&](int at) { Scores4::load(staged.listed + at).store(listed + at); });
+  }
+
+ private:
+  // A bit for each of eight codes.
+  PF_DEVICE static uint32_t nonzero(uint32_t codes) {
+    codes |= codes >> 2;
+    codes = (codes | codes >> 1) & 0x11111111;
+    return ((codes | codes >> 3) & 0x03030303) * 0x01041040 >> 24;
+  }
+
+  // Visits this lane's tokens among the drafts that count as generated.
+  template <class Visit>
+  PF_DEVICE void for_each_draft(Visit visit) const {
+    for_each_spread(0, own_.header.penalizes ? own_.position : 0, 1, [&](int position) {
+      const uint64_t i = static_cast<uint64_t>(batch_.drafts.at(own_.request, position)) - first_;
+      if (i < kPerLane) visit(i);
     });
   }
 
-  PF_DEVICE void add_bans(const Tile& tile, const BlockBans& bans) {
-    PF_UNROLL
-    for (int i = 0; i < kPerLane; ++i) edits[i] |= bans.holds(tile.token(i)) ? kBanned : 0;
-  }
-
-  // Edits the scores, and lists the new ones from `listed` on. Returns the marks of the pack whose
-  // number is this lane's. The whole warp calls this.
-  PF_DEVICE uint32_t apply(Tile& tile, const RequestAt& own, const float* biases,
-                           float* listed) const {
-    uint32_t own_marks = 0;
-    PF_UNROLL
-    for (int first = 0; first < kPerLane; first += kPackSize) {
-      uint32_t marks = 0;
-      Edit any = 0;
-      PF_UNROLL
-      for (int i = 0; i < kPackSize; ++i) {
-        marks |= (edits[first + i] != 0) << i;
-        any |= edits[first + i];
-      }
-      if (!ballot(any)) continue;
-
-      if (any & kHasBias) {
-        PF_UNROLL
-        for (int i = first; i < first + kPackSize; ++i) {
-          if (edits[i] & kHasBias) tile.scores[i] += biases[tile.token(i)];
-        }
-      }
-      const uint32_t shift = tile_lane() * kPackSize;
-      marks = group_reduce(marks << shift, kTileLanes, Sum{});
-      float* next = listed + __popc(marks & ((1u << shift) - 1));
-      PF_UNROLL
-      for (int i = first; i < first + kPackSize; ++i) {
-        if (edits[i]) *next++ = tile.scores[i] = own.apply(tile.scores[i], edits[i]);
-      }
-      listed += __popc(marks);
-      if (tile_lane() == first / kPackSize) own_marks = marks;
+  PF_DEVICE float edited(int i, float score) const {
+    const uint32_t code = codes_ >> i * TokenCode::kBits & TokenCode::kLookUp;
+    Edit edit = TokenCode::edit_of(code);
+    if (code == TokenCode::kLookUp) {
+      edit = batch_.table.edits(own_.state)[first_ + i];
+      if (edit & kHasBias) score += batch_.table.biases(own_.state)[first_ + i];
     }
-    return own_marks;
+    if ((banned_ | drafted_) >> i & 1) {
+      if (banned_ >> i & 1) return -kInfinity;
+      for_each_draft([&](int drafted) { edit += drafted == i; });
+    }
+    return own_.apply(score, edit);
   }
+
+  const RequestBatch& batch_;
+  const RequestAt& own_;
+  const uint32_t first_;
+  const Codes codes_;
+  uint32_t marks_, banned_ = 0, drafted_ = 0;
 };
 
 // Each lane group takes kTiles tiles.
 template <class T, int kTiles, Moments kMoments>
-PF_KERNEL(kScanThreads, 4)
+PF_KERNEL(kScanThreads, 6 - kTiles)
 request_scan_kernel(const Scores scores, const RequestBatch batch, const uint32_t blocks_per_row) {
   constexpr int kBlockTiles = kTiles * kScanLaneGroups;
   const SamplingScratch& scratch = scores.scratch;
@@ -155,11 +178,11 @@ request_scan_kernel(const Scores scores, const RequestBatch batch, const uint32_
     scratch.is_edited[row] = edited;
   }
 
-  TileCodes codes[kTiles];
+  TileEditor::Codes codes[kTiles];
   TileChanges masks[kTiles];
   PF_UNROLL
   for (int i = 0; i < kTiles; ++i) {
-    if (edited) codes[i].load(batch.table.codes(own.state), loaded(i));
+    codes[i] = edited ? TileEditor::load_codes(batch, own, loaded(i)) : 0;
     masks[i].load(scores, row, false, loaded(i));
   }
   const BlockBans bans(batch, own, block_first, kBlockTiles);
@@ -170,12 +193,9 @@ request_scan_kernel(const Scores scores, const RequestBatch batch, const uint32_
     const int64_t at = int64_t{row} * num_tiles + loaded(i);
     const auto edit = [&](Tile& tile) {
       if (edited) {
-        TileEdits edits(tile, codes[i], batch.table.edits(own.state));
-        if (own.header.penalizes) edits.add_drafts(tile, batch.drafts, own);
-        if (own.header.num_bad_words) edits.add_bans(tile, bans);
-        const uint32_t marks = edits.apply(tile, own, batch.table.biases(own.state),
-                                           scratch.edited_scores + at * kTile);
-        if (tile_lane() < kPacksPerLane) scratch.marks[at].words[tile_lane()] = marks;
+        const TileEditor editor(batch, own, bans, tile.index, codes[i]);
+        editor.apply(tile, scratch.edited_scores + at * kTile);
+        reinterpret_cast<uint16_t*>(scratch.marks + at)[tile_lane()] = editor.marks();
         if (tile_lane() == 0) scratch.edit_starts[at] = tile.index * kTile;
       }
       tile.apply_bitmask(scores, masks[i]);
@@ -189,10 +209,10 @@ request_scan_kernel(const Scores scores, const RequestBatch batch, const uint32_
 template <class T, int kTiles, Moments kMoments>
 void launch_scan(const Scores& scores, Stream stream) {
   const uint32_t blocks_per_row = ceil_div(scores.num_tiles(), kTiles * kScanLaneGroups);
-  launch(
-      request_scan_kernel<T, kTiles, kMoments>,
-      {scores.num_rows * blocks_per_row, kScanThreads, BlockBans::bytes(kTiles * kScanLaneGroups)},
-      stream, scores, *scores.requests, blocks_per_row);
+  launch(request_scan_kernel<T, kTiles, kMoments>,
+         {scores.num_rows * blocks_per_row, kScanThreads,
+          kScanLaneGroups * sizeof(StagedTile) + BlockBans::bytes(kTiles * kScanLaneGroups)},
+         stream, scores, *scores.requests, blocks_per_row);
 }
 
 }  // namespace
