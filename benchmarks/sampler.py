@@ -17,7 +17,7 @@ from .rows import OTHER_VOCABS, VOCAB, batch_name
 from .sampling_checks import CHECKED_ROWS, check_support
 from .server import BATCHES, NEUTRAL, PLAIN, History, step_of, within_plain
 
-# A timing takes hundreds of steps on the same logits, which a usual frequency penalty would flatten.
+# A timing repeats its logits hundreds of times, so a usual frequency penalty would flatten them.
 ACTIVE = (1.1, 0.001, 0.1)
 MAX_LENGTH = 1 << 20
 

@@ -26,7 +26,7 @@ _MOE_NAMES = {
 
 
 class Piece(NamedTuple):
-    """The next tokens of one sequence. The logits after the last `num_logits` of them are wanted."""
+    """The next tokens of one sequence, of which the last `num_logits` get logits."""
 
     token_ids: Sequence[int]
     cache: Cache

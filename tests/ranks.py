@@ -23,14 +23,14 @@ def free_endpoints(count):
         return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
 
 
-def run_ranks(script, count, folder, *arguments):
+def run_ranks(script, count, folder, *arguments, backend="gloo"):
     """What each process of a script that calls `be_a_rank` found."""
     endpoints, processes = free_endpoints(count), []
     try:
         for rank, endpoint in enumerate(endpoints):
             environment = dict(
                 os.environ,
-                PADDLE_DISTRI_BACKEND="gloo",
+                PADDLE_DISTRI_BACKEND=backend,
                 PADDLE_TRAINER_ID=str(rank),
                 PADDLE_TRAINERS_NUM=str(count),
                 PADDLE_CURRENT_ENDPOINT=endpoint,
@@ -38,6 +38,9 @@ def run_ranks(script, count, folder, *arguments):
                 GLOO_SOCKET_IFNAME="lo",
                 PYTHONPATH=python_path(),
             )
+            if backend == "nccl":  # it lets ranks share a card if it takes them for two hosts
+                environment.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo")
+                environment.update(NCCL_IB_DISABLE="1", FLAGS_selected_gpus="0")
             command = [sys.executable, script, folder / str(rank), *arguments]
             processes.append(subprocess.Popen(command, env=environment))
         assert [process.wait(timeout=180) for process in processes] == [0] * count
@@ -48,16 +51,18 @@ def run_ranks(script, count, folder, *arguments):
 
 
 def be_a_rank(work):
-    paddle.set_device("cpu")
+    on_host = os.environ["PADDLE_DISTRI_BACKEND"] == "gloo"
+    paddle.set_device("cpu" if on_host else "gpu")
     results = work(paddle.distributed.init_parallel_env(), *sys.argv[2:])
     with open(sys.argv[1], "wb") as file:
         pickle.dump(results, file)
-    paddle.distributed.barrier()  # rank 0 hosts the store, so it must not leave first
+    if on_host:
+        paddle.distributed.barrier()  # rank 0 hosts the store, so it must not leave first
 
 
 class ThreadRank:
-    """NCCL's two collectives as Paddle calls them. It needs neither Paddle's kernels nor more cards,
-    so it serves the emulator and a single GPU."""
+    """NCCL's two collectives as Paddle calls them. It needs none of Paddle's kernels, and
+    serves the emulator too."""
 
     def __init__(self, rank, posts, barrier, turn):
         self.rank, self.posts, self.barrier, self.turn = rank, posts, barrier, turn

@@ -146,7 +146,7 @@ CASES = {
 
 
 def unseeded(group):
-    """Each rank has another `paddle.seed`. All rows are alike, so only their draws tell them apart."""
+    """Each rank has another `paddle.seed`. The rows are alike, so only their draws differ."""
     paddle.seed(group.rank)
     sampler, drawn = Sampler(12, WHOLE, 8, group), []
     slots = [sampler.add([]) for _ in range(12)]

@@ -63,7 +63,8 @@ class BlockBans {
 };
 
 // Most tokens have no edit, so a lane visits only those that do. It takes kPerLane consecutive
-// tokens, whose codes are one word, and finds their scores in shared memory.
+// tokens, whose codes are one word, and finds their scores in shared memory. To share the edits out
+// evenly among the lanes is no faster on an H200, and slower at small batches.
 class TileEditor {
  public:
   using Codes = uint64_t;
