@@ -141,7 +141,7 @@ class _Exchange:
         for rank, (first, last) in enumerate(zip(self.starts, self.starts[1:])):
             parts: Any = [] if rank == self.group.rank else None
             stream.gather(copy_view(rows[first:last]), parts, self.group.ranks[rank], self.group)
-            if parts:
+            if rank == self.group.rank:
                 paddle.assign(paddle.stack(parts), shards)
 
     def _compare_calls(self, is_refused: bool) -> None:

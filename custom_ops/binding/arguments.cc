@@ -18,8 +18,6 @@ std::string describe(const Value& value) {
   if (const auto* real = std::get_if<double>(&value)) return to_shortest(*real);
   if (const auto* text = std::get_if<std::string_view>(&value))
     return "'" + std::string(*text) + "'";
-  if (const auto* list = std::get_if<Foreign>(&value); list && !list->odd_item.empty())
-    return "a list with an item of type " + std::string(list->odd_item);
   return std::holds_alternative<None>(value) ? "None" : "a " + type_name(value);
 }
 
@@ -110,6 +108,8 @@ const IntegerList& Arguments::list(std::string_view name) const {
   static const IntegerList absent;
   if (!has(name)) return absent;
   if (const auto* list = std::get_if<IntegerList>(&find(name)->value)) return *list;
+  if (const auto* list = std::get_if<Foreign>(&find(name)->value); list && !list->odd_item.empty())
+    refuse<TypeError>(name, " must hold integers, got an item of type ", list->odd_item.data());
   refuse_kind(name, "a list of integers");
 }
 

@@ -147,8 +147,8 @@ CALLS = {
 # The check's name for an option, where it has another.
 ALIASES = {"y": "pair", "add": "addends"}
 
-# Options that change no result.
-UNUSED = {("top_p_sampling", "name")}
+# Options that change no result. The tests of sharding show that of `group`.
+UNUSED = {("top_p_sampling", "name"), ("sample", "group"), ("verify", "group")}
 
 
 def as_entries(mask):

@@ -1,10 +1,13 @@
 """A vocabulary over real processes on gloo. Run as a script, this file is one of the ranks."""
 
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from op_table import assert_same
+from paddle.distributed.communication.group import Group
 from ranks import be_a_rank, run_ranks
 from sharded_cases import CASES, own, read, strided, unseeded
 
@@ -57,13 +60,14 @@ def refusals(group):
 
 
 def in_a_subgroup(group):
-    """Its ranks are not the world's first."""
-    part = paddle.distributed.new_group(group.ranks[1:])
-    if group.rank == 0 and part.nranks > 1:
-        with pytest.raises(ValueError, match="not a rank of the group"):
-            sample(to_tensor([[0.0]]), group=part)
-        return None
-    return CASES["Sampler"](part)
+    """Its ranks have other numbers in the world. A second gloo group would race on Paddle's store,
+    so this one borrows the connections of the first."""
+    ranks = [rank + 10 for rank in group.ranks]
+    with pytest.raises(ValueError, match="not a rank of the group"):
+        sample(to_tensor([[0.0]]), group=Group(-1, 7, ranks))
+    assert sample(to_tensor([[0.0]]), group=paddle.distributed.new_group([0])).valid.item()
+    with mock.patch("paddle.distributed.get_rank", lambda: ranks[group.rank]):
+        return CASES["Sampler"](Group(group.rank, 7, ranks, group.process_group))
 
 
 def everything(group):
@@ -82,7 +86,7 @@ def test_every_rank_gets_what_one_card_does(ranks):
         expected = case(None)
         for results in ranks:
             assert_same(results[name], expected)
-    for results in ranks[1:]:
+    for results in ranks:
         assert_same(results["in_a_subgroup"], CASES["Sampler"](None))
 
 

@@ -128,6 +128,9 @@ def test_what_cannot_be_sharded_is_refused():
         return group
 
     group, _ = run_threads(2, work)
-    compiled = paddle.jit.to_static(lambda x: sample(x, group=group).token_ids, full_graph=True)
+
+    def draw(logits):
+        return sample(logits, group=group).token_ids
+
     with pytest.raises(NotImplementedError, match="eager mode"):
-        compiled(to_tensor([[0.0]]))
+        paddle.jit.to_static(draw, full_graph=True)(to_tensor([[0.0]]))

@@ -171,10 +171,14 @@ request_scan_kernel(const Scores scores, const RequestBatch batch, const uint32_
   PF_UNROLL
   for (int i = 0; i < kTiles; ++i) stored[i].template load_for_scan<true>(scores, row, loaded(i));
   const Slot slot = scores.slots[row];
-  if (!slot) return;
+  const bool speaks_for_row = first == 0 && thread_idx() == 0;
+  if (!slot) {
+    if (speaks_for_row) scratch.is_edited[row] = false;
+    return;
+  }
   const RequestAt own = batch.at(slot.request, slot.position);
   const bool edited = own.has_edits();
-  if (first == 0 && thread_idx() == 0) {
+  if (speaks_for_row) {
     batch.copy_options(own);
     scratch.is_edited[row] = edited;
   }

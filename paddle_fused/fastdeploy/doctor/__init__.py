@@ -43,14 +43,17 @@ def label_of(module_name: str, swap: Swap) -> str:
 def _compare_all(module_names: list[str], only: re.Pattern[str], sizes: Sizes) -> Iterator[Row]:
     seen = set()
     for module_name in module_names:
+        swaps = [swap for swap in SWAPS[module_name] if swap.kind is not Kind.OBSERVES]
+        if not swaps:
+            continue
         try:
             module = import_module(module_name)
         except Exception as error:
             yield Row(module_name, Verdict.NOT_COMPARED, summary(error))
             continue
-        for swap in SWAPS[module_name]:
+        for swap in swaps:
             label, theirs = label_of(module_name, swap), find_original(module, swap.name)
-            if swap.kind is Kind.OBSERVES or label in seen or not only.search(label):
+            if label in seen or not only.search(label):
                 continue
             seen.add(label)
             if theirs is not None:

@@ -36,7 +36,7 @@ def parts_named(names: Collection[str] | None) -> list[str]:
     chosen = ["default"] if names is None else list(names)
     if not set(chosen) <= meanings.keys():
         raise ValueError(f"install: parts must be a list of {', '.join(meanings)}, got {names!r}")
-    return [part for part in PARTS if any(part in meanings[name] for name in chosen)]
+    return list(dict.fromkeys(part for name in chosen for part in meanings[name]))
 
 
 class Kind(enum.Enum):
