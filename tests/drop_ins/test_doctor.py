@@ -74,6 +74,7 @@ def test_every_op_of_every_release_is_compared(consult, release):
 
 @pytest.mark.fastdeploy
 @pytest.mark.large
+@pytest.mark.paddle_kernels  # their side casts the head's logits
 def test_all_of_fastdeploy_agrees_but_for_its_known_faults(consult):
     with imported():
         status, results = consult("^(?!paddle )")
