@@ -19,7 +19,7 @@ from paddle import Tensor
 from paddle.distributed import stream
 from paddle.distributed.communication.group import Group
 
-from ._paddle import copy_view, opaque, require_eager_mode, run
+from ._paddle import copy_view, keep_untranslated, require_eager_mode, run
 
 # Under so many rows, a second collective costs more than to gather all the logits.
 _LEAST_SHARED_ROWS = 8
@@ -164,7 +164,6 @@ class _Exchange:
                 )
 
 
-@opaque
 def run_sharded(
     function: str,
     group: Any,
@@ -183,3 +182,6 @@ def run_sharded(
     except (TypeError, ValueError):
         exchange.withdraw()
         raise
+
+
+keep_untranslated([run_sharded])

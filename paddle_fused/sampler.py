@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ._paddle import opaque, require_eager_mode, run
+from ._paddle import keep_untranslated, require_eager_mode, run
 from ._vocab_shards import all_gather, is_on_host, is_split, run_sharded
 from .sampling import LogprobsMode, _fill_reports
 
@@ -118,7 +118,6 @@ class Sampler:
     >>> sampler.remove(slot)
     """
 
-    @opaque
     def __init__(
         self, max_requests: int, vocab_size: int, max_length: int, group: Any = None
     ) -> None:
@@ -149,7 +148,6 @@ class Sampler:
         require_eager_mode(method, "it has a state")
         return {"caller": method, "states": self._states, "vocab_size": self._vocab_size}
 
-    @opaque
     def add(
         self,
         prompt_ids: Ids,
@@ -232,7 +230,6 @@ class Sampler:
         self._taken.add(self._free[0])
         return heapq.heappop(self._free)
 
-    @opaque
     def remove(self, slot: int) -> None:
         """Frees the slot of a request, whether or not it has finished."""
         if not isinstance(slot, (int, np.integer)):
@@ -243,7 +240,6 @@ class Sampler:
         self._taken.remove(slot)
         heapq.heappush(self._free, int(slot))
 
-    @opaque
     def step(
         self,
         logits: Tensor,
@@ -280,3 +276,6 @@ class Sampler:
         else:
             outputs = run_sharded("Sampler.step", self._group, "step_requests", arguments)
         return Stepped(*_fill_reports(outputs[1:], 4, arguments))
+
+
+keep_untranslated(vars(Sampler).values())

@@ -70,9 +70,23 @@ def in_a_subgroup(group):
         return CASES["Sampler"](Group(group.rank, 7, ranks, group.process_group))
 
 
+def translated(group):
+    sampler = Sampler(9, 12, 8, group)
+    slots = to_tensor(
+        [sampler.add([], temperature=0.0, presence_penalty=9) for _ in range(9)], "int64"
+    )
+
+    def step(logits):
+        worst = sample(-logits, temperature=0.0, group=group).token_ids
+        return sampler.step(logits * 1, slots).token_ids[:, 0] + 100 * worst
+
+    compiled = paddle.jit.to_static(step, full_graph=False)
+    return [compiled(own(group, np.tile(-np.arange(12), (9, 1)))).tolist() for _ in range(3)]
+
+
 def everything(group):
     results = {name: case(group) for name, case in CASES.items()}
-    others = known_values, refusals, unseeded, in_a_subgroup
+    others = known_values, refusals, unseeded, in_a_subgroup, translated
     return results | {work.__name__: work(group) for work in others}
 
 
@@ -104,6 +118,11 @@ def test_unseeded_rows_agree_across_ranks_and_differ_from_each_other(ranks):
     for results in ranks:
         assert_array_equal(results["unseeded"], tokens)
     assert len(set(tokens)) >= len(tokens) - 6  # 48 draws from 1,536 repeat less than one
+
+
+def test_translated_bytecode_leaves_the_calls_eager(ranks):
+    for results in ranks:
+        assert results["translated"] == [[1100 + step] * 9 for step in range(3)]
 
 
 def test_a_mistake_on_one_rank_raises_on_all_and_changes_nothing(ranks):
