@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -40,8 +41,8 @@ def _report_words(arguments: dict[str, Any]) -> int:
     """For each row, as sampling/core/exchange.h counts them."""
     num_top, num_kept = arguments.get("num_logprobs"), arguments.get("max_kept")
     return (
-        (0 if num_top is None else 2 + 2 * num_top)
-        + (0 if num_kept is None else 2 + num_kept)
+        (0 if num_top is None else 2 + 2 * operator.index(num_top))
+        + (0 if num_kept is None else 2 + operator.index(num_kept))
         + bool(arguments.get("return_entropy"))
     )
 

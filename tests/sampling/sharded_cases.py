@@ -128,6 +128,7 @@ CASES = {
     "edits and raw reports": sampled(10, RAGGED, edited=True, **ALL_REPORTS),
     "processed reports": sampled(9, RAGGED, logprobs_mode="processed", **ALL_REPORTS),
     "filtered reports": sampled(9, RAGGED, logprobs_mode="filtered", **ALL_REPORTS),
+    "narrow NumPy widths": sampled(9, RAGGED, num_logprobs=np.int8(100), max_kept=np.uint8(255)),
     "one seed": sampled(11, RAGGED, **SCALARS),
     "greedy": sampled(11, RAGGED, **dict(SCALARS, temperature=0.0)),
     "no filter": sampled(8, WHOLE, **dict(SCALARS, top_p=1.0)),
