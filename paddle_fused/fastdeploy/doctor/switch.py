@@ -7,7 +7,7 @@ from importlib import metadata
 
 from paddle_fused_plugin import NAME, is_listed, wanted_parts
 
-from ..swap.table import PARTS, parts_named
+from ..swap.table import PARTS, PARTS_BY_NAME, parts_named
 
 _GROUP = "fastdeploy.model_register_plugins"
 
@@ -27,7 +27,7 @@ def _obstacles() -> list[str]:
         found.append(f"FD_PLUGINS does not name us. Run `export FD_PLUGINS={names}`.")
     if parts == [] and os.environ.get("PADDLE_FUSED_INSTALL", "").strip():
         found.append("PADDLE_FUSED_INSTALL is 0. Run `unset PADDLE_FUSED_INSTALL`.")
-    if unknown := [part for part in parts or () if part not in (*PARTS, "default")]:
+    if unknown := [part for part in parts or () if part not in PARTS_BY_NAME]:
         found.append(
             f"PADDLE_FUSED_INSTALL names {unknown[0]!r}, but the parts are {', '.join(PARTS)}."
         )

@@ -99,14 +99,14 @@ def plan_step(
     old_seeds = seeds._copy_to(seeds.place, False) if "max_kept" in arguments else None
 
     # Logprobs follow the emitted tokens, and would need a third collective to be shared out.
-    def run_step(**changes: Any) -> Any:
-        op, may_share = "speculative_step", "num_logprobs" not in arguments
-        return run_sharded(op, group_of(logits), op, arguments | changes, may_share=may_share)
+    def run_step(given: dict[str, Any]) -> Any:
+        op, may_share = "speculative_step", "num_logprobs" not in given
+        return run_sharded(op, group_of(logits), op, given, may_share=may_share)
 
-    results = run_step()
+    results = run_step(arguments)
 
     def run_again() -> Any:
-        return run_step(seed=old_seeds, seed_step=0)
+        return run_step({**arguments, "seed": old_seeds, "seed_step": 0})
 
     def make_output() -> Any:
         lengths = arguments["accept_num"]

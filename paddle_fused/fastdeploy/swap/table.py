@@ -26,17 +26,22 @@ from .signatures import Place, release_of
 
 DEFAULT_PARTS = ("sampler", "speculative", "moe", "activation")
 PARTS = (*DEFAULT_PARTS, "sharded")
+PARTS_BY_NAME = {
+    **{part: (part,) for part in DEFAULT_PARTS},
+    "sharded": ("sampler", "sharded"),
+    "default": DEFAULT_PARTS,
+}
 RUNNER_MODULE, MTP_MODULE = "fastdeploy.worker.gpu_model_runner", "fastdeploy.spec_decode.mtp"
 
 
 def parts_named(names: Collection[str] | None) -> list[str]:
     """Raises ValueError for a name that stands for none."""
-    meanings = {part: [part] for part in PARTS}
-    meanings.update(default=list(DEFAULT_PARTS), sharded=["sampler", "sharded"])
     chosen = ["default"] if names is None else list(names)
-    if not set(chosen) <= meanings.keys():
-        raise ValueError(f"install: parts must be a list of {', '.join(meanings)}, got {names!r}")
-    return list(dict.fromkeys(part for name in chosen for part in meanings[name]))
+    if not set(chosen) <= PARTS_BY_NAME.keys():
+        raise ValueError(
+            f"install: parts must be a list of {', '.join(PARTS_BY_NAME)}, got {names!r}"
+        )
+    return list(dict.fromkeys(part for name in chosen for part in PARTS_BY_NAME[name]))
 
 
 class Kind(enum.Enum):
