@@ -109,11 +109,12 @@ struct Prefix {
   T before, total;
 };
 
-template <class T>
+// Over each aligned group of kLanes lanes.
+template <int kLanes = kWarpSize, class T>
 PF_DEVICE Prefix<T> warp_scan(T value) {
   Prefix<T> prefix{0, value};
   PF_UNROLL
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+  for (int distance = 1; distance < kLanes; distance *= 2) {
     const T other = shuffle_xor(prefix.total, distance);
     prefix.total += other;
     if (lane_idx() & distance) prefix.before += other;

@@ -5,7 +5,7 @@
 namespace pf {
 
 void run_gpu(const RepeatParams& params, Stream stream) {
-  write_each(params, params.count, stream);
+  write_each(params, params.count(), stream);
 }
 
 }  // namespace pf

@@ -85,6 +85,16 @@ struct RequestTable {
     return reinterpret_cast<float*>(edits(state) + padded_vocab());
   }
 
+  // The edit of a token that has this code. Adds its bias, if any, to `score`.
+  PF_HD Edit decode(RequestState* state, uint32_t token, uint32_t code, float& score) const {
+    Edit edit = TokenCode::edit_of(code);
+    if (code == TokenCode::kLookUp) {
+      edit = edits(state)[token];
+      if (edit & kHasBias) score += biases(state)[token];
+    }
+    return edit;
+  }
+
   // Counts the token once more, or sets its flags. Many threads may do so at once: each flips the
   // bits by which its own update changed the code, and in any order the flips add up to the last.
   PF_HD void note(RequestState* state, uint32_t token, Edit kind, bool restricts) const {

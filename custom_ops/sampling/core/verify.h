@@ -72,6 +72,7 @@ struct JoinListsParams {
   int64_t* out = nullptr;
 
   PF_HD int width() const { return first.width + second.width; }
+  PF_HD int64_t count() const { return num_rows * width(); }
 
   PF_HD void write(int64_t index) const {
     const int64_t row = index / width(), column = index % width();
@@ -81,7 +82,7 @@ struct JoinListsParams {
 };
 
 void run_gpu(const JoinListsParams& params, Stream stream);
-void run_cpu(const JoinListsParams& params);
+inline void run_cpu(const JoinListsParams& params) { write_each_on_cpu(params); }
 
 // These draw every row's token. emit.h then makes the outputs.
 void run_gpu(const VerifyParams& params, Stream stream);

@@ -62,10 +62,6 @@ void run_cpu(const ReportParams& params) {
   run_cpu(logprobs);
 }
 
-void run_cpu(const JoinListsParams& params) {
-  for (int64_t index = 0; index < params.num_rows * params.width(); ++index) params.write(index);
-}
-
 void run_cpu(const VerifyParams& params) {
   const DrawParams& draw = params.draw;
   if (params.row_starts) assign_rows(params);

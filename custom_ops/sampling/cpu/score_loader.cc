@@ -69,11 +69,8 @@ void ScoreLoader::apply_request(int64_t row, float* values) {
     uint32_t codes = table.codes(own.state)[word], token = word * TokenCode::kPerWord;
     const uint32_t end = min<uint32_t>(token + TokenCode::kPerWord, scores_.vocab);
     for (; token < end && (codes || *next_draft < end); ++token, codes >>= TokenCode::kBits) {
-      const uint32_t code = codes & TokenCode::kLookUp;
-      Edit edit =
-          code == TokenCode::kLookUp ? table.edits(own.state)[token] : TokenCode::edit_of(code);
+      Edit edit = table.decode(own.state, token, codes & TokenCode::kLookUp, values[token]);
       for (; *next_draft == token; ++next_draft) edit += kGeneratedOnce;
-      if (edit & kHasBias) values[token] += table.biases(own.state)[token];
       values[token] = own.apply(values[token], edit);
     }
   }

@@ -9,18 +9,6 @@
 namespace pf {
 namespace {
 
-// Over a lane group.
-PF_DEVICE Prefix<uint32_t> group_scan(uint32_t value) {
-  Prefix<uint32_t> prefix{0, value};
-  PF_UNROLL
-  for (int distance = 1; distance < kTileLanes; distance *= 2) {
-    const uint32_t other = shuffle_xor(prefix.total, distance);
-    prefix.total += other;
-    if (tile_lane() & distance) prefix.before += other;
-  }
-  return prefix;
-}
-
 // A lane group's shared memory.
 struct alignas(16) StagedTile {
   float scores[kTile];
@@ -95,7 +83,7 @@ class TileEditor {
     PF_UNROLL
     for (int pack = 0; pack < kPacksPerLane; ++pack)
       packs[pack * kTileLanes] = Scores4::round(tile.scores + pack * kPackSize);
-    const Prefix<uint32_t> entries = group_scan(__popc(marks_));
+    const Prefix<uint32_t> entries = warp_scan<kTileLanes, uint32_t>(__popc(marks_));
     sync_warp();
 
     float *scores = staged.scores + tile_lane() * kPerLane, *next = staged.listed + entries.before;
@@ -134,11 +122,7 @@ class TileEditor {
 
   PF_DEVICE float edited(int i, float score) const {
     const uint32_t code = codes_ >> i * TokenCode::kBits & TokenCode::kLookUp;
-    Edit edit = TokenCode::edit_of(code);
-    if (code == TokenCode::kLookUp) {
-      edit = batch_.table.edits(own_.state)[first_ + i];
-      if (edit & kHasBias) score += batch_.table.biases(own_.state)[first_ + i];
-    }
+    Edit edit = batch_.table.decode(own_.state, first_ + i, code, score);
     if ((banned_ | drafted_) >> i & 1) {
       if (banned_ >> i & 1) return -kInfinity;
       for_each_draft([&](int drafted) { edit += drafted == i; });

@@ -25,7 +25,7 @@ assign_rows_kernel(const VerifyParams params) {
 }  // namespace
 
 void run_gpu(const JoinListsParams& params, Stream stream) {
-  write_each(params, params.num_rows * params.width(), stream);
+  write_each(params, params.count(), stream);
 }
 
 void run_gpu(const VerifyParams& params, Stream stream) {
