@@ -35,10 +35,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def log(caplog, monkeypatch):
-    """`caplog` for our logger, which does not pass its records on to the root."""
-    monkeypatch.setattr(logging.getLogger("paddle_fused"), "propagate", True)
-    return caplog
+def log(caplog):
+    """`caplog` on our own logger, since FastDeploy's import clears the handlers of the root."""
+    logger = logging.getLogger("paddle_fused")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
 
 
 @pytest.fixture(autouse=True)
