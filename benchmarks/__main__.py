@@ -6,7 +6,7 @@ import argparse
 import re
 from pathlib import Path
 
-from .report import report
+from .report import publish, report
 
 SUITES = [
     "activation",
@@ -43,13 +43,21 @@ def main() -> None:
     )
     parser.add_argument("--no-peers", action="store_true", help="time only ours and the stream")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument(
+        "--publish", action="store_true", help="also rewrite the figures of the README and docs/"
+    )
     options = parser.parse_args()
 
     options.out.mkdir(parents=True, exist_ok=True)
     if options.report:
         report(options.report, options.out)
-        return
+    else:
+        measure(options)
+    if options.publish:
+        publish(options.out)
 
+
+def measure(options: argparse.Namespace) -> None:
     from .runner import run_suites  # needs a GPU, which a report does not
 
     path = options.out / "results.json"

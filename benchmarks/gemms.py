@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 import torch
 
-from .harness import torch_view
+from .harness import on_paddles_stream, torch_view
 
 
 def _shared(value: Any) -> Any:
@@ -21,8 +21,7 @@ def for_paddle(gemm: Callable[..., Any]) -> Callable[..., None]:
     """`gemm` must write its result into one of its arguments."""
 
     def call(*arguments: Any, **options: Any) -> None:
-        stream = torch.cuda.ExternalStream(paddle.device.cuda.current_stream().cuda_stream)
-        with torch.cuda.stream(stream):
+        with on_paddles_stream():
             gemm(*map(_shared, arguments), **options)
 
     return call

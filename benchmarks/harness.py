@@ -146,6 +146,12 @@ def torch_view(tensor: paddle.Tensor) -> torch.Tensor:
     return memory.view(dtype).as_strided(tensor.shape, strides)
 
 
+def on_paddles_stream() -> Any:
+    """A context in which PyTorch's kernels keep their place among Paddle's, in a graph too."""
+    stream = torch.cuda.ExternalStream(paddle.device.cuda.current_stream().cuda_stream)
+    return torch.cuda.stream(stream)
+
+
 class Shared:
     """One input as both frameworks see it."""
 

@@ -25,7 +25,7 @@ from paddle_fused import fastdeploy
 from paddle_fused.testing import to_tensor
 
 from .rows import VOCAB
-from .stand_in import swapped_sampler
+from .stand_in import sampling_metadata, swapped_sampler
 
 CALLS = 20  # too few to fill the GPU's queue, which would make the host wait
 TARGET_MICROSECONDS = 2
@@ -109,7 +109,7 @@ def sampler_call(on_gpu: bool) -> Call:
 def swapped_step_call(on_gpu: bool) -> Call:
     batch, vocab, width = (8, VOCAB, 8192) if on_gpu else (1, 16, 8)
     logits = to_tensor(4 * np.random.default_rng(0).standard_normal((batch, vocab)))
-    sampler, metadata = swapped_sampler(batch, vocab, width)
+    sampler, metadata = swapped_sampler(), sampling_metadata(batch, vocab, width)
     return lambda: sampler.forward(logits, metadata, [])
 
 

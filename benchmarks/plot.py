@@ -8,7 +8,8 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from .tables import NOISE, SHOWN
+from .markdown import NOISE
+from .tables import SHOWN
 
 TICKS = [0.25, 0.5, 1, 2, 4, 8, 16, 32]
 AHEAD, BEHIND = "#2b6cb0", "#c53030"

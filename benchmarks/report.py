@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import shutil
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from .headline import BLOCK, headline
 from .tables import all_cases, tables
+
+ROOT = Path(__file__).resolve().parent.parent
 
 
 def merge(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -49,3 +53,11 @@ def report(paths: Sequence[Path], folder: Path) -> None:
     from .plot import plot
 
     plot(results, folder / "speed.svg")
+
+
+def publish(folder: Path) -> None:
+    """Copies a report into the manual, and its headline figures into the README."""
+    for name in "results.json", "results.md", "speed.svg":
+        shutil.copyfile(folder / name, ROOT / "docs" / name)
+    readme, results = ROOT / "README.md", json.loads((folder / "results.json").read_text())
+    readme.write_text(BLOCK.sub(lambda _: headline(results), readme.read_text()))

@@ -1,6 +1,6 @@
 """The two packages named `fastdeploy`: the tests' stand-in, and a real one if it is installed.
 
-The stand-in lends its `Sampler`, and owns the name. Of the real one only the ops are kept.
+The stand-in lends its samplers, and owns the name. Of the real one only the ops are kept.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import sys
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,6 @@ from paddle_fused.testing import to_tensor
 
 TEMPERATURE = TOP_P = 0.8
 _TESTS = Path(__file__).parent.parent / "tests"
-_SAMPLE = "fastdeploy.model_executor.layers.sample"
 
 
 @cache
@@ -37,19 +36,36 @@ def installed_ops() -> ModuleType | None:
             del sys.modules[name]
 
 
-def swapped_sampler(slots: int, vocab: int, max_length: int) -> tuple[Any, Any]:
-    """The sampler and its metadata. Penalties are neutral, over up to 2,048 ids."""
+@cache
+def _swapped_module(name: str) -> ModuleType:
     installed_ops()  # while the name is still free
     sys.path[:] = [str(_TESTS / "upstream/stand_in"), *sys.path, str(_TESTS)]
-    fastdeploy.install(["sampler"])
+    fastdeploy.install(["sampler", "speculative"])
+    return import_module(f"fastdeploy.model_executor.layers.sample.{name}")
+
+
+def swapped_sampler() -> Any:
+    return _swapped_module("sampler").Sampler()
+
+
+def swapped_speculative_sampler() -> Any:
+    module = _swapped_module("sampler")
+    runner = import_module("upstream.runner")
+    return runner.speculative_sampler(SimpleNamespace(sampler=module), "TARGET_MATCH")
+
+
+def sampling_metadata(
+    slots: int, vocab: int, max_length: int, temperature: float = TEMPERATURE
+) -> Any:
+    """Penalties are neutral, over up to 2,048 ids."""
 
     def each(value: float) -> Any:
         return to_tensor(np.full((slots, 1), value), "int64" if type(value) is int else "float32")
 
     half, history = min(1024, max_length // 4), np.full((slots, max_length), -1)
     history[:, : 2 * half] = vocab ** np.random.default_rng(0).random((slots, 2 * half)) - 1
-    metadata = import_module(f"{_SAMPLE}.meta_data").SamplingMetadata(
-        temperature=each(TEMPERATURE),
+    return _swapped_module("meta_data").SamplingMetadata(
+        temperature=each(temperature),
         top_p=each(TOP_P),
         top_k=each(0),
         min_p=each(0.0),
@@ -65,4 +81,3 @@ def swapped_sampler(slots: int, vocab: int, max_length: int) -> tuple[Any, Any]:
         bad_words_token_ids=to_tensor(np.full((slots, vocab), -1), "int64"),
         bad_words_token_len=to_tensor(np.ones(slots), "int64"),
     )
-    return import_module(f"{_SAMPLE}.sampler").Sampler(), metadata

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
+from . import markdown
+from .headline import LAYER
+from .markdown import Result, by_table, is_loss, makers, ratio, span, time
 from .models import VOCABS
 from .rows import VOCAB
 
-Result = dict[str, Any]
-
 # The tables that the page shows, and what it calls them.
 SHOWN = {
+    "FastDeploy's sampler step": "FastDeploy's sampler step",
+    "FastDeploy's sampler step, at temperature 1": "FastDeploy's step at temperature 1",
+    "FastDeploy's speculative step": "FastDeploy's speculative step",
+    "FastDeploy's sampler step, with logprobs": "FastDeploy's step with logprobs",
+    "FastDeploy's sampler step, with the sampling mask": "FastDeploy's step with the sampling mask",
+    "FastDeploy's sampler step, with entropy": "FastDeploy's step with entropy",
+    "FastDeploy's prompt logprobs": "FastDeploy's prompt logprobs",
     "FastDeploy's swapped Sampler": "Sampler step, with FastDeploy's buffers",
     "FastDeploy's swapped Sampler, bf16": "The same, from the LM head's bfloat16 logits",
     "Sampler: neutral penalties": "`Sampler.step`",
@@ -66,21 +73,7 @@ SHOWN = {
 REPETITIVE = re.compile(
     r"^7 drafts|tokens, skewed|nvfp4, |(?<!ranks), (decode|prefill)$|all experts"
 )
-NOISE = 1.02
 HEADER = ["Case", "Ours", "Stream", "Fastest peer", "Speed-up", "Spaced", "Misses"]
-
-
-def _time(microseconds: float) -> str:
-    return f"{microseconds:.{2 if microseconds < 10 else 1 if microseconds < 100 else 0}f}"
-
-
-def _ratio(ratio: float) -> str:
-    return f"{ratio:.{2 if ratio < 2 else 1 if ratio < 10 else 0}f}x"
-
-
-def _span(ratios: Iterable[float]) -> str:
-    ordered = sorted(ratios)
-    return " to ".join(dict.fromkeys(map(_ratio, ordered[:1] + ordered[-1:])))
 
 
 def fastest_peer(case: Result) -> str:
@@ -88,25 +81,18 @@ def fastest_peer(case: Result) -> str:
 
 
 def _table(title: str, header: list[str], rows: list[list[str]]) -> Iterator[str]:
-    if not rows:
-        return
-    used = [column for column in range(len(header)) if any(row[column] for row in rows)]
-    yield f"## {title}\n"
-    for row in (header, ["---"] * len(header), *rows):
-        yield "| " + " | ".join(row[column] for column in used) + " |"
-    yield ""
+    if rows:
+        yield f"## {title}\n"
+        yield from markdown.table(header, rows)
 
 
 def _ranges(title: str, cases: list[Result]) -> list[str]:
     raced = [case for case in cases if case["peers"]]
-    makers = re.findall(
-        "FastDeploy|FlashInfer|SGLang|vLLM|PyTorch", " ".join(map(fastest_peer, raced))
-    )
     return [
         title,
-        _span(case["peer"] / case["ours"] for case in raced),
-        ", ".join(sorted(set(makers))),
-        _span(case["ours"] / case["stream"] for case in cases),
+        span(case["peer"] / case["ours"] for case in raced),
+        makers(map(fastest_peer, raced)),
+        span(case["ours"] / case["stream"] for case in cases),
     ]
 
 
@@ -114,11 +100,11 @@ def _row(case: Result) -> list[str]:
     raced = bool(case["peers"])
     return [
         case["case"],
-        _time(case["ours"]),
-        _time(case["stream"]),
-        f"{_time(case['peer'])} ({fastest_peer(case)})" if raced else "",
-        _ratio(case["peer"] / case["ours"]) if raced else "",
-        " vs ".join(_time(case[key]) for key in ("ours_spaced", "peer_spaced") if key in case),
+        time(case["ours"]),
+        time(case["stream"]),
+        f"{time(case['peer'])} ({fastest_peer(case)})" if raced else "",
+        ratio(case["peer"] / case["ours"]) if raced else "",
+        " vs ".join(time(case[key]) for key in ("ours_spaced", "peer_spaced") if key in case),
         ", ".join(text for text, limit in case["limits"].items() if case["ours"] > limit),
     ]
 
@@ -134,7 +120,7 @@ def _grid(title: str, cases: list[Result]) -> Iterator[str]:
     """A row for each model and a column for each size."""
     cells = {
         _model_and_size(case["case"]): " / ".join(
-            _time(case[key]) for key in ("ours", "peer") if key in case
+            time(case[key]) for key in ("ours", "peer") if key in case
         )
         for case in cases
     }
@@ -145,6 +131,14 @@ def _grid(title: str, cases: list[Result]) -> Iterator[str]:
         for row in rows:
             row[0] = re.sub(r"^(?=\d+ drafts|$)", f"{usual}, ", row[0]).rstrip(", ")
     return _table(title, ["Model", *sizes], rows)
+
+
+def _layer(cases: list[Result]) -> Iterator[str]:
+    rows = [
+        [case["case"], time(case["baseline"]), time(case["ours"] - case["baseline"])]
+        for case in cases
+    ]
+    return _table("A whole layer", ["Case", "DeepGEMM's two GEMMs", "What our ops add"], rows)
 
 
 def _left_out(results: Result) -> Iterator[str]:
@@ -168,30 +162,23 @@ def _failed(results: Result) -> Iterator[str]:
     return _table("Cases that failed", ["Case"], [[label] for label in results["failed"]])
 
 
-def _by_table(cases: list[Result]) -> dict[str, list[Result]]:
-    groups: dict[str, list[Result]] = {}
-    for case in cases:
-        groups.setdefault(case["table"], []).append(case)
-    return groups
-
-
 def all_cases(results: Result) -> str:
     """For the terminal."""
     lines: list[str] = []
-    for table, cases in _by_table(results["cases"]).items():
+    for table, cases in by_table(results["cases"]).items():
         lines += _table(table, HEADER, [_row(case) for case in cases])
     return "\n".join([*lines, *_left_out(results), *_failed(results)])
 
 
 def tables(results: Result) -> str:
-    cases, groups = results["cases"], _by_table(results["cases"])
+    cases, groups = results["cases"], by_table(results["cases"])
     shown = {title: groups[table] for table, title in SHOWN.items() if table in groups}
     drop_ins = {
         table: members
         for table, members in groups.items()
         if table not in SHOWN and any("FastDeploy" in " ".join(case["peers"]) for case in members)
     }
-    losses = [case for case in cases if case["peers"] and case["ours"] > NOISE * case["peer"]]
+    losses = list(filter(is_loss, cases))
     versions = ", ".join(map(" ".join, results["versions"].items()))
     lines = [
         "# GPU results\n",
@@ -214,6 +201,7 @@ def tables(results: Result) -> str:
         ),
         *_left_out(results),
         *_failed(results),
+        *_layer(groups.get(LAYER, [])),
     ]
     for title, members in shown.items():
         lines += _grid(title, [case for case in members if not REPETITIVE.search(case["case"])])

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 
 from ..harness import Deferred
 from ..native import Native
-from . import activation, expert_parallel, padded, quant, routing, sampling, tensor_parallel
+from . import activation, expert_parallel, padded, quant, routing, sampling, steps, tensor_parallel
 
 
 def cases(native: Native) -> Iterator[Deferred]:
-    for part in sampling, routing, tensor_parallel, expert_parallel, padded, activation, quant:
+    moe = routing, tensor_parallel, expert_parallel, padded, activation, quant
+    for part in steps, sampling, *moe:
         yield from part.cases()

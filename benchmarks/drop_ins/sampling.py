@@ -1,21 +1,18 @@
-"""The swapped `Sampler`, and the drop-ins that pass over rows of logits or probabilities."""
+"""The drop-ins that pass over rows of logits or probabilities."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from paddle_fused.fastdeploy.swap.head_logits import HeadLogits
-
 from ..harness import Case, Deferred, Shared, as_torch, defer
 from ..logit_sets import logit_sets, size_of
-from ..rows import VOCAB
-from ..sampling_checks import CHECKED_ROWS, check_support, penalized
-from ..server import BATCHES, LONG_BUFFER, PLAIN, step_of, within_plain
-from ..stand_in import TEMPERATURE, TOP_P, swapped_sampler
+from ..sampling_checks import CHECKED_ROWS, penalized
+from ..server import BATCHES
+from ..stand_in import TEMPERATURE, TOP_P
 from .inputs import uniform
 from .race import distinct, race, some_sizes
 
@@ -23,41 +20,7 @@ TOP_K, MIN_P, SEED = 20, 0.05, 1000
 CANDIDATES = 5  # FastDeploy's default
 PENALTIES = 1.1, 0.1, 0.1  # repetition, frequency and presence
 HISTORY_WIDTH, PROMPT, GENERATED = 8192, 1024, 1024
-PADDING = 267  # of Qwen3's vocabulary
 SPECULATIVE_ROWS = 2  # of a request with one draft
-
-_server = cache(swapped_sampler)
-
-
-def step_case(table: str, name: str, batch: int) -> Case:
-    step, (sampler, metadata) = step_of("real", batch), _server(max(BATCHES), VOCAB, LONG_BUFFER)
-
-    def ours(i: int) -> Any:
-        return sampler(step.xs[i].paddle, metadata, []).sampled_token_ids
-
-    def check() -> None:
-        rows = {name: values.torch[:CHECKED_ROWS] for name, values in step.columns(PLAIN).items()}
-        del rows["temperature"]
-        probs = (step.xs[0].torch[:CHECKED_ROWS].double() / TEMPERATURE).softmax(1)
-        check_support(ours(0).reshape([-1]), probs, **rows)
-
-    size, targets = size_of(step.xs), within_plain(1.15, 4)
-    return Case(table, name, size, 0, ours, check, step.plain_routes, targets, step.plain)
-
-
-def head_step_case(table: str, name: str, batch: int) -> Case:
-    """From the LM head's own output, whose last columns are padding."""
-    step, vocab = step_of("real", batch, torch.bfloat16), VOCAB - PADDING
-    sampler, metadata = _server(max(BATCHES), VOCAB, LONG_BUFFER)
-
-    def ours(i: int) -> Any:
-        return sampler(HeadLogits(step.xs[i].paddle, vocab), metadata, []).sampled_token_ids
-
-    def check() -> None:
-        probs = (step.xs[0].torch[:CHECKED_ROWS, :vocab].double() / TEMPERATURE).softmax(1)
-        check_support(ours(0).reshape([-1]), probs, top_p=TOP_P)
-
-    return Case(table, name, size_of(step.xs), 0, ours, check, {}, within_plain(1, 5), step.plain)
 
 
 def _each(batch: int, value: float) -> Any:
@@ -158,11 +121,6 @@ def penalty_case(table: str, name: str, batch: int, vocab: int, speculative: boo
 
 
 def cases() -> Iterator[Deferred]:
-    for batch in BATCHES:
-        yield defer(step_case, "FastDeploy's swapped Sampler", f"batch {batch}", batch)
-    for batch in BATCHES:
-        yield defer(head_step_case, "FastDeploy's swapped Sampler, bf16", f"batch {batch}", batch)
-
     # The ops come innermost, so that they share their rows.
     for model, batch in some_sizes(distinct("vocab"), BATCHES):
         shape = f"{model.name}, batch {batch}", batch, model.vocab
