@@ -46,7 +46,7 @@ def extension() -> setuptools.Extension:
         os.environ.pop("PADDLE_CUDA_ARCH_LIST", None)  # or Paddle adds them too, and fails on 9.0a
     elif BACKEND == "rocm":
         os.environ.setdefault("HIP_PLATFORM", "amd")  # or hipcc hands over to any nvcc on PATH
-        flags["hipcc"] = recipe.HIPCC_FLAGS + recipe.hip_target_flags()
+        flags["hipcc"] = recipe.HIPCC_FLAGS + recipe.offload_flags(recipe.hip_targets())
         flags["cxx"].append("-D__HIP_PLATFORM_AMD__")  # Paddle defines only the name before ROCm 6
         # Paddle would add fixed targets as `-amdgpu-target=`, which clang 17 and later reject.
         cpp_extension.extension_utils.get_rocm_arch_flags = lambda flags: []

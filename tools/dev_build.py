@@ -18,7 +18,7 @@ import paddle
 
 from tools import recipe
 
-HIP_TARGETS = ["gfx906", "gfx90a"]
+HIP_TARGETS = recipe.hip_targets() or ["gfx906", "gfx90a"]
 WARNINGS = [
     "-Wall",
     "-Wextra",
@@ -66,7 +66,7 @@ def cuda() -> Backend:
 
 
 def hip() -> Backend:
-    targets = [f"--offload-arch={name}" for name in HIP_TARGETS]
+    targets = recipe.offload_flags(HIP_TARGETS)
     return Backend(
         ["HIP_PLATFORM=amd", "hipcc", "-fPIC", "-save-temps=obj", *recipe.HIPCC_FLAGS, *targets],
         ["-DPADDLE_WITH_HIP", "-D__HIP_PLATFORM_AMD__", f"-isystem{recipe.ROOT / 'tools/stubs'}"],

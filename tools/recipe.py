@@ -117,9 +117,10 @@ def gencode_flags(architectures: list[int]) -> list[str]:
     return [*flags, f"-gencode=arch=compute_{architectures[-1]},code=compute_{architectures[-1]}"]
 
 
-def hip_target_flags() -> list[str]:
-    """The targets that the user set. Without any, hipcc builds for the visible cards."""
-    return [
-        f"--offload-arch={name}"
-        for name in re.findall(r"gfx\w+", os.environ.get("PADDLE_FUSED_HIP_ARCHS", ""))
-    ]
+def hip_targets() -> list[str]:
+    """Those that the user set. Without any, hipcc builds for the visible cards."""
+    return re.findall(r"gfx\w+", os.environ.get("PADDLE_FUSED_HIP_ARCHS", ""))
+
+
+def offload_flags(targets: list[str]) -> list[str]:
+    return [f"--offload-arch={name}" for name in targets]
