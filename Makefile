@@ -57,6 +57,7 @@ lint: $(VENV)/linters
 
 format: $(VENV)/linters
 	$(VENV)/bin/ruff format
+	$(VENV)/bin/python -m tools.op_reference
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
 $(VENV)/ready: requirements/package.txt requirements/test.txt requirements/paddle-cpu.txt

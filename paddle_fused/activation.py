@@ -45,16 +45,23 @@ def swiglu(
     """`(u + up_bias) * g * sigmoid(beta * g)`.
 
     Args:
-        x: g; or, without `y`, g and u as the two halves of the last axis.
+        x: g; or, without `y`, g and u as the two halves of the last axis. If it has several rows,
+            each half of one must hold under 2^32 values.
         y: u, of the shape and dtype of `x`.
-        limit: first take `g = min(g, limit)` and `u = clip(u, -limit, limit)`. It must be positive.
-        limit_mode: "after" limits `g * sigmoid(beta * g)` in place of g.
+        limit: first take `g = min(g, limit)` and `u = clip(u, -limit, limit)`. A value on the limit
+            has a gradient, and one past it has none. 0, which some configs use for "off", raises:
+            pass None.
+        limit_mode: "after" limits `g * sigmoid(beta * g)` in place of g, as Step-3.5 and Ling 3.0
+            do.
         gate_cap, up_cap: SiTU, in place of a limit. The factor g becomes
-            `gate_cap * tanh(g / gate_cap)`, and u likewise. The sigmoid keeps g as it is.
+            `gate_cap * tanh(g / gate_cap)`, and u likewise. The sigmoid keeps g as it is. Either
+            cap may stand alone. ERNIE 5.5 and Kimi K3 have 4 and 25.
         interleaved: g and u are the even and odd columns of `x`.
-        counts, zero_padding: as in `group_swiglu_with_masked`.
-        offsets: int32 `[E]` or `[E + 1]`, for `counts` in the contiguous layout. `x` is then
-            `[R, 2H]`, and expert e has `counts[e]` live rows from `offsets[e]` on.
+        counts, offsets, zero_padding: work only on the live rows of each expert. See
+            docs/guarantees.md#masked-rows.
+
+    A NaN or an infinity reaches only its own output. gpt-oss has
+    `beta=1.702, limit=7.0, up_bias=1.0, interleaved=True`.
 
     >>> swiglu(paddle.to_tensor([1.0, 2.0])).numpy()
     array([1.4621172], dtype=float32)
@@ -126,17 +133,15 @@ def group_swiglu_with_masked(
     zero_padding: bool | None = None,
     **swiglu_options: Any,
 ) -> Tensor:
-    """`swiglu` on the live rows of each expert, at a cost that follows those rows.
+    """`swiglu` with `counts`, under FastDeploy's names. It maps `[E, M, 2H]` to `[E, M, H]`.
 
     Args:
-        input: `[E, M, 2H]`. Row m of expert e is live when `m < token_nums_per_expert[e]`.
-        token_nums_per_expert: `[E]` or `[E, 1]`, int32 or int64; clamped to `[0, M]`.
-        zero_padding: write zeros to the other rows, which are otherwise left unwritten. By default
-            it does so unless this is an eager call under `paddle.no_grad()`.
+        token_nums_per_expert, zero_padding: see docs/guarantees.md#masked-rows.
         swiglu_options: those of `swiglu`, from `beta` to `interleaved`.
 
-    Returns:
-        `[E, M, H]`.
+    >>> x, counts = paddle.full([2, 3, 2], 20.0), paddle.to_tensor([1, 99])
+    >>> group_swiglu_with_masked(x, counts, zero_padding=True).squeeze().tolist()
+    [[400.0, 0.0, 0.0], [400.0, 400.0, 400.0]]
     """
     arguments = {
         "input": input,

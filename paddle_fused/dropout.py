@@ -40,14 +40,22 @@ def apply_dropout_mask(
     """`x / keep_prob` where the mask is set, and 0 elsewhere, even for an infinity or NaN.
 
     Args:
-        mask: bool or uint8, read flat, one entry for each value. None returns `x` itself.
-        packed: the entries are bits, low bit first, with no padding between rows.
+        mask: bool or uint8, read flat in row-major order. Any entry but 0 keeps its value. None
+            returns `x` itself, and a mask that is too short raises.
+        keep_prob: 0 gives zeros.
+        packed: the mask is uint8, as from `numpy.packbits(keep.ravel(), bitorder="little")`. Entry
+            i is bit `i % 8` of byte `i // 8`, and rows are not padded.
         full_shape, start: `x` is the window at index `start` of a masked tensor of this shape.
         mask_offset: how many entries come before that tensor's, as in a packed batch.
+
+    `x` has a gradient.
 
     >>> mask = paddle.to_tensor([0b1001], "uint8")
     >>> apply_dropout_mask(paddle.to_tensor([1.0, 2.0, 3.0, 4.0]), mask, 0.5, packed=True).tolist()
     [2.0, 0.0, 0.0, 8.0]
+    >>> window = dict(packed=True, full_shape=[4], start=[2])
+    >>> apply_dropout_mask(paddle.ones([2]), mask, 1.0, **window).tolist()
+    [0.0, 1.0]
     """
     if mask is None:
         return x
@@ -70,8 +78,10 @@ def make_dropout_mask(
 ) -> Tensor:
     """A packed mask for a tensor of `shape`, on the current device.
 
-    A seed and an offset give the same bits on every back end, and each offset gives a new mask.
-    Without a seed, masks follow `paddle.seed` and differ from call to call.
+    Without a seed, masks follow `paddle.seed` and differ from call to call. A seed and an offset
+    give the same bits on every back end: entry i is set if word `i % 4` of Philox4x32-10 is below
+    `floor(float32(keep_prob) * 2**32)`. The key is `seed`, and the counter holds `i // 4` in its
+    low 64 bits and `offset` in its high ones. Spare bits are 0.
 
     >>> make_dropout_mask([2, 5], 1.0, seed=0).tolist()
     [255, 3]

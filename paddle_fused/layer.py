@@ -160,34 +160,27 @@ class MoELayer(paddle.nn.Layer):
     """Gate, route, dispatch, GEMM, SwiGLU, GEMM and combine, with optional shared experts.
 
     Args:
-        capacity: rows for each expert. With it the layer never waits for the device, and drops
-            what does not fit. Without it nothing is dropped, and work follows the tokens.
+        capacity: rows for each expert. With it the layer never waits for the device, and drops what
+            does not fit. Without it nothing is dropped, but the default GEMM reads the counts on
+            the host and cannot enter a static graph.
         scoring, n_group, topk_group, group_score, renormalize, routed_scale, num_routers: as in
-            `route`. `renormalize` is True unless given. With `top_k=1` it must be given, since
-            True then makes every weight the same and leaves the router without a gradient.
+            `route`. `renormalize` is True unless given. With `top_k=1` it must be given, since True
+            then makes every weight the same and leaves the router without a gradient.
         correction_bias: keep a buffer, `router.correction_bias`, as the bias of `route`.
         expert_scale: keep a parameter of ones, `router.expert_scale`, as that of `route`.
         num_shared_experts: experts that every token passes through, by Paddle's own matmul.
-        swiglu_options: those of `swiglu`, from `beta` to `interleaved`.
+        swiglu_options: a dict of those of `swiglu`, from `beta` to `interleaved`.
         gate: `gate(x, router.weight)` gives the logits `[T, num_routers * num_experts]`.
-        gemm: `gemm(rows, weight, counts)` multiplies each expert's rows by `weight[expert]`.
-            The rows are in the layout of `dispatch`; unused ones may be left unwritten.
-        group: a `paddle.distributed` group. Each rank holds an equal run of the experts, must be
-            given the same tokens, router and shared experts, and returns the whole result.
-            If these differ by a bit, every rank raises a ValueError. That is checked at the first
-            call, and at each one while gradients are on.
-            Seed all ranks alike; their experts still differ. To clip by the global norm, use
-            `paddle.incubate.distributed.models.moe.ClipGradByGlobalNorm(norm, lambda weight:
-            weight.is_distributed, group)`. That of `paddle.nn` lets the routers drift apart.
-        dtype: of the experts' weights. The router's are float32, and stay so under every cast.
+        gemm: `gemm(rows, weight, counts)` multiplies each expert's rows by `weight[expert]`. The
+            rows are in the layout of `dispatch`; unused ones may be left unwritten.
+        group: a `paddle.distributed` group, of which each rank holds an equal run of the experts.
+            See docs/layer.md#sharded-over-ranks.
+        dtype: of the experts' weights. Outside AMP `x` must have it, and on the CPU it must be
+            float32, unless your `gemm` serves all experts.
         weight_attr: an initializer, or a `paddle.ParamAttr` without a name, for every weight.
 
-    Weights multiply from the right: `router.weight` is `[hidden, num_routers * num_experts]`,
-    `up_gate_weight` is `[experts, hidden, 2 * intermediate]` and `down_weight` is `[experts,
-    intermediate, hidden]`. Despite its name, `up_gate_weight` holds the gate first: its first
-    `intermediate` columns go through the activation, and the rest are the up projection. With
-    `interleaved`, the gate has the even columns. The two `shared_` weights hold their experts side
-    by side, all gates first.
+    A bad option raises when the layer is built. For the shapes of the weights, see
+    docs/layer.md#the-state-dict.
 
     >>> MoELayer(16, 32, num_experts=4, top_k=2)(paddle.ones([3, 5, 16])).shape
     [3, 5, 16]
@@ -285,7 +278,8 @@ class MoELayer(paddle.nn.Layer):
         Args:
             expert_ids: replays a routing. It is `[..., top_k]` with the leading axes of `x`, or
                 with those flattened.
-            token_mask: where False, a token is padding: it takes no capacity, and gives zeros.
+            token_mask: has those axes too. Where it is False, a token is padding: it takes no
+                capacity, and gives zeros even if it holds NaN.
             residual: of the shape of `x`. It joins the experts' sum, in the same kernel.
             return_routing: return the result and a `Routing`.
         """
@@ -329,17 +323,23 @@ class MoELayer(paddle.nn.Layer):
         *,
         prefix_sums: bool = True,
     ) -> MoELayer:
-        """Turns the routed experts into block FP8, for eager inference, and returns the layer.
+        """Turns the routed experts into FP8, in blocks of 128 x 128, and returns the layer.
 
-        From then on it drops no token, whatever its `capacity`, and never waits for the device.
-        The state dict has `fp8.up_gate_weight`, `[experts, 2 * intermediate, hidden]`, and
-        `fp8.down_weight`, with `fp8.up_gate_scale` and `fp8.down_scale` for blocks of 128 x 128.
+        Their float weights are freed. The layer is then for eager inference: the result has no
+        gradient, and a call in training mode with gradients on raises. It drops no token, whatever
+        its `capacity`, and never waits for the device. The router and the shared experts stay as
+        they are, and the routed experts' results pass through bfloat16.
 
         Args:
             masked, contiguous: DeepGEMM's `m_grouped_fp8_gemm_nt_masked` and
-                `m_grouped_fp8_gemm_nt_contiguous`, or functions that are called as they are. With
-                both, up to 128 tokens take the first. On the CPU they default to references.
+                `m_grouped_fp8_gemm_nt_contiguous`, or functions that are called as they are, with
+                Paddle's tensors. With both, a call of up to 128 tokens takes the first, unless it
+                replays more than 128 choices. With only the first, the buffers hold E times the
+                tokens. On the CPU they default to the references of `paddle_fused.testing.gemms`.
             prefix_sums: whether `contiguous` takes `use_psum_layout=True`, and so skips padding.
+
+        The hidden and intermediate sizes must be multiples of 128. Blackwell is refused, since its
+        DeepGEMM needs scales that are powers of two.
         """
         _layer_options.check_products(masked=masked, contiguous=contiguous)
         _layer_options.check_flags(prefix_sums=prefix_sums)

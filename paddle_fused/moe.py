@@ -46,17 +46,19 @@ _DISPATCH_OPTIONS = frozenset(
 
 
 class Dispatched(NamedTuple):
-    """The result of `dispatch`. Read it by field, since it may gain some. The tables are int32.
+    """The result of `dispatch`, with a capacity M or without one. Its tables are int32.
 
     Attributes:
-        x: `[E, capacity, H]`, or `[R, H]` sorted by expert. R is T * K unless experts are aligned.
-        x_scale: the scales of those rows; None if none were given.
-        slots: `[T, K]`: the row that each choice went to, counted over all experts, or -1.
+        x: `[E, M, H]`, or `[R, H]` sorted by expert. R is T * K unless experts are aligned. It is
+            then what the worst routing needs: `(m + (T * K - m) // align) * align`, with
+            `m = min(T * K, E)`.
+        x_scale: the scales of those rows, `[E, M, C]` or `[R, C]`; None if none were given.
+        slots: `[T, K]`: the row that each choice went to, such as `e * M + m`, or -1.
         counts: `[E]`: the rows that each expert received.
-        offsets: `[E + 1]`: each expert's first row, and then the end.
+        offsets: `[E + 1]`: each expert's first row, and then the end of the last one's padding.
         dropped: `[1]`: how many choices found their expert full.
-        row_experts: the expert of each row, or -1 if it is unused; None unless it was asked for.
-        ends: `[E]`: where each expert's live rows end; None unless it was asked for.
+        row_experts: `[E, M]` or `[R]`: each row's expert, or -1; None unless it was asked for.
+        ends: `[E]`: `offsets[e] + counts[e]`; None unless it was asked for.
     """
 
     x: Tensor
@@ -131,20 +133,28 @@ def route(
 
     Args:
         logits: `[T, E]`, with E up to 4,096. Further leading axes are flattened into T.
-        scoring: "softmax", "sigmoid" or "sqrt_softplus".
+        scoring: "softmax", "sigmoid", or DeepSeek-V4's "sqrt_softplus": `sqrt(log(1 + exp(x)))`.
         bias: `[E]`, added to the scores for choosing, but not for the weights.
         n_group, topk_group: choose only within the best `topk_group` of `n_group` equal groups.
-        group_score: "top2_sum", the sum of a group's two best experts, or "max", its best.
-        renormalize: make a token's weights sum to 1, before `routed_scale` multiplies them.
-        expert_ids: `[T, top_k]`, or with the leading axes of `logits`, of any integer type: weigh
-            these experts and choose none. An invalid id weighs 0.
-        token_mask: bool, one for each token. False marks padding, which gets ids -1 and weights 0.
-        num_routers: `logits` is `[T, num_routers * E]`, router by router. Each router scores its
-            own E logits, and an expert's scores add.
-        expert_scale: float32 `[E]`, which multiplies the weights last. It has a gradient.
+        group_score: "top2_sum", the sum of a group's two best experts; or "max", its best, as in
+            DeepSeek-V2.
+        renormalize, routed_scale: make a token's weights sum to 1, and then multiply them.
+        expert_ids: replays a routing: these experts are weighed, and none is chosen. It is
+            `[T, top_k]`, or has the leading axes of `logits`, and is of any integer type. An id
+            outside `[0, E)` weighs 0.
+        token_mask: bool `[T]`, `[T, 1]` or the leading axes of `logits`. False marks padding: its
+            ids are -1, and its weights and gradient 0, whatever its logits.
+        num_routers: as in ERNIE 5.5, `logits` is `[T, num_routers * E]`, router by router. Each
+            router scores its own E logits, and an expert's scores add; one under 2^-100 counts as
+            0. The sum takes a launch of its own.
+        expert_scale: float32 `[E]`, which multiplies the weights last.
 
     Returns:
-        float32 weights and int64 expert ids, both `[T, top_k]`.
+        float32 weights and int64 expert ids, both `[T, top_k]`. The weights have a gradient for
+        `logits` and `expert_scale`, and none for `bias`.
+
+    A NaN logit scores 0, and with one router comes last. +inf counts as the largest float. Chosen
+    ids are always distinct and in range.
 
     >>> weights, ids = route(paddle.to_tensor([[0.0, 5.0, 5.0, 1.0]]), 2)
     >>> weights.tolist(), ids.tolist()
@@ -192,13 +202,18 @@ def _scaled(weights: Tensor, ids: Tensor, expert_scale: Tensor, num_experts: int
 def choose_replicas(
     expert_ids: Tensor, replicas: Tensor, num_physical: int, *, offset: int | Tensor = 0
 ) -> Replicated:
-    """Sends each choice of a logical expert to one of its copies, evenly and reproducibly.
+    """Sends each choice of a logical expert to one of its redundant copies.
+
+    The choice depends only on the expert and on the token's index plus `offset`. Consecutive tokens
+    take the copies in turn, and tokens at any other spacing are spread no worse than by fair dice.
+    The weights of `route` stay as they are.
 
     Args:
         expert_ids: `[T, K]`. An id outside `[0, E)` gives -1.
-        replicas: `[E, W]`, each expert's physical ids padded with -1; or `[E]`, one for each.
-        offset: added to each token's index. Vary it by step or by rank, so that small batches
-            spread too.
+        replicas: `[E, W]`, each expert's physical ids up to its first -1; or `[E]`, one for each.
+            An entry outside `[0, num_physical)` gives -1.
+        offset: a number, or a tensor of one value. Pass the step or the rank, or a batch of one
+            always takes the same copy.
 
     >>> chosen = choose_replicas(paddle.to_tensor([[0, 1, -1]]), paddle.to_tensor([3, 0, 1]), 4)
     >>> chosen.ids.tolist(), chosen.counts.tolist(), chosen.loads.tolist()
@@ -230,16 +245,28 @@ def dispatch(
     """Copies each token's row to its experts, which fill in token order.
 
     Args:
-        x: `[T, H]`: float32, 16-bit, or the codes that `quantize` gives.
-        expert_ids: `[T, K]`. Ids outside `[first_expert, first_expert + num_experts)` get slot -1.
+        x: `[T, H]`: float32, 16-bit, FP8, int8 or uint8. It has a gradient unless `x_scale` is
+            given.
+        expert_ids, first_expert: `[T, K]`. An id outside
+            `[first_expert, first_expert + num_experts)` is skipped, and gets slot -1.
         capacity: rows for each expert; later choices are dropped. None drops nothing.
-        x_scale: `[T, S]` scales of quantised rows, row- or column-major, to be moved with them.
-        zero_padding: write zeros to unused rows, which are otherwise left unwritten. By default it
-            does so unless this is an eager call under `paddle.no_grad()`.
-        align: each expert starts at a multiple of this, as a grouped GEMM needs. The default is 1,
-            but a capacity with column-major scales is rounded up to a multiple of 128.
-        scale_layout: of the moved scales, as in `quantize`, and by default "row_major".
-        return_row_experts, return_ends: fill the field `row_experts`, or `ends`.
+        x_scale: `[T, C]` scales to move with the rows, as `quantize` gives them in a row- or
+            column-major layout.
+        zero_padding: write zeros to unused rows. For the default, see
+            docs/guarantees.md#masked-rows.
+        align: each expert starts at a multiple of this, up to 65,536, and a capacity must be one.
+            None is 1, except that a capacity with column-major scales is rounded up to a multiple
+            of 128: DeepGEMM's masked GEMM stores whole tiles, which would overwrite the next
+            expert.
+        scale_layout: of the moved scales, as in `quantize`, and by default "row_major". They keep
+            their dtype. So give row-major bytes for "swizzled", and column-major words for
+            DeepGEMM's int32 ones.
+        return_row_experts: fill the field `row_experts`. With `align=128` that is DeepGEMM's
+            `m_indices`.
+        return_ends: fill the field `ends`. With `align=128` that is the layout of DeepGEMM's
+            `use_psum_layout=True`, which skips all padding.
+
+    The limits are 4,096 experts, 16 MiB a row, K up to 2^30, and under 2^31 rows and choices.
 
     >>> sent = dispatch(paddle.to_tensor([[1.0], [2.0]]), paddle.to_tensor([[1, 0], [0, -1]]), 2)
     >>> sent.slots.tolist(), sent.counts.tolist()
@@ -287,16 +314,18 @@ def route_and_dispatch(
 ) -> tuple[Tensor, Tensor, Dispatched]:
     """`route`, `quantize` and `dispatch`, and equal to them bit for bit.
 
-    Up to 128 tokens take one launch. Where a gradient may follow, and so in any static graph, it
-    calls the three.
-
     Args:
         format: of `quantize`. None copies the rows as they are.
         options: those of `route`, those of `dispatch` but `x_scale`, and `global_scale`.
             `num_experts` counts this rank's experts, and by default is all of them.
 
     Returns:
-        The weights, the expert ids, and what was dispatched.
+        The weights, the expert ids, and a `Dispatched`.
+
+    A decode step is one launch: up to 128 tokens on sm_90, or 16 on other cards, with up to 32
+    choices among about 500 experts. A row must be whole vectors of 16 bytes, 16 KiB at most, and
+    16-bit if it is quantised. Other calls launch the three kernels. So does one that may need a
+    gradient, and so any in a static graph. `zero_padding` adds the launches that clear.
 
     >>> x, logits = paddle.to_tensor([[1.0], [2.0]]), paddle.to_tensor([[0.0, 1.0], [1.0, 0.0]])
     >>> weights, ids, sent = route_and_dispatch(x, logits, 1)
@@ -354,7 +383,10 @@ def sort_by_expert(
     first_expert: int = 0,
     return_slots: bool = False,
 ) -> SortedByExpert | SortedWithSlots:
-    """The layout of `dispatch(align=align)`, for a GEMM that gathers the rows itself.
+    """The layout of `dispatch(align=align)`, for a Triton-style GEMM that gathers the rows itself.
+
+    Returns:
+        A `SortedByExpert`, or with `return_slots` a `SortedWithSlots`.
 
     >>> rows = sort_by_expert(paddle.to_tensor([[1], [0], [1]]), 2, align=2)
     >>> rows.choices.tolist(), rows.block_experts.tolist(), rows.num_rows.tolist()
@@ -382,9 +414,8 @@ def combine(
     """`out[t] = sum(weights[t, k] * x[slots[t, k]])`, in float32 and in the order of k.
 
     Args:
-        x: the experts' results, in either layout of `dispatch`.
-        slots: `[T, K]`. A slot outside `x`, such as -1, is skipped whatever its weight.
-        weights: `[T, K]`.
+        x: the experts' results, in either layout of `dispatch`. It may be FP8.
+        slots, weights: `[T, K]`. A slot outside `x`, such as -1, is skipped whatever its weight.
         add: one or two `[T, H]` tensors of the dtype of `x`, such as a shared expert's result and
             the residual. They join the sum before it is rounded, and every token is then written.
         zero_padding: write zeros for a token with no slot. `False` leaves its row unwritten, so
@@ -392,7 +423,12 @@ def combine(
             full, or all another rank's, has no slot either.
 
     Returns:
-        `[T, H]`, of the dtype of `x`.
+        `[T, H]`, of the dtype of `x`. Unless that is FP8, `x`, `weights` and `add` have gradients.
+        That of a row which several slots name is their sum.
+
+    >>> x, weights = paddle.to_tensor([[10.0], [20.0]]), paddle.full([2, 2], 0.5)
+    >>> combine(x, paddle.to_tensor([[0, 1], [1, -1]]), weights).tolist()
+    [[15.0], [10.0]]
     """
     arguments: dict[str, Any] = {
         "x": x,

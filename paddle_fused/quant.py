@@ -31,16 +31,16 @@ def quantize(
     """Quantises the last axis for a GEMM, so that `x ≈ q * scale / global_scale`.
 
     Args:
-        x: `[..., H]`; or `[E, M, H]` with `counts` and `zero_padding`, as in
-            `group_swiglu_with_masked`; or `[R, H]` with `offsets` too, as in `swiglu`.
         format: "fp8_block", "fp8_block_ue8m0", "fp8_token", "int8_token", "mxfp8", "mxfp4" or
-            "nvfp4".
-        scale_layout: "row_major", "column_major" or "swizzled".
+            "nvfp4". See docs/formats.md#formats.
+        counts, offsets, zero_padding: see docs/guarantees.md#masked-rows.
+        scale_layout: "row_major", "column_major" or "swizzled". See docs/formats.md#scale-layouts.
         global_scale: required for "nvfp4": a number, or float32 with one value or one for each
-            expert. The usual one is `448 * 6 / max(abs(x))`.
+            expert. The usual one is `448 * 6 / max(abs(x))`, the reciprocal of a checkpoint's
+            `input_scale`.
 
     Returns:
-        `q`, of the shape of `x` with two FP4 values to a byte, and `scale`.
+        `q`, of the shape of `x` with two FP4 values to a byte, and `scale`. Neither has a gradient.
 
     >>> q, scale = quantize(paddle.to_tensor([[254.0, -6.0]]), "int8_token")
     >>> q.tolist(), scale.tolist()

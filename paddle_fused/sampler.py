@@ -29,7 +29,7 @@ class Stepped(NamedTuple):
 
     Attributes:
         finished: `[B]` int64: 0 while the request goes on, 1 after a stop, 2 at its length, and 3
-            if no token was left, in which step `valid` is False.
+            if its masks left no token, in which step `valid` is False.
     """
 
     token_ids: Tensor
@@ -101,7 +101,7 @@ class Sampler:
     """Draws the tokens of requests that come and go, by the rules of `sample` and `verify`.
 
     It keeps their options, token counts, offsets and stops on the current device. Use it from one
-    thread and one stream at a time.
+    thread and one stream at a time. It has no form for static graphs.
 
     Args:
         max_requests: the number of slots.
@@ -173,21 +173,24 @@ class Sampler:
         """Takes the lowest free slot for a request, and returns it. If it raises, nothing changes.
 
         Args:
-            prompt_ids: a list, an array or a tensor, as are all ids. Only `repetition_penalty`
-                sees them.
-            seed: the request draws what `sample` does for this seed in a tensor, with its number
-                of tokens so far as the offset. None or -1 takes a new one.
+            prompt_ids: a list, an array or a tensor, as are all ids. Only `repetition_penalty` sees
+                them. They must leave room under `max_length`.
+            seed: the request draws what `sample` does for this seed in a tensor, with its number of
+                tokens so far as the offset. None or -1 takes a new one, which follows from
+                `paddle.seed` at the time when the sampler was built.
             child: which of several answers to one prompt and seed this is. Each draws on its own.
-            logit_bias: what to add to the logits of these tokens.
+            logit_bias: a dict of what to add to the logits of these tokens.
             allowed_token_ids: the only tokens that may be drawn.
             bad_words_ids: the output never holds one of these lists of ids.
             min_tokens: nothing stops the first so many tokens, and none of them is a stop id.
-            max_tokens: the longest output. None leaves only `max_length`.
+            max_tokens: the longest output. None leaves only `max_length`. A stop wins over it.
             stop_token_ids, stop_sequences: the output ends with the first of these that it holds.
                 The model's EOS is not special, so name it here.
             output_ids: what the request emitted before it was removed. It goes on from there.
 
-        The other options are those of `sample` and `Penalties`.
+        The other options are those of `sample` and `Penalties`. Bad words and stop sequences see
+        the output, and not the prompt. Together they may hold 4,096 ids, besides bad words of one
+        id. The other lists have no limit.
 
         Raises:
             RuntimeError: if no slot is free.
@@ -259,7 +262,8 @@ class Sampler:
         Args:
             logits: `[B, V]`, or with `draft_ids` as for `verify`.
             slots: `[B]`: each request's slot, or -1 for padding. A CUDA graph needs a tensor. A
-                slot that is free, finished, out of range or given before emits nothing.
+                slot that is free, finished, out of range or given earlier in the batch has length
+                0.
 
         The other arguments are those of `verify`. `token_ids` is `[B, 1]` without drafts.
         """

@@ -31,21 +31,34 @@ _MAY_BE_0D = frozenset(
 class Penalties(NamedTuple):
     """What a request's own history does to its logits. Each number may be a per-row tensor.
 
+    Pass a server's buffers as they are. A row with neutral penalties reads none of its history, and
+    no list is read past its length, so a reused row needs no clearing. Lengths are clamped to the
+    width of their buffer, and a negative scalar raises.
+
     Attributes:
-        token_ids: `[N, L]`: the prompt and then the output, padded with -1.
+        token_ids: `[N, L]`: the prompt and then the output.
         prompt_lens: where the prompt ends.
-        repetition: divides a positive logit, or multiplies a negative one, of any token seen.
-        frequency: is subtracted for each time that the token was generated.
+        repetition: divides a positive logit, or multiplies a negative one, of any token in the
+            prompt or the output.
+        frequency: is then subtracted for each time that the token was generated.
         presence: is subtracted once if the token was generated.
         min_new_tokens: until this many are generated, `eos_ids` are never drawn, nor are the
             `stop_ids` of `verify`. One of them must be given.
-        eos_ids: `[n]` for all rows, or `[N, n]` padded with -1. A column is ambiguous, and refused.
-        token_lens: how many of a row's `token_ids` count. The rest are never read.
+        eos_ids: `[n]` for all rows, or `[N, n]` padded with -1. A column `[n, 1]` could mean
+            either, and raises: flatten it, or add a column of -1.
+        token_lens: how many of a row's `token_ids` count. Without it the whole row does, and must
+            be padded with -1.
         prompt_ids: `[N, P]`, valid up to `prompt_lens`. `token_ids` then holds only the output.
         steps: a per-row tensor of the tokens generated so far, for `min_new_tokens`. By default
             they are counted in `token_ids`. A negative step turns all of this off for its row.
         held_eos_logit: what `eos_ids` are held at. FastDeploy's is -1e10, which still draws an EOS
             that is the only token allowed.
+
+    >>> history = paddle.to_tensor([[0, 1, 2, 2, 2]])  # the last three are an earlier request's
+    >>> seen = Penalties(history, prompt_lens=1, repetition=2.0, token_lens=paddle.to_tensor([2]))
+    >>> logits = paddle.to_tensor([[3.0, 3.0, 2.0]])
+    >>> sample(logits, temperature=0.0, penalties=seen).token_ids.item()
+    2
     """
 
     token_ids: Tensor
@@ -62,18 +75,20 @@ class Penalties(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """The result of `sample`. Those after `valid` are None unless they were asked for.
+    """The result of `sample`. The fields after `valid` are None unless they were asked for.
 
     Attributes:
         token_ids: `[B]` int64.
         valid: `[B]` bool; False where every token was masked, and the id is then 0.
         logprobs: `[B]` float32, of the drawn tokens.
-        ranks: `[B]` int64: how many tokens score at least as high as the drawn one.
+        ranks: `[B]` int64: how many tokens score at least as high as the drawn one. So the best is
+            1, and ties raise it.
         top_ids, top_logprobs: `[B, num_logprobs]`, best first.
         kept_ids: `[B, max_kept]` int64: the tokens that the draw could have given, best first and
-            padded with -1.
+            padded with -1. A greedy row has one.
         kept_counts: `[B]` int64: their number, even past `max_kept`.
-        kept_log_mass: `[B]` float32: the log of their share before the filters.
+        kept_log_mass: `[B]` float32: the log of their share after the temperature and before the
+            filters.
         entropy: `[B]` float32, in nats.
     """
 
@@ -169,33 +184,40 @@ def sample(
     return_entropy: bool = False,
     group: Any = None,
 ) -> Sampled:
-    """Draws one token for each row of `logits`, `[B, V]`, which is not modified.
+    """Draws one token for each row of `logits`, `[B, V]`, with no sort and no table of that size.
 
     The steps, in order: bias, penalties and masks; temperature; min-p and top-k; top-p; the draw.
-    Each number may be a per-row tensor. Ties go to the lower id.
+    Each number may be a per-row tensor. For seeds and bad values, see docs/sampling.md.
 
     Args:
         temperature: 0 is greedy.
-        top_k: keeps exactly k tokens; 0 or less keeps all.
-        top_p: keeps a token while the mass ahead of it is under this share of what is left.
+        top_k: keeps exactly k tokens, however many; 0 or less keeps all.
+        top_p: keeps a token while the mass ahead of it is under this share of what is left. The
+            best token always stays.
         min_p: keeps tokens at least this likely, relative to the best.
-        top_p_mode: "truncated" gives the last token only the mass that is left under `top_p`.
-        absolute_top_p: `top_p` is a share of the mass before min-p, unless top-k is on.
+        top_p_mode: "non-truncated" keeps the last token whole. "truncated" gives it only the mass
+            that is left under `top_p`.
+        absolute_top_p: as in FastDeploy, `top_p` is a share of the mass before min-p, unless top-k
+            is on.
         seed: with a tensor, a row's token does not depend on its batch. None or -1 is unseeded.
-            Seeds count modulo 2^64.
         offset: the request's step number, which a seed needs. The same pair repeats a draw.
-        logit_bias: ids and values to add, both `[N, L]`; ids are padded with -1.
+        penalties: a `Penalties`.
+        logit_bias: ids and values to add, both `[N, L]`; ids are padded with -1. If a row names a
+            token twice, the last wins.
         banned_ids: `[N, L]` padded with -1, or `[L]` for all rows.
         banned_lens: how many of a row's `banned_ids` count. The rest are never read.
-        token_bitmask: xgrammar's int32 `[N, words]`; a set bit allows its token.
+        token_bitmask: xgrammar's int32 `[N, words]`, low bit first; a set bit allows its token.
+            Columns past the mask are never drawn. One that is far too wide, such as a word for each
+            token, raises.
         vocab_size: columns from here on are padding.
         num_logprobs: also report the drawn token's logprob and rank, and this many best tokens.
-        logprobs_mode: "raw" is before all steps, "processed" after temperature, and "filtered"
-            is the distribution that the token was drawn from.
+        logprobs_mode: "raw" is before all steps. "processed" is after the temperature, which for a
+            greedy row counts as 1. "filtered" is the distribution that the token was drawn from.
+            The last two need `num_logprobs` or `return_entropy`.
         max_kept: also report the tokens that the masks and filters keep, up to this many.
         return_entropy: also report the entropy of the distribution that `logprobs_mode` names.
-        group: the `paddle.distributed` group over which the vocabulary is sharded. `logits` is
-            then this rank's run of the columns, and all else is the same on every rank.
+        group: the `paddle.distributed` group over which the vocabulary is sharded. See
+            docs/server.md#tensor-parallelism.
 
     No report changes the token.
 
@@ -276,17 +298,22 @@ def top_p_sampling(
     return_top: bool = False,
     name: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """A drop-in for `paddle.tensor.top_p_sampling`.
+    """A drop-in for `paddle.tensor.top_p_sampling`, which also runs on the CPU.
 
     Args:
-        x: `[B, V]` probabilities. They are neither normalised nor modified.
-        ps: the mass of each row's nucleus. 0 gives the best token, and 1 the whole row.
-        threshold: each row's least probability that may be returned.
-        topp_seed: a seed for each row, which wins over `seed`.
+        x: `[B, V]` probabilities, which are not normalised. NaN and negative ones count as 0, and a
+            row with no mass gives id 0.
+        ps: the absolute mass of each row's nucleus. 0 gives the best token. If the row holds less,
+            or this is 1 or more, the whole row is used.
+        threshold: each row's least probability that may be returned. Under "non-truncated" lower
+            tokens are dropped. Under "truncated" a lower pick moves to the last token that meets
+            it.
+        topp_seed: a seed for each row, which wins over `seed`. -1 is a seed like any other. Tokens
+            do not match Paddle's for the same seed.
         seed: one seed for independent rows; -1 takes one from Paddle's generator.
-        k: how many best tokens `return_top` reports. It does not filter.
-        mode: "truncated" gives the last token of the nucleus only the mass left under `ps`.
-            "non-truncated" keeps that token whole.
+        k: how many best tokens `return_top` reports, up to V. It does not filter.
+        mode: as `top_p_mode` of `sample`. Paddle takes any other string for "non-truncated", and we
+            raise.
 
     Returns:
         The drawn probabilities and their int64 ids, both `[B, 1]`. With `return_top`, also the

@@ -40,16 +40,19 @@ def token_logprobs(
 ) -> Scored:
     """The logprobs of `token_ids` under the softmax of `logits`, `[..., V]`, which it reads once.
 
-    They are those that `sample` reports as "processed". Neither pass makes a table of that size.
+    Without `kept_ids` they have the bits that `sample` reports as "processed", and NaN is masked as
+    it is there. A row's results never depend on the other rows. Neither pass makes a table of the
+    logits' size, but a view such as `logits[:, :-1]` is copied first, so shift the ids instead.
 
     Args:
-        token_ids: `[...]` or `[..., n]`. A negative id is padding, with a logprob of 0. An id past
-            the vocabulary has -inf. Both have a rank of 0. No logprob of -inf has a gradient.
+        token_ids: `[...]` or `[..., n]`. A negative id, such as -1 or -100, is padding, with a
+            logprob of 0. An id past the vocabulary has -inf. Both have a rank of 0. A masked token
+            has -inf and the last rank. No logprob of -inf has a gradient.
         temperature: 0 counts as 1, as for a greedy row of `sample`. A tensor has a value for each
             row, or for each index of the first axes, such as each sequence. It has no gradient.
-        vocab_size: columns from here on are padding.
-        kept_ids: `[..., m]`, padded with -1. All other tokens count as masked, and are never read.
-            `top_ids` is then padded with -1.
+        vocab_size: columns from here on are padding, with a gradient of 0.
+        kept_ids: `[..., m]`, in any order and padded with -1. All other tokens count as masked, and
+            are never read. `top_ids` is then padded with -1.
         num_top: also report this many best tokens.
 
     >>> logits = paddle.to_tensor([[2.0, 1.0, 0.0, 3.0]])

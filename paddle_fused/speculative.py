@@ -76,33 +76,40 @@ def verify(
     return_entropy: bool = False,
     group: Any = None,
 ) -> Verified:
-    """Accepts a prefix of each request's drafts, and adds one token. No input is modified.
+    """Accepts a prefix of each request's drafts, and adds one token.
 
-    Each emitted token follows the distribution of `sample`, with the tokens before it in its
-    history. Without `draft_probs` it is the very token that `sample` draws at `offset` plus its
-    position, so a seeded request gives the same text whatever is drafted.
+    Each emitted token follows the distribution of `sample`. Pass the history as it was before the
+    step: position j sees the first j drafts after it. For the two rules of acceptance, see
+    docs/sampling.md#speculative-decoding.
 
     Args:
         logits: `[B, n + 1, V]`, or `[rows, V]` with `row_starts`. A request's row j follows its
             first j drafts.
         draft_ids: `[B, n]`, with n up to 255. A request's drafts end at the first -1, or where its
-            rows do. An id outside the vocabulary is refused.
-        row_starts: `[B + 1]`. A request with no rows is idle, and has length 0.
-        draft_probs: `[B, n, V]`: the distributions q that the drafts were drawn from, after the
-            drafter's own filters. A draft is then accepted with chance min(1, p / q).
-        stop_ids: `[N, L]` padded with -1, or `[L]` for all. The output ends after the first.
-            `min_new_tokens` holds them back, as it does `eos_ids`.
+            rows do.
+        row_starts: `[B + 1]`. A request with no rows is idle, and has length 0. Rows past the last
+            start are ignored.
+        draft_probs: `[B, n, V]`: the distributions that the drafts were drawn from, after the
+            drafter's temperature and filters, as `sampling_probs` gives them.
+        stop_ids: `[N, L]` padded with -1, or `[L]` for all; a column raises. The output ends after
+            the first. `min_new_tokens` holds them back, as it does `eos_ids`.
         max_tokens: the most that a request may emit; a number, or a tensor `[N]` or `[N, 1]`.
         penalize_prompt, penalize_drafts: False hides these from the penalties, as FastDeploy's
             speculative step does. Drafts always count towards `min_new_tokens`.
-        token_bitmask: by row: `[rows, words]`, or `[B, n + 1, words]` beside such logits.
+        token_bitmask: by row, since a grammar moves with each draft: `[rows, words]`, or
+            `[B, n + 1, words]` beside such logits.
 
-    The other options are those of `sample`, by request.
+    The other options are those of `sample`, by request. Reports describe the target model, for a
+    redrawn token too.
 
     >>> logits = paddle.to_tensor([[[0.0, 9.0, 0.0], [0.0, 0.0, 9.0], [9.0, 0.0, 0.0]]])
     >>> result = verify(logits, paddle.to_tensor([[1, 0]]), temperature=0.0)
     >>> result.token_ids.tolist(), result.lengths.tolist()
     ([[1, 2, -1]], [2])
+    >>> packed, starts = logits[0], paddle.to_tensor([0, 0, 3])
+    >>> drafts = paddle.to_tensor([[-1, -1], [1, 2]])
+    >>> verify(packed, drafts, row_starts=starts, top_k=1).token_ids.tolist()
+    [[-1, -1, -1], [1, 2, 0]]
     """
     arguments = {
         "logits": logits,

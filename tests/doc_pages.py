@@ -24,10 +24,11 @@ def run_examples(test):
     assert not failed, "".join(report)
 
 
-def run_page(path):
-    """Runs the Python blocks of a page in one namespace, and returns that."""
+def run_page(path, section=None):
+    """Runs the Python blocks of a page or of one section in one namespace, and returns that."""
     text, namespace = path.read_text(), {"__name__": path.stem}
-    for block in BLOCK.finditer(text):
+    span = re.search(rf"## {section}\n(?s:.*?)\n## ", text).span() if section else ()
+    for block in BLOCK.finditer(text, *span):
         if block[1]:
             continue
         source, line = textwrap.dedent(block[2]), text.count("\n", 0, block.start(2))

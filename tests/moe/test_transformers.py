@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from processes import ROOT
 
+import paddle_fused as pf
 from paddle_fused.testing import to_numpy, to_tensor
 
 pytestmark = [pytest.mark.slow, pytest.mark.host, pytest.mark.paddle_kernels]
@@ -24,8 +25,8 @@ BLOCKS = {
 
 def manuals_function():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/layer.md").read_text(), re.DOTALL)
-    names = {}
-    exec(blocks[0] + next(block for block in blocks if "def from_transformers" in block), names)
+    names = {"np": np, "pf": pf}
+    exec(next(block for block in blocks if "def from_transformers" in block), names)
     return names["from_transformers"]
 
 

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import json
 import pkgutil
 import re
 
@@ -42,12 +43,39 @@ def test_page_examples(path):
 
 @pytest.mark.parametrize(
     "module, pages",
-    [(paddle_fused, ["ops.md"]), (fastdeploy, ["fastdeploy.md", "drop-ins.md"])],
+    [(paddle_fused, ["ops.md"]), (fastdeploy, ["swap.md", "drop-ins.md"])],
     ids=["ops", "swap"],
 )
 def test_the_reference_names_every_public_function(module, pages):
     text = "".join((ROOT / "docs" / page).read_text() for page in pages)
     assert [name for name in module.__all__ if not re.search(rf"\b{name}\b", text)] == []
+
+
+@pytest.mark.parametrize("path", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name)
+def test_every_link_leads_somewhere(path):
+    def anchors(page):
+        titles = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+    for file, anchor in re.findall(r"\]\((?!http)([^#)]*)#?([^)]*)\)", path.read_text()):
+        target = path.parent / (file or path.name)
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)
+
+
+def test_the_op_reference_is_what_the_docstrings_give(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    reference = importlib.import_module("tools.op_reference")
+    assert reference.PAGE.read_text() == reference.page(), "run `make format`"
+
+
+def test_the_published_figures_are_those_of_the_results(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks.headline import BLOCK, headline
+    from benchmarks.tables import tables
+
+    results = json.loads((ROOT / "docs/results.json").read_text())
+    assert BLOCK.search((ROOT / "README.md").read_text())[0] == headline(results)
+    assert (ROOT / "docs/results.md").read_text() == tables(results)
 
 
 def test_blocks_share_a_namespace_and_only_marked_ones_are_skipped(tmp_path):

@@ -1,34 +1,29 @@
-"""What docs/examples.md computes is right, on each device."""
+"""What the manual's two longest examples compute is right, on each device."""
 
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 from doc_pages import ROOT, run_page
 
 import paddle_fused as pf
 from paddle_fused.testing import activation, to_numpy, to_tensor
 
 
-@pytest.fixture
-def page(place):
-    names = run_page(ROOT / "docs/examples.md")
-    yield SimpleNamespace(**{name: names[name] for name in names.keys() - {"drawn"}})
-    if names["graph"]:
-        del names["drawn"]  # it lives in the graph's memory
-        names["graph"].reset()
+def test_the_decode_loop_draws_the_tokens_of_sample(place):
+    page = run_page(ROOT / "docs/server.md")
+    assert bool(page["graph"]) == (place == "gpu")
+    if page["graph"]:
+        del page["drawn"]  # it lives in the graph's memory
+        page["graph"].reset()
+
+    options = {"temperature": 0.7, "top_p": 0.9, "seed": to_tensor([1], "int64")}
+    for step, (last, drawn) in enumerate(zip(page["text"][1:], page["text"][2:])):
+        logits = to_tensor(page["table"][[last]])
+        assert drawn == pf.sample(logits, offset=step, **options).token_ids.item()
 
 
-def test_the_decode_loop_draws_the_tokens_of_eager_calls(page, place):
-    assert bool(page.graph) == (place == "gpu")
-    table, tokens = to_numpy(page.table), [5, 5, 9]
-    for step, drawn in enumerate(page.history):
-        options = {**page.options, "offset": step}
-        tokens = pf.sample(to_tensor(table[tokens]), temperature=0.8, **options).token_ids.tolist()
-        assert drawn == tokens
-
-
-def test_the_fp8_layer_is_within_rounding_of_a_float64_one(page):
+def test_the_fp8_layer_is_within_rounding_of_a_float64_one():
+    page = SimpleNamespace(**run_page(ROOT / "docs/layer.md", "In a layer of your own"))
     x, weights, ids = map(to_numpy, (page.x, page.weights, page.ids))
     inner = activation.swiglu(np.einsum("th,tkhi->tki", x, page.up_gate[ids]))
     expected = np.einsum("tk,tki,tkih->th", weights, inner, page.down[ids])
