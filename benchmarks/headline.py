@@ -28,10 +28,10 @@ BESIDE_FASTDEPLOY = {
 EXAMPLE, EXAMPLE_SIZES = "DeepSeek-V3", (1, 256)
 
 BESIDE_OTHERS = {
-    "`sample`, top-p": "server: plain",
+    "`sample`, a server's top-p call": "server: plain",
     "`sample`, penalties on 2,048 ids": "server: active penalties, 2,048 of 131,072, token_lens",
     "`Sampler.step`, penalties on 32,768 ids": "Sampler: penalties on 32,768 ids",
-    "`verify`, top-p": "verify: top-p, packed with FastDeploy's buffers",
+    "`verify`, top-p, with FastDeploy's buffers": "verify: top-p, packed with FastDeploy's buffers",
     "`token_logprobs`": "token_logprobs",
     "`route`": "route",
     "`dispatch`, masked": "dispatch, masked",
@@ -45,7 +45,7 @@ LOSS_NAMES = {
     "route(,| from|$)": "`route`",
     "sort_by_expert": "`sort_by_expert`",
     "dispatch, dropless": "dropless `dispatch`",
-    "(mostly padding: )?combine|moe_expert_reduce": "`combine`",
+    "(mostly padding: )?combine|moe_expert_reduce": "forms of `combine`",
     "prefill_permute": "the prefill permute",
     "Masked SwiGLU with FP8|fused_mask_swiglu": "masked SwiGLU with FP8",
     "Dense SwiGLU": "dense SwiGLU",
@@ -94,7 +94,7 @@ def _beside_others(groups: dict[str, list[Result]]) -> Iterator[str]:
                 ]
             )
     header = ["Against the fastest other peer", "Speed-up", "Which is"]
-    return table([*header, "Our time over the memory limit"], rows)
+    return table([*header, "Our time over the stream's"], rows)
 
 
 def _losses(cases: list[Result]) -> Iterator[str]:
@@ -105,7 +105,7 @@ def _losses(cases: list[Result]) -> Iterator[str]:
         worst.setdefault(next(names, case["table"]), case["peer"] / case["ours"])
     raced = sum(bool(case["peers"]) for case in cases)
     listed = "; ".join(f"{name} ({ratio(factor)})" for name, factor in worst.items())
-    yield f"**We lose** by over 2% in {len(losses)} of {raced:,} races. At worst: {listed}.\n"
+    yield f"**We lose** by over 2% in {len(losses)} of {raced:,} cases. At worst: {listed}.\n"
 
 
 def _shares(groups: dict[str, list[Result]]) -> Iterator[str]:
@@ -124,8 +124,8 @@ def _shares(groups: dict[str, list[Result]]) -> Iterator[str]:
             layers = QWEN3_LAYERS * layer["ours"]
             yield (
                 f"At batch 1, Qwen3-30B's {QWEN3_LAYERS} expert layers alone take "
-                f"{layers / 1000:.1f} ms. FastDeploy's sampler step is {step['peer'] / layers:.1%} "
-                f"of that, and ours {step['ours'] / layers:.1%}."
+                f"{layers / 1000:.1f} ms. FastDeploy's sampler step adds "
+                f"{step['peer'] / layers:.1%} to that, and ours {step['ours'] / layers:.1%}."
             )
     yield ""
 

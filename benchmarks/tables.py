@@ -26,6 +26,7 @@ SHOWN = {
     "Sampler: penalties on 32,768 ids": "`Sampler.step`, penalties on 32,768 ids",
     "Sampler: penalties on 131,072 ids": "`Sampler.step`, penalties on 131,072 ids",
     "One of 8 ranks, bf16": "`sample`, one of 8 ranks' kernels",
+    "server: plain": "`sample`, a server's top-p call",
     "server: active penalties, 2,048 of 131,072, token_lens": "`sample`, penalties on 2,048 ids",
     "server: mixed requests": "`sample`, mixed requests",
     "server: 20 raw logprobs": "`sample`, 20 logprobs",
@@ -73,7 +74,7 @@ SHOWN = {
 REPETITIVE = re.compile(
     r"^7 drafts|tokens, skewed|nvfp4, |(?<!ranks), (decode|prefill)$|all experts"
 )
-HEADER = ["Case", "Ours", "Stream", "Fastest peer", "Speed-up", "Spaced", "Misses"]
+HEADER = ["Case", "Ours", "Stream", "Fastest peer", "Speed-up", "Spaced", "Our missed target"]
 
 
 def fastest_peer(case: Result) -> str:

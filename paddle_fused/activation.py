@@ -49,8 +49,8 @@ def swiglu(
             each half of one must hold under 2^32 values.
         y: u, of the shape and dtype of `x`.
         limit: first take `g = min(g, limit)` and `u = clip(u, -limit, limit)`. A value on the limit
-            has a gradient, and one past it has none. 0, which some configs use for "off", raises:
-            pass None.
+            has a gradient, and one past it has none. It must be positive, so pass None where a
+            config has 0 for "off".
         limit_mode: "after" limits `g * sigmoid(beta * g)` in place of g, as Step-3.5 and Ling 3.0
             do.
         gate_cap, up_cap: SiTU, in place of a limit. The factor g becomes
@@ -110,7 +110,9 @@ def glu(
     offsets: Tensor | None = None,
     zero_padding: bool | None = None,
 ) -> Tensor:
-    """`first * sigmoid(second)`, for the two halves of any axis. `counts` needs the last axis.
+    """`first * sigmoid(second)`, for the two halves of any axis, with no copy.
+
+    `counts` needs the last axis.
 
     >>> glu(paddle.to_tensor([[4.0], [0.0]]), axis=0).tolist()
     [[2.0]]

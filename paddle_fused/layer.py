@@ -325,17 +325,18 @@ class MoELayer(paddle.nn.Layer):
     ) -> MoELayer:
         """Turns the routed experts into FP8, in blocks of 128 x 128, and returns the layer.
 
-        Their float weights are freed. The layer is then for eager inference: the result has no
-        gradient, and a call in training mode with gradients on raises. It drops no token, whatever
-        its `capacity`, and never waits for the device. The router and the shared experts stay as
-        they are, and the routed experts' results pass through bfloat16.
+        Their float weights are freed. The layer is then in eval mode, for eager inference: the
+        result has no gradient, and a call in training mode with gradients on raises. It drops no
+        token, whatever its `capacity`, and never waits for the device. The router and the shared
+        experts stay as they are, and the routed experts' results pass through bfloat16.
 
         Args:
             masked, contiguous: DeepGEMM's `m_grouped_fp8_gemm_nt_masked` and
-                `m_grouped_fp8_gemm_nt_contiguous`, or functions that are called as they are, with
-                Paddle's tensors. With both, a call of up to 128 tokens takes the first, unless it
-                replays more than 128 choices. With only the first, the buffers hold E times the
-                tokens. On the CPU they default to the references of `paddle_fused.testing.gemms`.
+                `m_grouped_fp8_gemm_nt_contiguous`, or functions with the same signatures. They get
+                Paddle's tensors, and either one will do. With both, a call of up to 128 tokens
+                takes the first, unless it replays more than 128 choices. With only the first, the
+                buffers hold E times the tokens, so give both for prefill. On the CPU they default
+                to the references of `paddle_fused.testing.gemms`.
             prefix_sums: whether `contiguous` takes `use_psum_layout=True`, and so skips padding.
 
         The hidden and intermediate sizes must be multiples of 128. Blackwell is refused, since its

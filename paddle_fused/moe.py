@@ -54,8 +54,9 @@ class Dispatched(NamedTuple):
             `m = min(T * K, E)`.
         x_scale: the scales of those rows, `[E, M, C]` or `[R, C]`; None if none were given.
         slots: `[T, K]`: the row that each choice went to, such as `e * M + m`, or -1.
-        counts: `[E]`: the rows that each expert received.
-        offsets: `[E + 1]`: each expert's first row, and then the end of the last one's padding.
+        counts: `[E]`: the rows that each expert received, at most M.
+        offsets: `[E + 1]`: each expert's first row, such as `e * M`, and then the end of the last
+            one's padding.
         dropped: `[1]`: how many choices found their expert full.
         row_experts: `[E, M]` or `[R]`: each row's expert, or -1; None unless it was asked for.
         ends: `[E]`: `offsets[e] + counts[e]`; None unless it was asked for.
@@ -247,8 +248,8 @@ def dispatch(
     Args:
         x: `[T, H]`: float32, 16-bit, FP8, int8 or uint8. It has a gradient unless `x_scale` is
             given.
-        expert_ids, first_expert: `[T, K]`. An id outside
-            `[first_expert, first_expert + num_experts)` is skipped, and gets slot -1.
+        expert_ids: `[T, K]`. An id outside `[first_expert, first_expert + num_experts)` is skipped,
+            and gets slot -1.
         capacity: rows for each expert; later choices are dropped. None drops nothing.
         x_scale: `[T, C]` scales to move with the rows, as `quantize` gives them in a row- or
             column-major layout.

@@ -182,7 +182,8 @@ class Sampler:
             logit_bias: a dict of what to add to the logits of these tokens.
             allowed_token_ids: the only tokens that may be drawn.
             bad_words_ids: the output never holds one of these lists of ids.
-            min_tokens: nothing stops the first so many tokens, and none of them is a stop id.
+            min_tokens: before the output has this many tokens, no stop ends it and no stop id is
+                drawn.
             max_tokens: the longest output. None leaves only `max_length`. A stop wins over it.
             stop_token_ids, stop_sequences: the output ends with the first of these that it holds.
                 The model's EOS is not special, so name it here.

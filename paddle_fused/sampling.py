@@ -31,9 +31,10 @@ _MAY_BE_0D = frozenset(
 class Penalties(NamedTuple):
     """What a request's own history does to its logits. Each number may be a per-row tensor.
 
-    Pass a server's buffers as they are. A row with neutral penalties reads none of its history, and
-    no list is read past its length, so a reused row needs no clearing. Lengths are clamped to the
-    width of their buffer, and a negative scalar raises.
+    The fields after the first two are optional, and by default change nothing. Pass a server's
+    buffers as they are. A row with neutral penalties reads none of its history, and no list is read
+    past its length, so a reused row needs no clearing. Lengths are clamped to the width of their
+    buffer, and a negative scalar raises.
 
     Attributes:
         token_ids: `[N, L]`: the prompt and then the output.
@@ -51,8 +52,8 @@ class Penalties(NamedTuple):
         prompt_ids: `[N, P]`, valid up to `prompt_lens`. `token_ids` then holds only the output.
         steps: a per-row tensor of the tokens generated so far, for `min_new_tokens`. By default
             they are counted in `token_ids`. A negative step turns all of this off for its row.
-        held_eos_logit: what `eos_ids` are held at. FastDeploy's is -1e10, which still draws an EOS
-            that is the only token allowed.
+        held_eos_logit: what `eos_ids` are held at, by default -inf. FastDeploy's is -1e10, which
+            still draws an EOS that is the only token allowed.
 
     >>> history = paddle.to_tensor([[0, 1, 2, 2, 2]])  # the last three are an earlier request's
     >>> seen = Penalties(history, prompt_lens=1, repetition=2.0, token_lens=paddle.to_tensor([2]))
@@ -77,6 +78,8 @@ class Penalties(NamedTuple):
 class Sampled(NamedTuple):
     """The result of `sample`. The fields after `valid` are None unless they were asked for.
 
+    Those are its *reports*. None has a gradient; `token_logprobs` gives one.
+
     Attributes:
         token_ids: `[B]` int64.
         valid: `[B]` bool; False where every token was masked, and the id is then 0.
@@ -84,7 +87,7 @@ class Sampled(NamedTuple):
         ranks: `[B]` int64: how many tokens score at least as high as the drawn one. So the best is
             1, and ties raise it.
         top_ids, top_logprobs: `[B, num_logprobs]`, best first.
-        kept_ids: `[B, max_kept]` int64: the tokens that the draw could have given, best first and
+        kept_ids: `[B, max_kept]` int64: the tokens that the masks and filters keep, best first and
             padded with -1. A greedy row has one.
         kept_counts: `[B]` int64: their number, even past `max_kept`.
         kept_log_mass: `[B]` float32: the log of their share after the temperature and before the
@@ -186,14 +189,14 @@ def sample(
 ) -> Sampled:
     """Draws one token for each row of `logits`, `[B, V]`, with no sort and no table of that size.
 
-    The steps, in order: bias, penalties and masks; temperature; min-p and top-k; top-p; the draw.
-    Each number may be a per-row tensor. For seeds and bad values, see docs/sampling.md.
+    Each number may be a per-row tensor. For the order of the steps, seeds and bad values, see
+    docs/sampling.md.
 
     Args:
         temperature: 0 is greedy.
         top_k: keeps exactly k tokens, however many; 0 or less keeps all.
         top_p: keeps a token while the mass ahead of it is under this share of what is left. The
-            best token always stays.
+            best token always stays, and the nucleus may have any size.
         min_p: keeps tokens at least this likely, relative to the best.
         top_p_mode: "non-truncated" keeps the last token whole. "truncated" gives it only the mass
             that is left under `top_p`.
@@ -219,7 +222,8 @@ def sample(
         group: the `paddle.distributed` group over which the vocabulary is sharded. See
             docs/server.md#tensor-parallelism.
 
-    No report changes the token.
+    Returns:
+        A `Sampled`. No report changes the token.
 
     >>> logits = paddle.to_tensor([[0.0, 3.0, 1.0], [2.0, 2.0, 0.0]])
     >>> sample(logits, top_k=1).token_ids.tolist()

@@ -40,9 +40,10 @@ def token_logprobs(
 ) -> Scored:
     """The logprobs of `token_ids` under the softmax of `logits`, `[..., V]`, which it reads once.
 
-    Without `kept_ids` they have the bits that `sample` reports as "processed", and NaN is masked as
-    it is there. A row's results never depend on the other rows. Neither pass makes a table of the
-    logits' size, but a view such as `logits[:, :-1]` is copied first, so shift the ids instead.
+    Without `kept_ids`, all its results have the bits that `sample` reports as "processed". NaN and
+    +inf are read as they are there. A row's results never depend on the other rows. Neither pass
+    makes a table of the logits' size, but a view such as `logits[:, :-1]` is copied first, so shift
+    the ids instead.
 
     Args:
         token_ids: `[...]` or `[..., n]`. A negative id, such as -1 or -100, is padding, with a

@@ -1,7 +1,7 @@
 """The device work of FastDeploy 2.6's sampling steps, from the LM head's output on.
 
 Its own kernel draws, by the class `rejection`; the default class calls one of Paddle's. PyTorch
-stands in for Paddle's arithmetic, with no more passes over a row than FastDeploy makes.
+stands in for Paddle's arithmetic, and leaves out what each function says that it is spared.
 """
 
 from __future__ import annotations

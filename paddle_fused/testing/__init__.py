@@ -1,7 +1,7 @@
 """Reference implementations, and checks of an installed build against them.
 
 `OpChecks` is a mixin for tests of your own shapes. `python -m unittest paddle_fused.testing` runs
-it on shapes that reach every kernel, on the CPU and on the GPU if there is one.
+it on shapes that reach its ops' kernels, on the CPU and on the GPU if there is one.
 """
 
 from __future__ import annotations
