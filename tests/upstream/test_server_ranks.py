@@ -147,10 +147,12 @@ def test_drafts_are_accepted_and_rejected_on_both_ranks(run_of, server):
 
 @servers("off", "on")
 @setups()
-def test_the_head_gathers_its_shards_in_every_step(run_of, server):
+def test_the_head_gathers_its_shards_in_every_step(run_of, setup, server):
+    # 2.5 also packs a speculative step's outputs, so the log announces that step twice.
+    real = slice(1, None, 2) if setup.speculation and RELEASE.name == "2.5" else slice(None)
     for rank in range(2):
         # The log may end within the last step.
-        steps = [step for step in run_of(server).steps(rank)[:-1] if step.requests]
+        steps = [step for step in run_of(server).steps(rank)[real][:-1] if step.requests]
         assert {"gather_logits" in step.originals for step in steps} == {True}
 
 
