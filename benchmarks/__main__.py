@@ -52,12 +52,12 @@ def main() -> None:
     if options.report:
         report(options.report, options.out)
     else:
-        measure(options)
+        time_suites(options)
     if options.publish:
         publish(options.out)
 
 
-def measure(options: argparse.Namespace) -> None:
+def time_suites(options: argparse.Namespace) -> None:
     from .runner import run_suites  # needs a GPU, which a report does not
 
     path = options.out / "results.json"

@@ -57,7 +57,7 @@ def report(paths: Sequence[Path], folder: Path) -> None:
 
 def publish(folder: Path) -> None:
     """Copies a report into the manual, and its headline figures into the README."""
-    for name in "results.json", "results.md", "speed.svg":
+    for name in "speed.svg", "results.json", "results.md":  # the first may be missing
         shutil.copyfile(folder / name, ROOT / "docs" / name)
     readme, results = ROOT / "README.md", json.loads((folder / "results.json").read_text())
     readme.write_text(BLOCK.sub(lambda _: headline(results), readme.read_text()))
