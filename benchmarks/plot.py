@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from .markdown import NOISE
 from .tables import SHOWN
 
-TICKS = [0.25, 0.5, 1, 2, 4, 8, 16, 32]
+TICKS = [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64]
 AHEAD, BEHIND = "#2b6cb0", "#c53030"
 
 

@@ -13,13 +13,13 @@ from .rows import VOCAB
 
 # The tables that the page shows, and what it calls them.
 SHOWN = {
-    "FastDeploy's sampler step": "FastDeploy's sampler step",
-    "FastDeploy's sampler step, at temperature 1": "FastDeploy's step at temperature 1",
-    "FastDeploy's speculative step": "FastDeploy's speculative step",
-    "FastDeploy's sampler step, with logprobs": "FastDeploy's step with logprobs",
-    "FastDeploy's sampler step, with the sampling mask": "FastDeploy's step with the sampling mask",
-    "FastDeploy's sampler step, with entropy": "FastDeploy's step with entropy",
-    "FastDeploy's prompt logprobs": "FastDeploy's prompt logprobs",
+    "FastDeploy's sampler step": "Beside FastDeploy alone: the sampler step",
+    "FastDeploy's sampler step, at temperature 1": "Beside FastDeploy alone: at temperature 1",
+    "FastDeploy's sampler step, with logprobs": "Beside FastDeploy alone: with logprobs",
+    "FastDeploy's sampler step, with the sampling mask": "Beside FastDeploy alone: with the mask",
+    "FastDeploy's sampler step, with entropy": "Beside FastDeploy alone: with entropy",
+    "FastDeploy's speculative step": "Beside FastDeploy alone: the speculative step",
+    "FastDeploy's prompt logprobs": "Beside FastDeploy alone: prompt logprobs",
     "FastDeploy's swapped Sampler": "Sampler step, with FastDeploy's buffers",
     "FastDeploy's swapped Sampler, bf16": "The same, from the LM head's bfloat16 logits",
     "Sampler: neutral penalties": "`Sampler.step`",
