@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from .markdown import Result, by_table, is_loss, makers, ratio, span, table, time
+from .markdown import Result, by_table, is_loss, ranges, ratio, span, table, time
 
 BLOCK = re.compile(r"(?s)(?<=<!-- headline -->\n).*(?=<!-- end of headline -->)")
 
@@ -82,17 +82,11 @@ def _beside_fastdeploy(cases: list[Result]) -> Iterator[str]:
 
 
 def _beside_others(groups: dict[str, list[Result]]) -> Iterator[str]:
-    rows = []
-    for title, name in BESIDE_OTHERS.items():
-        if cases := [case for case in groups.get(name, []) if case["peers"]]:
-            rows.append(
-                [
-                    title,
-                    span(case["peer"] / case["ours"] for case in cases),
-                    makers(min(case["peers"], key=case["peers"].get) for case in cases),
-                    span(case["ours"] / case["stream"] for case in cases),
-                ]
-            )
+    rows = [
+        ranges(title, raced)
+        for title, name in BESIDE_OTHERS.items()
+        if (raced := [case for case in groups.get(name, []) if case["peers"]])
+    ]
     header = ["Against the fastest other peer", "Speed-up", "Which is"]
     return table([*header, "Our time over the stream's"], rows)
 

@@ -24,9 +24,22 @@ def span(factors: Iterable[float]) -> str:
     return " to ".join(dict.fromkeys(map(ratio, ordered[:1] + ordered[-1:])))
 
 
-def makers(peers: Iterable[str]) -> str:
-    names = re.findall("FastDeploy|FlashInfer|SGLang|vLLM|PyTorch", " ".join(peers))
-    return ", ".join(sorted(set(names)))
+def fastest_peer(case: Result) -> str:
+    return str(min(case["peers"], key=case["peers"].get))
+
+
+def ranges(title: str, cases: list[Result]) -> list[str]:
+    """A row: the speed-ups, who makes the fastest peers, and our times over the stream's."""
+    raced = [case for case in cases if case["peers"]]
+    makers = re.findall(
+        "FastDeploy|FlashInfer|SGLang|vLLM|PyTorch", " ".join(map(fastest_peer, raced))
+    )
+    return [
+        title,
+        span(case["peer"] / case["ours"] for case in raced),
+        ", ".join(sorted(set(makers))),
+        span(case["ours"] / case["stream"] for case in cases),
+    ]
 
 
 def table(header: list[str], rows: list[list[str]]) -> Iterator[str]:

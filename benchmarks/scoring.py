@@ -31,7 +31,7 @@ from .sampling_checks import CHECKED_ROWS, FAST_MATH
 from .server import BATCHES, PLAIN, WIDE_NUCLEUS, Filters, step_of, within_plain
 
 SCORED_ROWS = [1, 8, 64, 256, 2048, 8192]
-KEPT_WIDTH = 512
+KEPT_WIDTH = 512  # what the swap asks for first
 ODD_VOCAB = 50_257  # whose rows are not aligned
 
 
@@ -44,13 +44,15 @@ def _entropy(logprobs: torch.Tensor) -> torch.Tensor:
     return -(logprobs.exp() * logprobs.nan_to_num(neginf=0)).sum(1)
 
 
+def drawn_ids(logits: torch.Tensor) -> torch.Tensor:
+    return torch.cat([rows.float().softmax(1).multinomial(1)[:, 0] for rows in logits.split(256)])
+
+
 def _given_ids(xs: list[Shared], are_drawn: bool) -> list[Shared]:
     """A rollout's tokens are likely ones. Random ones are behind the best of every tile."""
 
     def ids(x: torch.Tensor) -> torch.Tensor:
-        if not are_drawn:
-            return torch.randint(x.shape[1], [len(x)], device="cuda")
-        return torch.cat([rows.float().softmax(1).multinomial(1)[:, 0] for rows in x.split(256)])
+        return drawn_ids(x) if are_drawn else torch.randint(x.shape[1], [len(x)], device="cuda")
 
     return [Shared(ids(x.torch)) for x in xs]
 

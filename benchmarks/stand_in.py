@@ -37,10 +37,14 @@ def installed_ops() -> ModuleType | None:
 
 
 @cache
-def _swapped_module(name: str) -> ModuleType:
+def _swap_stand_in() -> None:
     installed_ops()  # while the name is still free
     sys.path[:] = [str(_TESTS / "upstream/stand_in"), *sys.path, str(_TESTS)]
     fastdeploy.install(["sampler", "speculative"])
+
+
+def _swapped_module(name: str) -> ModuleType:
+    _swap_stand_in()
     return import_module(f"fastdeploy.model_executor.layers.sample.{name}")
 
 

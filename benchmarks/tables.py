@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from . import markdown
 from .headline import LAYER
-from .markdown import Result, by_table, is_loss, makers, ratio, span, time
+from .markdown import Result, by_table, fastest_peer, is_loss, ranges, ratio, time
 from .models import VOCABS
 from .rows import VOCAB
 
@@ -77,24 +77,10 @@ REPETITIVE = re.compile(
 HEADER = ["Case", "Ours", "Stream", "Fastest peer", "Speed-up", "Spaced", "Our missed target"]
 
 
-def fastest_peer(case: Result) -> str:
-    return str(min(case["peers"], key=case["peers"].get))
-
-
 def _table(title: str, header: list[str], rows: list[list[str]]) -> Iterator[str]:
     if rows:
         yield f"## {title}\n"
         yield from markdown.table(header, rows)
-
-
-def _ranges(title: str, cases: list[Result]) -> list[str]:
-    raced = [case for case in cases if case["peers"]]
-    return [
-        title,
-        span(case["peer"] / case["ours"] for case in raced),
-        makers(map(fastest_peer, raced)),
-        span(case["ours"] / case["stream"] for case in cases),
-    ]
 
 
 def _row(case: Result) -> list[str]:
@@ -193,7 +179,7 @@ def tables(results: Result) -> str:
         *_table(
             "Ranges",
             ["Op", "Speed-up over the fastest peer", "Which is", "Our time over the stream's"],
-            [_ranges(title, members) for title, members in (shown | drop_ins).items()],
+            [ranges(title, members) for title, members in (shown | drop_ins).items()],
         ),
         *_table(
             "Every case where a peer is more than 2% faster",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -19,15 +19,14 @@ from ..logit_sets import logit_sets, size_of
 from ..models import VOCABS
 from ..rows import VOCAB, batch_name
 from ..sampling_checks import CHECKED_ROWS, FAST_MATH, PeerSupport, check_support, check_verified
+from ..scoring import KEPT_WIDTH, drawn_ids
 from ..server import BATCHES, EOS_IDS, LONG_BUFFER, SHORT_BUFFER, step_of, within_plain
 from ..stand_in import TEMPERATURE, TOP_P
 from . import unswapped
+from .race import Check
 
 PADDING = 267  # of Qwen3's vocabulary
-KEPT_WIDTH = 512  # what the swap asks for first
 PROMPT_ROWS = [256, 2048]
-
-Check = Callable[[Any], None]
 
 
 @lru_cache(maxsize=1)
@@ -37,6 +36,11 @@ def _metadata(width: int, max_length: int, temperature: float) -> Any:
 
 def _probs(logits: torch.Tensor, temperature: float = TEMPERATURE) -> torch.Tensor:
     return (logits[:CHECKED_ROWS].double() / temperature).softmax(1)
+
+
+def _check_close(actual: Any, expected: torch.Tensor) -> None:
+    values = as_torch(actual)[: len(expected)].double().reshape(expected.shape)
+    torch.testing.assert_close(values, expected, rtol=0, atol=FAST_MATH)
 
 
 def long_buffer_case(table: str, name: str, batch: int, from_head: bool) -> Case:
@@ -74,21 +78,22 @@ class Head:
         peers = {"FastDeploy": Peer(theirs, check, True)} if stand_in.installed_ops() else {}
         return Case(table, name, size_of(self.xs), 0, ours, lambda: check(ours(0)), peers, [LEVEL])
 
-    def check_close(self, actual: Any, expected: torch.Tensor) -> None:
-        values = as_torch(actual)[: len(expected)].double().reshape(expected.shape)
-        torch.testing.assert_close(values, expected, rtol=0, atol=FAST_MATH)
-
     def check_logprobs(self, outputs: Any) -> None:
         ids, logprobs = outputs
         ids = as_torch(ids).reshape(-1, 1)[:CHECKED_ROWS]
-        self.check_close(logprobs, _probs(self.real, 1).gather(1, ids).log())
+        _check_close(logprobs, _probs(self.real, 1).gather(1, ids).log())
+
+
+def _server(rows: int, width: int, temperature: float = TEMPERATURE) -> tuple[Head, Any, Any]:
+    """The logits, the sampling metadata and FastDeploy's own ops."""
+    return Head(rows, width), _metadata(width, SHORT_BUFFER, temperature), stand_in.installed_ops()
 
 
 def sampler_case(
     table: str, name: str, batch: int, width: int, temperature: float = TEMPERATURE
 ) -> Case:
-    head, md = Head(batch, width), _metadata(width, SHORT_BUFFER, temperature)
-    sampler, ops = stand_in.swapped_sampler(), stand_in.installed_ops()
+    head, md, ops = _server(batch, width, temperature)
+    sampler = stand_in.swapped_sampler()
     return head.race(
         table,
         name,
@@ -100,8 +105,7 @@ def sampler_case(
 
 def speculative_case(table: str, name: str, batch: int, width: int) -> Case:
     """With one draft, as by default. It is the best token."""
-    head, ops = Head(2 * batch, width), stand_in.installed_ops()
-    md = _metadata(width, SHORT_BUFFER, TEMPERATURE)
+    head, md, ops = _server(2 * batch, width)
     sampler, drafts = stand_in.swapped_speculative_sampler(), head.real[::2].argmax(1, keepdim=True)
     zeros = torch.zeros(batch, dtype=torch.int32)
     buffers = {
@@ -139,8 +143,7 @@ def _step_op(head: Head, md: Any, **report: Any) -> Contender:
 
 
 def logprob_case(table: str, name: str, batch: int, width: int) -> Case:
-    head, ops = Head(batch, width), stand_in.installed_ops()
-    md = _metadata(width, SHORT_BUFFER, TEMPERATURE)
+    head, md, ops = _server(batch, width)
     step = _step_op(head, md, num_logprobs=0)
 
     def theirs(i: int) -> Any:
@@ -153,8 +156,7 @@ def logprob_case(table: str, name: str, batch: int, width: int) -> Case:
 
 
 def mask_case(table: str, name: str, batch: int, width: int) -> Case:
-    head, ops = Head(batch, width), stand_in.installed_ops()
-    md = _metadata(width, SHORT_BUFFER, TEMPERATURE)
+    head, md, ops = _server(batch, width)
     step = _step_op(head, md, max_kept=KEPT_WIDTH)
 
     def theirs(i: int) -> Any:
@@ -170,8 +172,7 @@ def mask_case(table: str, name: str, batch: int, width: int) -> Case:
 
 
 def entropy_case(table: str, name: str, batch: int, width: int) -> Case:
-    head, ops = Head(batch, width), stand_in.installed_ops()
-    md = _metadata(width, SHORT_BUFFER, TEMPERATURE)
+    head, md, ops = _server(batch, width)
     step = _step_op(head, md, return_entropy=True)
 
     def theirs(i: int) -> Any:
@@ -180,15 +181,14 @@ def entropy_case(table: str, name: str, batch: int, width: int) -> Case:
         return unswapped.entropy(logits)
 
     def check(entropy: Any) -> None:
-        head.check_close(entropy, torch.special.entr(_probs(head.real)).sum(1))
+        _check_close(entropy, torch.special.entr(_probs(head.real)).sum(1))
 
     return head.race(table, name, lambda i: step(i)[1], theirs, check)
 
 
 def prompt_case(table: str, name: str, rows: int, width: int) -> Case:
     head = Head(rows, width)
-    drawn = [part.float().softmax(1).multinomial(1)[:, 0] for part in head.real.split(256)]
-    ids = Shared(torch.cat(drawn)).paddle
+    ids = Shared(drawn_ids(head.real)).paddle
 
     def ours(i: int) -> Any:
         scored = paddle_fused.token_logprobs(token_ids=ids, **logits_arguments(head.ours(i)))
