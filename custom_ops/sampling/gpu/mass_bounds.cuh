@@ -11,10 +11,41 @@
 // their rounding, and an exact sum decides the rest. So the answer depends on the row alone.
 #pragma once
 
-#include "sampling/gpu/bound_pass.cuh"
 #include "sampling/gpu/row_draws.cuh"
 
 namespace pf {
+
+struct Bounds {
+  float upper = 0, lower = 0;
+};
+
+// A limit, with a margin for rounding. Bounds are summed as 32-bit shares of the row's total, which
+// takes one step in a warp.
+struct MassLimit {
+  float under, over, unit, units_in_one;
+
+  PF_DEVICE MassLimit(float limit, float total)
+      : under(limit - 0x1p-16f * total),
+        over(limit + 0x1p-16f * total),
+        unit(0x1p-30f * total),
+        units_in_one(reciprocal(unit)) {}
+
+  PF_DEVICE bool is_settled_by(Bounds bounds) const {
+    return bounds.upper < under || bounds.lower > over;
+  }
+
+  PF_DEVICE uint32_t to_word(float x) const { return static_cast<int>(rintf(x * units_in_one)); }
+  PF_DEVICE float from_word(uint32_t word) const { return static_cast<int>(word) * unit; }
+  PF_DEVICE Words to_words(Bounds x) const { return {to_word(x.upper), to_word(x.lower)}; }
+  PF_DEVICE Bounds from_words(Words x) const { return {from_word(x.first), from_word(x.second)}; }
+};
+
+// If a tile's best score is over the cut's, the cut keeps that token and drops at most the 127
+// others, none of which weighs more than the cut's score does.
+PF_DEVICE float least_kept(const Cut& cut, const Weights& weights, TileSummary tile) {
+  const float least = max(weights(tile.best), tile.weight - (kTile - 1) * weights(cut.score));
+  return tile.best > cut.score ? least : 0;
+}
 
 template <RowKind kKind>
 class MassBounds : public RowDraws<kKind> {
@@ -85,28 +116,30 @@ class MassBounds : public RowDraws<kKind> {
           const bool is_wide = tile.weight - least_kept(cut, weights_, tile) >= mean_gap;
           return cut.keeps(tile.best, index * kTile) ? !is_wide : -1;
         });
-    const BoundPass pass{
-        .cut = cut,
-        .weights = weights_,
-        .limit = near,
-        .given = given,
-        .summaries = tiles_,
-        .order = order,
-        .most_listed =
-            is_split ? static_cast<int>(ceil_div<uint32_t>(num_tiles(), stride)) : order.size,
-        .interval = is_flat ? 4 : 2,
-        .is_split = is_split};
+    const int most_listed = is_split ? ceil_div<uint32_t>(num_tiles(), stride) : order.size,
+              steps_between_sums = is_flat ? 4 : 2;
 
+    // A loop of its own for float32 logits, with fewer branches, is no faster on an H200.
+    Bounds bounds, change;
     float between = 0;  // kept by the cut, but of a lower score than `next`
-    const Bounds bounds = pass.run(
-        loader_, block_, cluster_,
-        [&](Tile& tile) {
+    order.visit_until(
+        loader_, most_listed, steps_between_sums,
+        [&](Tile& tile, bool is_active) {
           if (this->must_sanitize(cut)) tile.sanitize(scale_);
-        },
-        [&](Tile& tile, float min_score, float kept) {
+          const TileSummary whole = tiles_[tile.index];
+          const float min_score = tile.min_score_for(cut), known = least_kept(cut, weights_, whole);
+          const float kept = tile.weigh_own(weights_, [=](float x) { return x >= min_score; });
+          if (!is_active) return;
+          change.upper += kept - whole.weight / kTileLanes;
+          change.lower += kept - known / kTileLanes;
           if (!next) return;
           const float floor = max(score_of(next), min_score);
           between += kept - tile.weigh_own(weights_, [=](float x) { return x >= floor; });
+        },
+        [&] {
+          const Bounds sums = near.from_words(this->reduce(is_split, near.to_words(change), Sum{}));
+          bounds = {given.upper + sums.upper, given.lower + sums.lower};
+          return near.is_settled_by(bounds);
         });
     if (!next || bounds.upper < near.under) return bounds;
 

@@ -6,7 +6,7 @@
 //   TileRow        tile_row.cuh       holds the summaries, and looks up single tokens
 //   RowPasses      row_passes.cuh     visits the tiles that a cut reaches
 //   RowDraws       row_draws.cuh      draws a token by its weight
-//   MassBounds     mass_bounds.cuh    tests a drawn token against top-p, with bound_pass.cuh
+//   MassBounds     mass_bounds.cuh    tests a drawn token against top-p
 //   LowerBounds    lower_bounds.cuh   guesses how far down a selection must look
 //   SelectingRow   select.cuh         finds the k-th token, or the end of the nucleus
 //
