@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import paddle
 import torch
 
-from .timing import Contender, num_sets
+from .timing import Contender, num_sets, paddles_stream
 
 SPREAD_ROWS = 256
 
@@ -148,8 +148,7 @@ def torch_view(tensor: paddle.Tensor) -> torch.Tensor:
 
 def on_paddles_stream() -> Any:
     """A context in which PyTorch's kernels keep their place among Paddle's, in a graph too."""
-    stream = torch.cuda.ExternalStream(paddle.device.cuda.current_stream().cuda_stream)
-    return torch.cuda.stream(stream)
+    return torch.cuda.stream(paddles_stream())
 
 
 class Shared:

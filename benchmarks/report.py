@@ -27,6 +27,7 @@ def merge(runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
     timed = {f"{table}, {name}" for table, name in cases}
     failed = [label for label in failed if label not in timed]
     absent = {module: why for run in runs for module, why in run.get("absent", {}).items()}
+    absent = {module: why for module, why in absent.items() if module not in versions}
     notes = {"versions": versions, "failed": failed, "absent": absent}
     return {**setup, **notes, "cases": [*cases.values()]}
 

@@ -22,7 +22,12 @@ from .native import Native
 from .timing import Clock
 
 # A peer's module, and its distribution.
-PEERS = {"flashinfer": "flashinfer-python", "sglang": "sglang", "vllm": "vllm"}
+PEERS = {
+    "flashinfer": "flashinfer-python",
+    "sglang": "sglang",
+    "vllm": "vllm",
+    "deep_gemm": "sgl-deep-gemm",
+}
 
 
 def peer_versions() -> dict[str, str]:

@@ -38,6 +38,11 @@ def num_sets(read_bytes: int) -> int:
     return max(1, min(CALLS, -(-ROTATION_BYTES // read_bytes)))
 
 
+def paddles_stream() -> Any:
+    """As a stream of PyTorch's."""
+    return torch.cuda.ExternalStream(paddle.device.cuda.current_stream().cuda_stream)
+
+
 def _capture(graph: Any, contender: Contender, sets: int, **options: Any) -> None:
     torch.cuda.synchronize()  # the inputs may have been written on another stream
     contender(0)
@@ -122,8 +127,7 @@ class Clock:
     def _in_paddle(self, contender: Contender, sets: int, rough_above: float = math.inf) -> float:
         graph = CUDAGraph(mode="relaxed")  # a GEMM of PyTorch's may allocate
         _capture(graph, contender, sets)
-        stream = torch.cuda.ExternalStream(paddle.device.cuda.current_stream().cuda_stream)
-        time = self._median_replay(graph.replay, stream, rough_above)
+        time = self._median_replay(graph.replay, paddles_stream(), rough_above)
         graph.reset()
         return time
 

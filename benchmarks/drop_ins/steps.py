@@ -10,8 +10,9 @@ import torch
 
 import paddle_fused
 from paddle_fused._paddle import run
+from paddle_fused.fastdeploy.releases import RELEASES
 from paddle_fused.fastdeploy.swap.head_logits import HeadLogits, logits_arguments
-from paddle_fused.fastdeploy.swap.server import draw_arguments
+from paddle_fused.fastdeploy.swap.sampler_step import step_arguments
 
 from .. import stand_in
 from ..harness import LEVEL, Case, Contender, Deferred, Peer, Shared, as_torch, defer
@@ -138,8 +139,8 @@ def speculative_case(table: str, name: str, batch: int, width: int) -> Case:
 
 def _step_op(head: Head, md: Any, **report: Any) -> Contender:
     """What the swapped step launches. Neither side copies its report to the host."""
-    arguments = {**draw_arguments(vars(md), "token_ids_all"), "min_p": md.min_p, **report}
-    return lambda i: run("sampler_step", {**logits_arguments(head.ours(i)), **arguments})
+    release, fields = RELEASES[0], vars(md)
+    return lambda i: run("sampler_step", step_arguments(release, head.ours(i), fields) | report)
 
 
 def logprob_case(table: str, name: str, batch: int, width: int) -> Case:

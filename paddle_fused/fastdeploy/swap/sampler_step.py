@@ -19,7 +19,7 @@ from .head_logits import HeadLogits, gathered, group_of, logits_arguments, widen
 _FUSED_MODES = {"raw_logprobs": "raw", "processed_logprobs": "processed"}
 
 
-def _step_arguments(release: Release, logits: Any, fields: dict[str, Any]) -> dict[str, Any]:
+def step_arguments(release: Release, logits: Any, fields: dict[str, Any]) -> dict[str, Any]:
     history = "token_ids_all" if release.joins_history else "pre_token_ids"
     arguments = server.draw_arguments(fields, history)
     arguments.update(logits_arguments(logits), min_p=fields["min_p"])
@@ -89,7 +89,7 @@ def plan_step(
     )
     if group_of(logits) and (has_other_readers or _needs_whole_rows(sampler.logprobs_mode, fields)):
         logits = gathered(logits)
-    arguments = _step_arguments(release, logits, fields)
+    arguments = step_arguments(release, logits, fields)
     reports.ask(sampler, fields, entropy.calculate_logits_entropy, arguments)
     count = fields["max_num_logprobs"]
     make_rows = None if count is None else _plan_logprobs(sampler.logprobs_mode, fields, arguments)
