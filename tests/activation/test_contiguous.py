@@ -33,7 +33,8 @@ SCHEMES = [
 def test_activations_and_their_gradients(rows, counts, offsets, zero_padding, width):
     options = dict(counts=counts, offsets=offsets, zero_padding=zero_padding)
     OpChecks().check_swiglu([rows, 2 * width], **options)
-    OpChecks().check_geglu([rows, width], pair=True, dtype="float32", **options)
+    for dtype in "float32", "float16":
+        OpChecks().check_geglu([rows, width], pair=True, dtype=dtype, **options)
 
 
 @each_layout

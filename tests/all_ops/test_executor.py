@@ -7,9 +7,11 @@ from op_table import DIFFERENTIABLE, SAVABLE, SEEDS, assert_same, each, normal, 
 
 import paddle_fused as pf
 
-# A seed tensor may hold -1, so a graph gives `sample` a nonce, which is one of Paddle's own ops.
+# A seed tensor may hold -1, so a graph gives a draw a nonce, which is one of Paddle's own ops.
 NEEDS_NONCE = [
-    e for e in SAVABLE if e.op is pf.make_dropout_mask or (e.op is pf.sample and SEEDS in e.inputs)
+    e
+    for e in SAVABLE
+    if e.op is pf.make_dropout_mask or (e.op in (pf.sample, pf.verify) and SEEDS in e.inputs)
 ]
 
 
@@ -54,7 +56,8 @@ def check(example):
 
 
 @each([example for example in SAVABLE if example not in NEEDS_NONCE])
-def test_the_executor_gives_the_eager_results(example):
+def test_the_executor_gives_the_eager_results(example, monkeypatch):
+    monkeypatch.setattr(paddle, "rand", lambda *_: pytest.fail("it belongs in NEEDS_NONCE"))
     if any("FLOAT8" in str(out.dtype).upper() for out in example.call(*example.tensors())):
         pytest.skip("Paddle's executor cannot fetch FP8")
     check(example)

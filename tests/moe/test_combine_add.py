@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from backend import TYPE_ERRORS
+from inputs import each_dtype
 
 from paddle_fused import combine
 from paddle_fused.testing import OpChecks, to_tensor
@@ -20,6 +21,13 @@ def call(add, dtype="bfloat16", **options):
 @pytest.mark.parametrize("width, dtype", [(7, "float32"), (264, "float16"), (1032, "bfloat16")])
 def test_values_and_gradients(addends, top_k, width, dtype):
     OpChecks().check_combine([5, width], top_k, dtype=dtype, addends=addends)
+
+
+@each_dtype
+@pytest.mark.parametrize("top_k", [2, 4, 6, 8, 10, 16])
+def test_few_tokens_and_enough_to_fill_the_card(place, top_k, dtype):
+    for tokens in 3, 600 if place == "gpu" else 12:
+        OpChecks().check_combine([tokens, 64], top_k, dtype=dtype, addends=2)
 
 
 @pytest.mark.large

@@ -64,6 +64,20 @@ def test_masked_rows(format, layout, zero_padding):
 
 
 @each_format
+@pytest.mark.parametrize("gate", [{}, dict(gate_cap=4, up_cap=25)], ids=["swiglu", "situ"])
+@pytest.mark.parametrize("zero_padding", [False, True])
+def test_a_layers_usual_call_which_has_kernels_of_its_own(format, gate, zero_padding):
+    counts = np.int32([9, 0, 4])
+    checks.check_swiglu_quantize((3, 9, 512), format, counts, zero_padding=zero_padding, **gate)
+
+
+@pytest.mark.parametrize("format", ["fp8_token", "int8_token"])
+@each_dtype
+def test_masked_rows_that_end_inside_a_vector(format, dtype):
+    checks.check_quantize((3, 4, 37), format, [4, 0, 2], dtype=dtype, zero_padding=False)
+
+
+@each_format
 @each_dtype
 def test_fused_equals_unfused(format, dtype):
     for options in [{}, dict(beta=1.702, limit=2.5, up_bias=1.0, interleaved=True)]:

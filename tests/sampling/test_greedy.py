@@ -51,9 +51,10 @@ def test_padding_never_wins():
     assert sample(logits, temperature=0, vocab_size=16).token_ids == 15
 
 
-def test_a_batch_of_many_waves(place):
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_batch_of_many_waves(place, dtype):
     rows, vocab = (600, 151_936) if place == "gpu" else (8, 151_936 if EMULATED else 5000)
     best = np.linspace(0, vocab - 2, rows).astype(int)
     logits = np.zeros((rows, vocab), np.float32)
     logits[np.arange(rows), best] = logits[:, -1] = 1
-    assert sample(logits, temperature=0).token_ids.tolist() == best.tolist()
+    assert sample(logits, dtype, temperature=0).token_ids.tolist() == best.tolist()

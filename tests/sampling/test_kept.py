@@ -54,6 +54,14 @@ def test_every_filter_on_a_models_rows(filters, rows, file):
     check(np.resize(logits, (rows, logits.shape[1])), 512, MODES[rows % 3], **filters)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("edits", [{}, {"banned_ids": [3, 700]}], ids=["plain", "edited"])
+def test_enough_16_bit_rows_to_fill_the_card(place, edits, mode, dtype):
+    logits = round_to(normal(270 if place == "gpu" else 5, 16_384), dtype)
+    check(logits, 40, mode, dtype, top_p=0.8, **edits)
+
+
 @pytest.mark.parametrize("max_kept", [0, 1, 1280, 1281, 2600, 6000])
 @pytest.mark.parametrize("filters", [{}, {"top_k": 2561}, {"top_p": 0.7}], ids=str)
 def test_any_width(max_kept, filters):

@@ -639,8 +639,12 @@ def options_of_verify(requests, batch, vocab):
 
 
 @pytest.mark.parametrize("mode", ["raw", "processed", "filtered"])
-@pytest.mark.parametrize("layout", ["plain", "dense", "packed", "draft_probs"])
-def test_reports_and_draft_probs_are_those_of_verify(layout, mode):
+@pytest.mark.parametrize(
+    "layout, dtype",
+    [(layout, "float32") for layout in ("plain", "dense", "packed", "draft_probs")]
+    + [("plain", "float16"), ("dense", "bfloat16")],
+)
+def test_reports_and_draft_probs_are_those_of_verify(layout, dtype, mode):
     size, vocab = 4 if EMULATED else 9, 300
     checked = Checked(size, vocab)
     traffic = Traffic(checked, seed=len(layout + mode), sampled_share=0.8)
@@ -656,9 +660,9 @@ def test_reports_and_draft_probs_are_those_of_verify(layout, mode):
         slots = traffic.rng.permutation(size).tolist()
         batch = traffic.batch(size, 0 if layout == "plain" else 2, layout == "packed", True, slots)
         requests = [checked.requests[slot] for slot in slots]
-        options, arguments = options_of_verify(requests, batch, vocab), batch.tensors()
+        options, arguments = options_of_verify(requests, batch, vocab), batch.tensors(dtype)
         if layout == "plain":
-            arguments = Batch(batch.logits[:, 0], slots, masks=batch.masks[:, 0]).tensors()
+            arguments = Batch(batch.logits[:, 0], slots, masks=batch.masks[:, 0]).tensors(dtype)
         if layout == "draft_probs":
             options["draft_probs"] = f32(softmax(np.fmax(batch.logits[:, :2], -20) / 2))
             arguments["draft_probs"] = to_tensor(options["draft_probs"])

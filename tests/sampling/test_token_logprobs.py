@@ -60,6 +60,11 @@ def test_the_vocabularies_of_real_models(vocab, dtype):
         OpChecks().check_token_logprobs([5, vocab], 2, dtype=dtype, num_top=20, **options)
 
 
+@each_dtype
+def test_enough_rows_to_fill_the_card(place, dtype):
+    OpChecks().check_token_logprobs([270 if place == "gpu" else 5, 32_768], dtype=dtype)
+
+
 @pytest.mark.parametrize("ids_each", [None, 0, 1, 7, 600])
 @pytest.mark.parametrize("shape", [[300], [0, 300], [2, 3, 300], [2, 0, 300]], ids=str)
 def test_any_leading_axes_and_any_number_of_ids(shape, ids_each):

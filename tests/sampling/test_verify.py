@@ -337,8 +337,11 @@ def test_the_defaults_are_those_of_sample():
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_a_large_greedy_batch_which_goes_position_by_position(packed):
-    rng, (batch, vocab) = np.random.default_rng(0), (24, 32_768) if EMULATED else (240, 163_840)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_a_large_greedy_batch_which_goes_position_by_position(place, packed, dtype):
+    rng = np.random.default_rng(0)
+    batch, vocab = (240, 163_840) if place == "gpu" else (24, 32_768)
+    batch *= 1 if dtype == "float32" else 2  # the route is chosen by bytes
     best = rng.integers(0, 3, (batch, 3)) * (vocab // 2 - 1)
     drafts = np.where(rng.random((batch, 2)) < 0.7, best[:, :2], rng.integers(-2, 1, (batch, 2)))
     counts = np.resize([3, 3, 0, 3, 2, 3, 3, 1], batch) if packed else np.full(batch, 3)
@@ -348,6 +351,6 @@ def test_a_large_greedy_batch_which_goes_position_by_position(packed):
     logits = logits[np.arange(3) < counts[:, None]] if packed else logits
 
     lengths = np.minimum(1 + np.cumprod(drafts == best[:, :2], 1).sum(1), counts)
-    result = verify(logits, drafts, temperature=0.0, **options)
+    result = verify(logits, drafts, dtype, temperature=0.0, **options)
     assert outputs(result) == [ids[:length] for ids, length in zip(best.tolist(), lengths)]
     assert result.valid.all() and set(lengths) >= {1, 2, 3}
