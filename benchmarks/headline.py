@@ -12,7 +12,7 @@ BLOCK = re.compile(r"(?s)(?<=<!-- headline -->\n).*(?=<!-- end of headline -->)"
 # A row's range covers the tables that match its patterns, and its times are from the first.
 BESIDE_FASTDEPLOY = {
     "A sampler step, from the LM head's output": ["FastDeploy's sampler step"],
-    "The same at temperature 1": ["FastDeploy's sampler step, at temperature 1"],
+    "The same at its default temperature, 1": ["FastDeploy's sampler step, at temperature 1"],
     "A speculative step with one draft": ["FastDeploy's speculative step"],
     "For RL: a step with logprobs": ["FastDeploy's sampler step, with logprobs"],
     "For RL: a step with the sampling mask": ["FastDeploy's sampler step, with the sampling mask"],
@@ -52,6 +52,9 @@ LOSS_NAMES = {
     "server: active penalties, 32,768": "`sample` with penalties on 32,768 ids",
     r"server: top-k \d,000.*GPT-2": "a top-k in the thousands on a base model's logits",
     "sample: greedy": "greedy sampling",
+    "sample: no filter": "sampling with no filter",
+    "compute_logprobs": "`compute_logprobs`",
+    "top_p_sampling.*flat rows": "`top_p_sampling` on flat rows",
 }
 
 LAYER, QWEN3_LAYERS = "An FP8 layer on DeepGEMM", 48
