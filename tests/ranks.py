@@ -43,7 +43,8 @@ def run_ranks(script, count, folder, *arguments, backend="gloo"):
                 environment.update(NCCL_IB_DISABLE="1", FLAGS_selected_gpus="0")
             command = [sys.executable, script, folder / str(rank), *arguments]
             processes.append(subprocess.Popen(command, env=environment))
-        assert [process.wait(timeout=180) for process in processes] == [0] * count
+        statuses = [process.wait(timeout=180) for process in processes]
+        assert not any(statuses), f"the ranks ended with {statuses}"
     finally:
         for process in processes:
             process.kill()
