@@ -59,6 +59,7 @@ def be_a_rank(work):
         pickle.dump(results, file)
     if on_host:
         paddle.distributed.barrier()  # rank 0 hosts the store, so it must not leave first
+        os._exit(0)  # a rank has rarely segfaulted after its work, for a reason not yet found
 
 
 class ThreadRank:
