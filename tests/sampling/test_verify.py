@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from backend import EMULATED, TYPE_ERRORS
+from inputs import each_dtype
 from sampling_inputs import MIXES, filters, log, make_rows, pack_bits, random_edits, softmax
 
 import paddle_fused as pf
@@ -337,7 +338,7 @@ def test_the_defaults_are_those_of_sample():
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@each_dtype
 def test_a_large_greedy_batch_which_goes_position_by_position(place, packed, dtype):
     rng = np.random.default_rng(0)
     batch, vocab = (240, 163_840) if place == "gpu" else (24, 32_768)
